@@ -2,6 +2,9 @@ import signal
 
 import hypothesis
 import jax
+import pytest
+
+from jaxopt_rl.sweeps.execution import Execution
 
 # A shell starts background jobs with Ctrl-C ignored, which the tests' own processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -9,3 +12,16 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def played(monkeypatch):
+    """Call it for the episodes that have been computed since the last call."""
+    counts, run = [], Execution.run
+
+    def counting(self, *arguments):
+        run(self, *arguments)
+        counts.append(self._played)
+
+    monkeypatch.setattr(Execution, "run", counting)
+    return lambda: sum(counts.pop() for _ in counts[:])

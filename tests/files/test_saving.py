@@ -1,7 +1,6 @@
 """Saving: .npz keeps an MDP whole, and a table says what it leaves out."""
 
 import csv
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxopt_rl as rl
+from tests.support import ROOT
 
-STORED = Path(__file__).with_name("version_1.npz")
+STORED = ROOT / "tests" / "released" / "sparse.npz"
 H, S, A, D = 3, 6, 2, 4
 
 

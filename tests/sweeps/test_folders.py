@@ -3,17 +3,12 @@
 import errno
 import json
 import os
-import shutil
-from pathlib import Path
 
 import filelock
-import numpy as np
 import pytest
 import xarray as xr
 
 import jaxopt_rl as rl
-from jaxopt_rl.sweeps.execution import Execution
-from tests.sweeps import stored
 
 A = rl.agents
 BASE = {
@@ -29,19 +24,6 @@ BASE = {
 
 def sweep(out=None, **changes):
     return rl.sweep(**BASE | changes, out=out)
-
-
-@pytest.fixture
-def played(monkeypatch):
-    """Call it for the episodes that have been computed since the last call."""
-    counts, run = [], Execution.run
-
-    def counting(self, *arguments):
-        run(self, *arguments)
-        counts.append(self._played)
-
-    monkeypatch.setattr(Execution, "run", counting)
-    return lambda: sum(counts.pop() for _ in counts[:])
 
 
 def test_only_what_is_new_is_computed(tmp_path, played):
@@ -180,13 +162,3 @@ def test_unreadable_results_say_why(tmp_path):
     path.write_bytes(path.read_bytes()[:2000])
     with pytest.raises(ValueError, match="is truncated"):
         rl.load_results(tmp_path)
-
-
-def test_a_stored_folder_of_version_1_opens_and_resumes(tmp_path, played):
-    folder = shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "copy")
-    old = rl.load_results(folder)
-    assert dict(old.regret.sizes) == {"env": 1, "agent": 4, "seed": 3, "episode": 2}
-    resumed = stored.sweep(40, folder)
-    assert played() == 4 * 3 * 20
-    np.testing.assert_array_equal(resumed.regret[..., :2], old.regret)
-    np.testing.assert_allclose(resumed.regret, stored.sweep(40).regret, rtol=1e-4)

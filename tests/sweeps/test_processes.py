@@ -15,7 +15,10 @@ posix = pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs POSIX s
 
 
 # Chunks of one episode, so that even a fast machine cannot finish a short sweep before a signal.
+# XLA reads its log level once, on import, so this sets it earlier than the command line can.
 SLOWLY = """
+import os
+os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 from jaxopt_rl import cli
 from jaxopt_rl.sweeps import execution
 execution._CHUNK_SECONDS = 0

@@ -1,0 +1,76 @@
+"""The sweeps and models that release 0.1.0 stored beside this file, in format version 1.
+
+Never store them again: later releases must open and resume these very bytes.
+
+| Folder | Holds |
+|---|---|
+| `paused` | `paused(20)`: results, and a checkpoint from which to go on to the budget |
+| `finished` | `mixed()`, whole |
+| `interrupted` | `mixed()` after Ctrl-C: some tiles at episode 17, others not begun, no results |
+| `shards` | shards 0 and 2 of 3 of `sharded()` |
+| `every_agent` | `every_agent(6)`, with a checkpoint |
+"""
+
+import jax.numpy as jnp
+
+import jaxopt_rl as rl
+
+
+class RMax(rl.Agent):
+    known_after: float = 3.0
+
+    def init(self, key, spec):
+        return rl.Counts.create(spec)
+
+    def plan(self, key, state, spec, episode):
+        def backup(counts, next_values, stage):
+            here = counts.at(stage)
+            estimate = here.mean_rewards + here.expect(next_values, stage)
+            return jnp.where(here.visits >= self.known_after, estimate, spec.horizon - stage)
+
+        return rl.backward_induction(key, spec, backup, state)
+
+    def update(self, key, state, spec, episode, trajectory):
+        return state.update(trajectory)
+
+
+def tried(state, mdp):
+    return {"tried": (state.visits > 0).mean()}
+
+
+def paused(num_episodes, out=None, **options):
+    agents = {name: getattr(rl.agents, name)() for name in ("ucrl2", "ucb_q", "psrl", "lsvi_ucb")}
+    sizes = {"seeds": 3, "num_episodes": num_episodes, "budget": 40, "records": 4, "tile_size": 4}
+    return rl.sweep(agents, {"river": rl.envs.river_swim(3, 4)}, out=out, **sizes | options)
+
+
+def mixed(out=None, **options):
+    agents = {"ucbvi": rl.agents.ucbvi(scale=0.1), "own": RMax()}
+    sizes = {"seeds": 6, "num_episodes": 40, "records": 4, "tile_size": 4, "measure": tried}
+    envs = {"river": lambda seed: rl.envs.river_swim(7, 9, on=0.5 + seed / 32)}
+    return rl.sweep(agents, envs, out=out, diagnostics=True, **sizes | options)
+
+
+def sharded(out=None, **options):
+    agents, envs = rl.grid(rl.agents.ucbvi, scale=[0.1, 1]), {"river": rl.envs.river_swim(3, 4)}
+    sizes = {"seeds": 14, "num_episodes": 40, "records": 4, "tile_size": 4}
+    return rl.sweep(agents, envs, out=out, **sizes | options)
+
+
+def every_agent(num_episodes, out=None, **options):
+    names = "ucbvi ucrl2b kl_ucrl forward_kl_ucrl chi2_ucrl rlsvi epsilon_greedy"
+    agents = {name: getattr(rl.agents, name)() for name in names.split()} | {
+        "psrl": rl.agents.psrl(1.0, "normal_gamma"),
+        "eleanor": rl.agents.eleanor(starts=2, steps=1),
+        "neural_lsvi_ucb": rl.agents.neural_lsvi_ucb(dim=2, width=3, period=4, steps=2, memory=4),
+    }
+    sizes = {"seeds": 2, "num_episodes": num_episodes, "budget": 12, "records": 2, "tile_size": 2}
+    return rl.sweep(agents, {"river": rl.envs.river_swim(3, 4)}, out=out, **sizes | options)
+
+
+def models():
+    """By the name of the file that `rl.save_mdp` wrote."""
+    return {
+        "factored.npz": rl.envs.linear_mdp(5, 2, 3, 4, misspecification=0.25),
+        "river.csv": rl.envs.river_swim(4, 6),
+    }

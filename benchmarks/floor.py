@@ -47,7 +47,7 @@ def main() -> None:
     print("|---|--:|--:|--:|")
     for name in "river_swim", "garnet", "dense":
         mdp, agent = WORKLOADS[name](), rl.agents.ucbvi()
-        states, actions, slots = mdp._kernel.probabilities.shape
+        states, actions, slots = mdp.dynamics.probabilities.shape
         width = prepare({"a": agent}, {"e": mdp}, seeds=1, num_episodes=1).cells[0].width
         values = np.ones(states * actions * width, np.float32)
         reading = loop_rate(read, [values / slots for _ in range(slots)], values)

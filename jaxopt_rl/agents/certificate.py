@@ -12,7 +12,7 @@ from jaxopt_rl.agents.model_optimism import Optimistic
 from jaxopt_rl.confidence.rows import Rows
 from jaxopt_rl.core.tables import dot, einsum
 from jaxopt_rl.mdp.interface import Spec
-from jaxopt_rl.mdp.outcomes import check_size
+from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.planning.induction import Plan
 
 

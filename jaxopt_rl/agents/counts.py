@@ -12,9 +12,9 @@ from jaxtyping import Float, Int
 from jaxopt_rl.agents.base import Agent, pools
 from jaxopt_rl.core.sums import Sum
 from jaxopt_rl.core.tables import add_at, at_stage, dot
+from jaxopt_rl.mdp.dynamics import at_slots, to_states
 from jaxopt_rl.mdp.interface import Spec, Trajectory
-from jaxopt_rl.mdp.kernels import at_slots, to_states
-from jaxopt_rl.mdp.outcomes import check_size
+from jaxopt_rl.mdp.limits import check_size
 
 
 class Counts(struct.PyTreeNode):

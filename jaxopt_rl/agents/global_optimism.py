@@ -21,7 +21,7 @@ from jaxopt_rl.core import checks, threefry
 from jaxopt_rl.core.tables import at_stage, einsum
 from jaxopt_rl.linear.regression import Estimate, Regression, summarize
 from jaxopt_rl.mdp.interface import Spec
-from jaxopt_rl.mdp.outcomes import check_size
+from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.planning.induction import Plan, backward_induction
 
 Shifts = Float[Array, "H G D"]

@@ -14,7 +14,7 @@ from jaxopt_rl.core import checks
 from jaxopt_rl.core.tables import at_stage, einsum
 from jaxopt_rl.linear.regression import Estimate, Features, Regression, predict
 from jaxopt_rl.mdp.interface import Spec, Trajectory
-from jaxopt_rl.mdp.outcomes import check_size
+from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.planning.induction import Plan, backward_induction
 
 

@@ -30,7 +30,7 @@ class LSVIUCB(LinearOptimism):
 
         def stage(index: Array) -> Audit:
             here, ahead = estimate.at(index), values[index + 1]
-            truth = at_stage(spec.rewards, index, 2) + mdp._kernel.expect(ahead, index)
+            truth = at_stage(spec.rewards, index, 2) + mdp.dynamics.expect(ahead, index)
             bonus = self._local_bonus(here, spec, index, _cover(spec))
             covered = jnp.abs(self._fitted(here, spec, ahead, index) - truth) <= bonus
             return Audit((covered | ~at_stage(spec.available, index, 2)).all(), 2 * bonus)

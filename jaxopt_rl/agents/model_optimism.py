@@ -88,7 +88,7 @@ class Optimistic(TabularOptimism):
 
     def _distance(self, here: Counts, mdp: MDP, stage: Array) -> Array:
         """The divergence of the true rows. Unlisted states are alike, so they count as one."""
-        truth = at_stage(mdp._kernel.probabilities, stage, 3)
+        truth = at_stage(mdp.dynamics.probabilities, stage, 3)
         smoothing, unlisted = self.confidence._smoothing, mdp.num_states - truth.shape[-1]
         one_more = (0, 0), (0, 0), (0, 1)
         weights = jnp.pad(here._slots + smoothing, one_more, constant_values=smoothing * unlisted)

@@ -17,7 +17,7 @@ from jaxopt_rl.agents.linear_optimism import LinearOptimism, linear_options
 from jaxopt_rl.core import checks, threefry
 from jaxopt_rl.linear.regression import Regression
 from jaxopt_rl.mdp.interface import Spec, Trajectory
-from jaxopt_rl.mdp.outcomes import check_size
+from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.planning.induction import Plan
 
 

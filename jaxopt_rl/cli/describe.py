@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_rl.core.tables import at_stage
-from jaxopt_rl.mdp.kernels import Factored, Sparse
+from jaxopt_rl.mdp.dynamics import Factored, Sparse
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.planning.exact import action_gaps, evaluate, solve
 
@@ -56,9 +56,9 @@ def _solve_precisely(mdp: MDP) -> list[np.ndarray]:
             lambda x: x.astype(float) if x.dtype == dtype else x, jax.device_put(mdp)
         )
         mdp = mdp.replace(initial=_normalized(mdp.initial))
-        if isinstance(kernel := mdp._kernel, Sparse):
+        if isinstance(kernel := mdp.dynamics, Sparse):
             kernel = kernel.replace(probabilities=_normalized(kernel.probabilities))
-        mdp = mdp.replace(_kernel=kernel)
+        mdp = mdp.replace(dynamics=kernel)
         best = solve(mdp)
         if jnp.abs(best.values).max() > np.finfo(dtype).max:
             raise ValueError(f"The MDP's values overflow {dtype}. Scale its rewards down.")
@@ -81,7 +81,7 @@ def _reachable(mdp: MDP) -> np.ndarray:
 
     def stage(reached: Array, index: Array) -> tuple[Array, Array]:
         pairs = reached[:, None] & at_stage(mdp.available, index, 2)
-        return mdp._kernel.push(pairs.astype(float), index) > 0, reached
+        return mdp.dynamics.push(pairs.astype(float), index) > 0, reached
 
     return np.asarray(lax.scan(stage, mdp.initial > 0, jnp.arange(mdp.horizon))[1])
 
@@ -101,7 +101,7 @@ def _staying(kernel: Sparse | Factored) -> np.ndarray:
 
 def _terminal(mdp: MDP) -> np.ndarray:
     """The states that are never left and never pay."""
-    still = (_staying(mdp._kernel) >= 1) & (np.asarray(mdp.rewards) == 0)
+    still = (_staying(mdp.dynamics) >= 1) & (np.asarray(mdp.rewards) == 0)
     rows = still | ~np.asarray(mdp.available)
     return rows.reshape(-1, mdp.num_states, mdp.num_actions).all(axis=(0, 2))
 
@@ -120,9 +120,9 @@ def _smallest_gap(
 
 def _branching(mdp: MDP) -> dict[str, Any] | None:
     """Successors of an available action. A factored MDP does not list them."""
-    if not isinstance(mdp._kernel, Sparse):
+    if not isinstance(mdp.dynamics, Sparse):
         return None
-    counts = np.count_nonzero(np.asarray(mdp._kernel.probabilities), axis=-1)
+    counts = np.count_nonzero(np.asarray(mdp.dynamics.probabilities), axis=-1)
     counts, allowed = np.broadcast_arrays(counts, mdp.available)
     return {"max": int(counts[allowed].max()), "mean": float(counts[allowed].mean())}
 

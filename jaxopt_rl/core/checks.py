@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -68,8 +69,15 @@ def number(
     return float(array)
 
 
-def numbers(name: str, value: Any) -> np.ndarray:
-    """`value` as a float64 array whose entries are all finite in float32."""
+def traced(*values: Any) -> bool:
+    """Whether any of these, or of their entries, is not known until the program runs."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def numbers(name: str, value: Any) -> Any:
+    """`value` as a float64 array whose entries are all finite in float32, unless it is traced."""
+    if traced(value):
+        return jnp.asarray(value, float)
     try:
         array = np.asarray(value).astype(np.float64, casting="same_kind", copy=False)
     except (TypeError, ValueError):

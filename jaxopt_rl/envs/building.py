@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.mdp.model import MDP, from_outcomes
 from jaxopt_rl.mdp.outcomes import Outcomes
 
 
@@ -18,4 +18,4 @@ def from_lists(successors: Any, probabilities: Any, rewards: np.ndarray, **optio
     successors, probabilities = np.broadcast_arrays(successors, probabilities)
     states, actions, _ = np.indices(successors.shape).reshape(3, -1)
     outcomes = Outcomes(rewards.shape, (states, actions), successors.ravel(), probabilities.ravel())
-    return MDP._from_outcomes(outcomes, rewards, **options)
+    return from_outcomes(outcomes, rewards, **options)

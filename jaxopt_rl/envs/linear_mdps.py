@@ -6,8 +6,8 @@ import numpy as np
 from jaxopt_rl.core import checks
 from jaxopt_rl.envs.building import generator
 from jaxopt_rl.envs.random_mdps import garnet
+from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.mdp.outcomes import check_size
 
 
 def linear_mdp(
@@ -78,5 +78,5 @@ def _misspecify(mdp: MDP, level: float, rng: np.random.Generator) -> MDP:
     level = checks.number("misspecification", level, 0, 1)
     if level == 0:
         return mdp
-    other = garnet(mdp.num_states, mdp.num_actions, 1, 1, int(rng.integers(2**31)))._kernel
-    return mdp.replace(_kernel=mdp._kernel.replace(other=other, mixing=jnp.asarray(level, float)))
+    other = garnet(mdp.num_states, mdp.num_actions, 1, 1, int(rng.integers(2**31))).dynamics
+    return mdp.replace(dynamics=mdp.dynamics.replace(other=other, mixing=jnp.asarray(level, float)))

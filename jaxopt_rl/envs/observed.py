@@ -5,8 +5,8 @@ import numpy as np
 from jaxopt_rl.core import checks
 from jaxopt_rl.envs.building import generator
 from jaxopt_rl.envs.linear_mdps import linear_lock
-from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.mdp.outcomes import check_size
+from jaxopt_rl.mdp.limits import check_size
+from jaxopt_rl.mdp.model import MDP, from_dynamics
 
 
 def observed_lock(
@@ -34,8 +34,8 @@ def observed_lock(
     lock = linear_lock(latent, num_actions, size, horizon, seed, leak=0)
     rng = generator(seed).spawn(1)[0]  # a stream apart from the one that chose the secrets
     codes = np.linalg.qr(rng.normal(size=(dim, latent)))[0].T
-    return MDP._from_kernel(
-        lock._kernel,
+    return from_dynamics(
+        lock.dynamics,
         np.asarray(lock.rewards),
         horizon=lock.horizon,
         initial=(np.arange(latent * size) < size) / size,

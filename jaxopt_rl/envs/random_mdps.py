@@ -4,8 +4,8 @@ import numpy as np
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.envs.building import from_lists, generator
+from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.mdp.outcomes import check_size
 
 
 def garnet(

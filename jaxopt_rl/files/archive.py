@@ -13,7 +13,7 @@ import numpy as np
 from jaxopt_rl.files import archive_checks, labels
 from jaxopt_rl.files.containers import Npz, scalar
 from jaxopt_rl.mdp import parts
-from jaxopt_rl.mdp.kernels import Factored, Sparse, cumulate
+from jaxopt_rl.mdp.dynamics import Factored, Sparse, cumulate
 from jaxopt_rl.mdp.model import MDP
 
 MARKER, VERSION = "jaxopt_rl_format", 1
@@ -29,7 +29,7 @@ _FACTORED = {"factor_features": "features", "factors": "factors", "factors_cdf":
 _TABLES = {
     "rewards": "rewards",
     "initial": "initial",
-    "initial_cdf": "_initial_edges",
+    "initial_cdf": "initial_edges",
     "available": "available",
     "reward_range": "reward_range",
     "reward_std": "reward_std",
@@ -41,7 +41,7 @@ _SETTINGS = {key: key for key in ("horizon", "reward_noise", "state_names", "act
 
 def write(path: Path, mdp: MDP) -> None:
     stored = {MARKER: VERSION, **_take(mdp, _TABLES | _SETTINGS)}
-    kernel: Any = mdp._kernel
+    kernel: Any = mdp.dynamics
     if isinstance(kernel, Factored):
         stored |= _take(kernel, _FACTORED)
         if kernel.other is not None:
@@ -78,7 +78,7 @@ def read(file: Npz, horizon: int | None, initial: Any) -> MDP:
         start = labels.start(initial, states or [str(i) for i in range(len(arrays["initial"]))])
         arrays |= {"initial": start, "initial_cdf": cumulate(start)}
     return MDP(
-        _kernel=_kernel(arrays),
+        dynamics=_kernel(arrays),
         **_give(arrays, _TABLES),
         horizon=int(arrays["horizon"]),
         reward_noise=str(arrays["reward_noise"]) if "reward_noise" in arrays else None,

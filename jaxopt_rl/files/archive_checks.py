@@ -6,7 +6,8 @@ import numpy as np
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.mdp import factors, parts
-from jaxopt_rl.mdp.outcomes import EXACT, MAX_HORIZON, check_size, name_row
+from jaxopt_rl.mdp.limits import MAX_HORIZON, check_size
+from jaxopt_rl.mdp.outcomes import EXACT, name_row
 
 Arrays = dict[str, Any]
 _STAGED_RANKS = {"rewards": 3, "available": 3, "probabilities": 4, "factors": 4}
@@ -127,4 +128,4 @@ def _check_factors(arrays: Arrays, horizon: int, num_states: int, num_actions: i
         )
     edges = _table(arrays, "factors_cdf", right.shape)
     _check_close("factors_cdf", edges, right.cumsum(axis=-1), "factors")
-    factors._check_rows(left, right)
+    factors.check_rows(left, right)

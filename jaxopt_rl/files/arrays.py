@@ -12,8 +12,9 @@ from jaxopt_rl.core import checks
 from jaxopt_rl.files import labels
 from jaxopt_rl.files.containers import Mat, Npz, scalar
 from jaxopt_rl.mdp.layouts import LAYOUTS, read_arrays
-from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.mdp.outcomes import MAX_HORIZON, check_size, name_row
+from jaxopt_rl.mdp.limits import MAX_HORIZON, check_size
+from jaxopt_rl.mdp.model import MDP, from_outcomes
+from jaxopt_rl.mdp.outcomes import name_row
 
 _KEYS = {
     "transitions": ("P", "T", "transitions"),
@@ -42,7 +43,7 @@ def read(
         rewards = rewards.ravel()
     outcomes, means = read_arrays(transitions, rewards, horizon, layout, reward_layout)
     first = file.first_label
-    return MDP._from_outcomes(
+    return from_outcomes(
         dataclasses.replace(outcomes, describe=lambda *row: name_row(*(first + i for i in row))),
         means,
         horizon=horizon,

@@ -14,7 +14,7 @@ import scipy.io
 import scipy.sparse
 from numpy.lib import format as npy
 
-from jaxopt_rl.mdp.outcomes import MAX_ENTRIES, check_size
+from jaxopt_rl.mdp.limits import MAX_ENTRIES, check_size
 
 _MAX_BYTES = 8 * MAX_ENTRIES + 1024  # of one variable: the largest table in float64, and a header
 _MAT_HEADER, _MAT_COMPRESSED = 128, 15

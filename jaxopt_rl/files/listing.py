@@ -7,8 +7,9 @@ import numpy as np
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.files import labels
-from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.mdp.outcomes import MAX_HORIZON, Outcomes, check_size
+from jaxopt_rl.mdp.limits import MAX_HORIZON, check_size
+from jaxopt_rl.mdp.model import MDP, from_outcomes
+from jaxopt_rl.mdp.outcomes import Outcomes
 
 _LINES_SHOWN = 6
 
@@ -67,7 +68,7 @@ class Listing:
             np.concatenate([self.rewards, np.zeros(len(loops[0]))]),
             self._describe,
         )
-        return MDP._from_outcomes(
+        return from_outcomes(
             outcomes,
             horizon=horizon,
             initial=start,

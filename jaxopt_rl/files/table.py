@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxopt_rl.files import cells, labels, values
 from jaxopt_rl.files.listing import Listing
-from jaxopt_rl.mdp.kernels import Sparse
+from jaxopt_rl.mdp.dynamics import Sparse
+from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.mdp.outcomes import check_size
 
 _MAX_ROWS = 2**22  # written; at about 60 bytes a row, this is what can be read back
 
@@ -75,7 +75,7 @@ def write(path: Path, mdp: MDP, separator: str) -> list[str]:
 
 
 def _columns(mdp: MDP) -> dict[str, np.ndarray]:
-    kernel, staged = mdp._kernel, not mdp.stationary or mdp.available.ndim == 3
+    kernel, staged = mdp.dynamics, not mdp.stationary or mdp.available.ndim == 3
     shape = (*((mdp.horizon,) if staged else ()), mdp.num_states, mdp.num_actions)
     width = kernel.probabilities.shape[-1] if isinstance(kernel, Sparse) else mdp.num_states
     check_size("Listing this MDP's outcomes", *shape, width)
@@ -120,7 +120,7 @@ def _losses(mdp: MDP, copy: MDP) -> list[str]:
         "the reward range": not np.allclose(mdp.reward_range, copy.reward_range),
         "the features": mdp.features is not None,
         "the observations": mdp.observations is not None,
-        "the factors": not isinstance(mdp._kernel, Sparse),
+        "the factors": not isinstance(mdp.dynamics, Sparse),
         "the order or spelling of the states": differ("state_names"),
         "the order or spelling of the actions": differ("action_names"),
         "actions that are never available": mdp.num_actions != copy.num_actions,

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.sums import Sum
 from jaxopt_rl.core.tables import einsum
-from jaxopt_rl.mdp.outcomes import check_size
+from jaxopt_rl.mdp.limits import check_size
 
 ANCHOR_PERIOD = 256  # updates
 _GROWTH = 8  # the mean eigenvalue of the stored Gram matrix at which its basis is renewed

@@ -19,7 +19,7 @@ from jaxopt_rl.core.sums import Sum
 from jaxopt_rl.core.tables import add_at, at_stage, einsum, take
 from jaxopt_rl.linear.ellipsoid import ANCHOR_PERIOD, Ellipsoid
 from jaxopt_rl.mdp.interface import Trajectory
-from jaxopt_rl.mdp.outcomes import check_size
+from jaxopt_rl.mdp.limits import check_size
 
 Features = Float[Array, "S D"] | Float[Array, "S A D"]
 

@@ -6,9 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_rl.core import checks
+from jaxopt_rl.core.tables import einsum
 from jaxopt_rl.mdp import parts
-from jaxopt_rl.mdp.kernels import Factored
-from jaxopt_rl.mdp.outcomes import EXACT, check_size, name_row
+from jaxopt_rl.mdp.dynamics import Factored
+from jaxopt_rl.mdp.limits import check_size
+from jaxopt_rl.mdp.outcomes import EXACT, name_row
 
 _BLOCK = 2**22  # transition probabilities held at once while signed factors are checked
 
@@ -40,10 +42,13 @@ def read_factors(
     else:
         factors, weights = factors[..., None, :, :], weights[..., None, :]
     check_size("The rewards", *weights.shape[:-2], num_states, num_actions)
-    _check_rows(features, factors)
+    traced = checks.traced(features, factors, weights)
+    if not traced:
+        check_rows(features, factors)
     edges = jnp.asarray(factors.cumsum(axis=-1), float)
     kernel = Factored(jnp.asarray(features, float), jnp.asarray(factors, float), edges)
-    return kernel, np.einsum("sad,...ad->...sa", features, weights)
+    contract: Any = einsum if traced else np.einsum
+    return kernel, contract("sad,...ad->...sa", features, weights)
 
 
 def _check_shape(
@@ -56,7 +61,7 @@ def _check_shape(
         )
 
 
-def _check_rows(features: np.ndarray, factors: np.ndarray) -> None:
+def check_rows(features: np.ndarray, factors: np.ndarray) -> None:
     totals = np.einsum("sad,...ad->...sa", features, factors.sum(axis=-1))
     if np.abs(totals - 1).max() > 10 * EXACT:
         row = np.unravel_index(np.abs(totals - 1).argmax(), totals.shape)

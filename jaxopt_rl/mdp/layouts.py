@@ -3,14 +3,17 @@
 import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.mdp.outcomes import Outcomes, check_size
+from jaxopt_rl.mdp.dynamics import Sparse
+from jaxopt_rl.mdp.limits import MAX_OUTCOMES, check_size
+from jaxopt_rl.mdp.outcomes import Outcomes
 
 LAYOUTS = ("sas", "ass", "ssa", "hsas", "hass", "hssa")
 REWARD_LAYOUTS = ("sa", "hsa", "as", "s", *LAYOUTS)
-MAX_OUTCOMES = 2**25  # sorting them into successor lists takes over 100 bytes each
 
 
 def read_arrays(
@@ -29,15 +32,36 @@ def read_arrays(
 
     rewards = checks.numbers("rewards", rewards)
     axes = _reward_axes(rewards.shape, sizes, layout, reward_layout)
-    if axes == "s":
-        return outcomes, np.broadcast_to(rewards[:, None], outcomes.shape[-2:])
     if axes not in LAYOUTS:
-        return outcomes, rewards.T if axes == "as" else rewards
+        return outcomes, _by_pair(rewards, axes, sizes["a"])
     rewards = _in_order(rewards, axes)
     if rewards.ndim == 4:
         outcomes = by_stage(outcomes, horizon)
     payoffs = rewards[(*outcomes.rows, outcomes.next_states)[-rewards.ndim :]]
     return dataclasses.replace(outcomes, rewards=payoffs), None
+
+
+def read_traced(
+    transitions: Any, rewards: Any, horizon: int, layout: str, reward_layout: str | None
+) -> tuple[Sparse, Array]:
+    """Dense dynamics and the mean rewards, from arrays whose entries are not known yet."""
+    checks.choice("layout", layout, LAYOUTS)
+    if _is_sparse(transitions):
+        layout, transitions = "ass", np.stack([matrix.toarray() for matrix in transitions])
+    table = _transition_table(jnp.asarray(transitions, float), layout, horizon)
+    rewards, payoffs = jnp.asarray(rewards, float), None
+    sizes = {"h": horizon, "s": table.shape[-3], "a": table.shape[-2]}
+    axes = _reward_axes(rewards.shape, sizes, layout, reward_layout)
+    if axes in LAYOUTS:
+        table, payoffs = jnp.broadcast_arrays(table, _in_order(rewards, axes))
+        return Sparse.create(None, table, payoffs), (table * payoffs).sum(-1)
+    return Sparse.create(None, table, None), _by_pair(rewards, axes, sizes["a"])
+
+
+def _by_pair(rewards: Any, axes: str, num_actions: int) -> Any:
+    if axes == "s":
+        return rewards[:, None].repeat(num_actions, axis=1)
+    return rewards.T if axes == "as" else rewards
 
 
 def by_stage(outcomes: Outcomes, horizon: int) -> Outcomes:
@@ -64,15 +88,21 @@ def _spell(layout: str) -> str:
     return f"[{', '.join(layout.upper())}]"
 
 
-def _in_order(array: np.ndarray, layout: str) -> np.ndarray:
-    return np.moveaxis(array, layout.index("a"), -2)
+def _in_order(array: Any, layout: str) -> Any:
+    return array.__array_namespace__().moveaxis(array, layout.index("a"), -2)
 
 
 def _dense_outcomes(transitions: Any, layout: str, horizon: int) -> Outcomes:
     check_size("transitions", *getattr(transitions, "shape", ()))
     if hasattr(transitions, "__array__"):
         _check_count("The transitions", int(np.count_nonzero(np.asarray(transitions))))
-    given = checks.numbers("transitions", transitions)
+    table = _transition_table(checks.numbers("transitions", transitions), layout, horizon)
+    *rows, next_states = np.nonzero(table)
+    return Outcomes(table.shape[:-1], tuple(rows), next_states, table[(*rows, next_states)])
+
+
+def _transition_table(given: Any, layout: str, horizon: int) -> Any:
+    check_size("transitions", *given.shape)
     table = _in_order(given, layout) if given.ndim == len(layout) else None
     if table is None or table.shape[-1] != table.shape[-3] or not table.size:
         raise ValueError(
@@ -81,8 +111,7 @@ def _dense_outcomes(transitions: Any, layout: str, horizon: int) -> Outcomes:
         )
     if table.ndim == 4 and len(table) != horizon:
         raise ValueError(f"transitions has {len(table)} stages, but the horizon is {horizon}.")
-    *rows, next_states = np.nonzero(table)
-    return Outcomes(table.shape[:-1], tuple(rows), next_states, table[(*rows, next_states)])
+    return table
 
 
 def _reward_axes(

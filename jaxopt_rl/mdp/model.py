@@ -1,23 +1,26 @@
 """The MDP: a pytree of tables, built and checked once on the host."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
 from jaxopt_rl.core import checks, threefry
 from jaxopt_rl.core.tables import inverse_cdf, take
 from jaxopt_rl.mdp import parts
+from jaxopt_rl.mdp.dynamics import Factored, Sparse, cumulate
 from jaxopt_rl.mdp.factors import read_factors
 from jaxopt_rl.mdp.interface import Spec
-from jaxopt_rl.mdp.kernels import Factored, Sparse, cumulate
-from jaxopt_rl.mdp.layouts import read_arrays
-from jaxopt_rl.mdp.outcomes import MAX_HORIZON, Outcomes, check_size
+from jaxopt_rl.mdp.layouts import read_arrays, read_traced
+from jaxopt_rl.mdp.limits import MAX_HORIZON, check_size
+from jaxopt_rl.mdp.outcomes import Outcomes
 
 
 class MDP(struct.PyTreeNode):
@@ -26,8 +29,8 @@ class MDP(struct.PyTreeNode):
     Tables that depend on the stage have a leading axis H.
     """
 
-    _kernel: Sparse | Factored
-    _initial_edges: Float[Array, " S"]
+    dynamics: Sparse | Factored  # storage; `to_arrays` gives the transitions
+    initial_edges: Float[Array, " S"]  # `initial`, cumulated before it was rounded
     rewards: Float[Array, "... S A"]  # means, in the MDP's own units
     initial: Float[Array, " S"]
     available: Bool[Array, "... S A"]
@@ -57,8 +60,11 @@ class MDP(struct.PyTreeNode):
         observations: Any = None,
         state_names: Sequence[Any] | None = None,
         action_names: Sequence[Any] | None = None,
-    ) -> Self:
+    ) -> "MDP":
         """An MDP from tables.
+
+        The arrays may be traced, under `jit`, `vmap` or `grad`. Checks that need their entries are
+        then skipped, such as that rows sum to 1, and transitions are stored densely.
 
         Args:
             transitions: an array with the axes that `layout` spells, or a list of SciPy sparse
@@ -77,98 +83,35 @@ class MDP(struct.PyTreeNode):
             observations: an array for each state, for neural agents.
         """
         horizon = checks.integer("horizon", horizon, 1, MAX_HORIZON)
-        outcomes, means = read_arrays(transitions, rewards, horizon, layout, reward_layout)
-        return cls._from_outcomes(
-            outcomes,
-            means,
-            horizon=horizon,
-            initial=initial,
-            reward_range=reward_range,
-            reward_noise=reward_noise,
-            available=available,
-            features=features,
-            observations=observations,
-            state_names=state_names,
-            action_names=action_names,
-        )
+        options = {
+            "horizon": horizon,
+            "initial": initial,
+            "reward_range": reward_range,
+            "reward_noise": reward_noise,
+            "available": available,
+            "features": features,
+            "observations": observations,
+            "state_names": state_names,
+            "action_names": action_names,
+        }
+        arrays = transitions, rewards, horizon, layout, reward_layout
+        if checks.traced(transitions, rewards, available):
+            return from_dynamics(*read_traced(*arrays), **options)
+        return from_outcomes(*read_arrays(*arrays), **options)
 
     @classmethod
     def from_factors(
         cls, features: Any, factors: Any, reward_weights: Any, *, horizon: int, initial: Any = 0
-    ) -> Self:
+    ) -> "MDP":
         """A factored linear MDP: `P = features @ factors`, `r = features @ reward_weights`.
 
         With state features [S, D], `factors` is [A, D, S] and `reward_weights` is [A, D]. With
         state-action features [S, A, D], they are [D, S] and [D]. Either may have a leading H.
+        If they are traced, only their shapes are checked.
         """
         horizon = checks.integer("horizon", horizon, 1, MAX_HORIZON)
         kernel, means = read_factors(features, factors, reward_weights, horizon)
-        return cls._from_kernel(kernel, means, horizon=horizon, initial=initial, features=features)
-
-    @classmethod
-    def _from_outcomes(
-        cls,
-        outcomes: Outcomes,
-        rewards: np.ndarray | None = None,
-        *,
-        horizon: int,
-        available: Any = None,
-        **options: Any,
-    ) -> Self:
-        """An MDP from a list of outcomes, with mean `rewards` unless the outcomes carry them."""
-        horizon = checks.integer("horizon", horizon, 1, MAX_HORIZON)
-        check_size("The MDP", *outcomes.shape)
-        mask = parts.mask(available, horizon, *outcomes.shape[-2:])
-        ever = mask.any(axis=0) if mask.ndim > len(outcomes.shape) else mask
-        kernel, means = outcomes.compile(np.broadcast_to(ever, outcomes.shape))
-        means = rewards if means is None else means
-        return cls._from_kernel(kernel, means, horizon=horizon, available=mask, **options)
-
-    @classmethod
-    def _from_kernel(
-        cls,
-        kernel: Sparse | Factored,
-        rewards: Any,
-        *,
-        horizon: int,
-        initial: Any = 0,
-        reward_range: Any = None,
-        reward_noise: Any = None,
-        available: Any = None,
-        features: Any = None,
-        observations: Any = None,
-        state_names: Sequence[Any] | None = None,
-        action_names: Sequence[Any] | None = None,
-    ) -> Self:
-        num_states, num_actions = rewards.shape[-2:]
-        check_size("Planning in this MDP", horizon, num_states, num_actions)
-        mask = parts.mask(available, horizon, num_states, num_actions)
-        paid, possible = rewards, mask
-        if isinstance(kernel, Sparse) and kernel.payoffs is not None:
-            paid = np.asarray(kernel.payoffs)
-            possible = mask[..., None] & (np.asarray(kernel.probabilities) > 0)
-        paid, possible = np.broadcast_arrays(paid, possible)
-        low, high = parts.bounds(reward_range, paid[possible].min(), paid[possible].max())
-        noise, std = parts.noise(reward_noise)
-        start = parts.start(initial, num_states)
-        if observations is not None:
-            observations = jnp.asarray(parts.observation_table(observations, num_states), float)
-        mdp = cls(
-            _kernel=kernel,
-            _initial_edges=jnp.asarray(cumulate(start), float),
-            rewards=jnp.asarray(np.clip(rewards, low, high), float),
-            initial=jnp.asarray(start, float),
-            available=jnp.asarray(mask),
-            reward_range=jnp.asarray([low, high], float),
-            reward_std=jnp.asarray(std, float),
-            features=None,
-            observations=observations,
-            horizon=horizon,
-            reward_noise=noise,
-            state_names=parts.labels("state_names", state_names, num_states),
-            action_names=parts.labels("action_names", action_names, num_actions),
-        )
-        return mdp if features is None else mdp.with_features(features)
+        return from_dynamics(kernel, means, horizon=horizon, initial=initial, features=features)
 
     @property
     def num_states(self) -> int:
@@ -181,25 +124,24 @@ class MDP(struct.PyTreeNode):
     @property
     def stationary(self) -> bool:
         """Whether transitions and rewards are the same at every stage."""
-        return self._kernel.stationary and self.rewards.ndim == 2
+        return self.dynamics.stationary and self.rewards.ndim == 2
 
     def with_features(self, features: Any) -> Self:
         """The same MDP with features [S, D] or [S, A, D], whose norms are at most 1."""
-        table = parts.feature_table(features, self.num_states, self.num_actions)
-        return self.replace(features=jnp.asarray(table, float))
+        return self.replace(features=checks.numbers("features", features))
 
     def to_arrays(self) -> tuple[np.ndarray, np.ndarray]:
         """Dense transitions and mean rewards: [S, A, S] and [S, A], or both with a leading H."""
         rows = (*(() if self.stationary else (self.horizon,)), self.num_states, self.num_actions)
         check_size("to_arrays", *rows, self.num_states)
-        transitions = np.broadcast_to(self._kernel.dense(), (*rows, self.num_states))
+        transitions = np.broadcast_to(self.dynamics.dense(), (*rows, self.num_states))
         return transitions.copy(), np.broadcast_to(self.rewards, rows).copy()
 
     def spec(self, num_episodes: int) -> Spec:
         """What an agent with a budget of `num_episodes` may know."""
         noise = self.reward_std / (self.reward_range[1] - self.reward_range[0])
         # Hoeffding's 1/2 covers any bounded reward; noise adds to it if the mean is random too.
-        random_mean = self._kernel.payoffs is not None
+        random_mean = self.dynamics.payoffs is not None
         return Spec(
             num_states=self.num_states,
             num_actions=self.num_actions,
@@ -210,38 +152,175 @@ class MDP(struct.PyTreeNode):
             initial=self.initial,
             features=self.features,
             observations=self.observations,
-            rewards=self._to_unit(self.rewards),
+            rewards=self.to_unit(self.rewards),
             reward_spread=jnp.hypot(noise, 0.5) if random_mean else jnp.maximum(noise, 0.5),
-            successors=self._kernel.successors,
+            successors=self.dynamics.successors,
         )
 
     def reset(self, key: Array) -> Array:
         """Draw a start state."""
-        return self._start(threefry.uniform(key, ()))
+        return draw_start(self, threefry.uniform(key, ()))
 
     def step(
         self, key: Array, stage: ArrayLike, state: ArrayLike, action: ArrayLike
     ) -> tuple[Array, Array]:
         """Draw the next state and the reward, in the MDP's own units."""
         state, action = jnp.asarray(state, jnp.int32), jnp.asarray(action, jnp.int32)
-        next_state, slot = self._kernel.sample(threefry.uniform(key, ()), stage, state, action)
-        return next_state, self._pay(key, stage, state, action, slot)
+        next_state, slot = self.dynamics.sample(threefry.uniform(key, ()), stage, state, action)
+        return next_state, draw_rewards(self, key, stage, state, action, slot)
 
-    def _start(self, uniform: Array) -> Array:
-        return inverse_cdf(lambda i: take(self._initial_edges, i), self.num_states, uniform)
+    def to_unit(self, rewards: ArrayLike) -> Array:
+        """Rewards as agents see them: `reward_range` is mapped to [0, 1].
 
-    def _pay(self, key: Array, stage: ArrayLike, state: Array, action: Array, slot: Array) -> Array:
-        """Rewards for any number of steps, drawn from the key's stream 1."""
-        if self._kernel.payoffs is None:
-            mean = take(self.rewards, stage, state, action)
-        else:
-            mean = take(self._kernel.payoffs, stage, state, action, slot)
-        if self.reward_noise == "bernoulli":
-            won = threefry.uniform(key, mean.shape, 1) < self._to_unit(mean)
-            return jnp.where(won, self.reward_range[1], self.reward_range[0])
-        if self.reward_noise == "gaussian":
-            return mean + self.reward_std * threefry.normal(key, mean.shape, 1)
-        return mean
+        Args:
+            rewards: in the MDP's own units, as `step` and `rl.rollout` pay them.
 
-    def _to_unit(self, rewards: Array) -> Array:
+        Returns:
+            An array of the same shape.
+        """
+        rewards = jnp.asarray(rewards)
         return (rewards - self.reward_range[0]) / (self.reward_range[1] - self.reward_range[0])
+
+
+def draw_start(mdp: MDP, uniform: Array) -> Array:
+    return inverse_cdf(lambda i: take(mdp.initial_edges, i), mdp.num_states, uniform)
+
+
+def draw_rewards(
+    mdp: MDP, key: Array, stage: ArrayLike, state: Array, action: Array, slot: Array
+) -> Array:
+    """Rewards for any number of steps, drawn from the key's stream 1."""
+    if mdp.dynamics.payoffs is None:
+        mean = take(mdp.rewards, stage, state, action)
+    else:
+        mean = take(mdp.dynamics.payoffs, stage, state, action, slot)
+    if mdp.reward_noise == "bernoulli":
+        won = threefry.uniform(key, mean.shape, 1) < mdp.to_unit(mean)
+        return jnp.where(won, mdp.reward_range[1], mdp.reward_range[0])
+    if mdp.reward_noise == "gaussian":
+        return mean + mdp.reward_std * threefry.normal(key, mean.shape, 1)
+    return mean
+
+
+@jax.ensure_compile_time_eval()
+def from_outcomes(
+    outcomes: Outcomes,
+    rewards: np.ndarray | None = None,
+    *,
+    horizon: int,
+    available: Any = None,
+    **options: Any,
+) -> MDP:
+    """An MDP from a list of outcomes, with mean `rewards` unless the outcomes carry them."""
+    horizon = checks.integer("horizon", horizon, 1, MAX_HORIZON)
+    check_size("The MDP", *outcomes.shape)
+    mask = parts.mask(available, horizon, *outcomes.shape[-2:])
+    ever = mask.any(axis=0) if mask.ndim > len(outcomes.shape) else mask
+    kernel, means = outcomes.compile(np.broadcast_to(ever, outcomes.shape))
+    means = rewards if means is None else means
+    return from_dynamics(kernel, means, horizon=horizon, available=mask, **options)
+
+
+@jax.ensure_compile_time_eval()
+def from_dynamics(
+    kernel: Sparse | Factored,
+    rewards: Any,
+    *,
+    horizon: int,
+    initial: Any = 0,
+    reward_range: Any = None,
+    reward_noise: Any = None,
+    available: Any = None,
+    features: Any = None,
+    observations: Any = None,
+    state_names: Sequence[Any] | None = None,
+    action_names: Sequence[Any] | None = None,
+) -> MDP:
+    num_states, num_actions = rewards.shape[-2:]
+    check_size("Planning in this MDP", horizon, num_states, num_actions)
+    mask = parts.mask(available, horizon, num_states, num_actions)
+    low, high = parts.bounds(reward_range, *_extremes(kernel, rewards, mask))
+    if not checks.traced(rewards, low):
+        rewards = np.clip(rewards, low, high)
+    noise, std = parts.noise(reward_noise)
+    start = parts.start(initial, num_states)
+    if observations is not None:
+        observations = jnp.asarray(parts.observation_table(observations, num_states), float)
+    mdp = MDP(
+        dynamics=kernel,
+        initial_edges=jnp.asarray(cumulate(start), float),
+        rewards=jnp.asarray(rewards, float),
+        initial=jnp.asarray(start, float),
+        available=jnp.asarray(mask),
+        reward_range=jnp.asarray([low, high], float),
+        reward_std=jnp.asarray(std, float),
+        features=None,
+        observations=observations,
+        horizon=horizon,
+        reward_noise=noise,
+        state_names=parts.labels("state_names", state_names, num_states),
+        action_names=parts.labels("action_names", action_names, num_actions),
+    )
+    return mdp if features is None else mdp.with_features(features)
+
+
+def _extremes(dynamics: Sparse | Factored, rewards: Any, available: Any) -> tuple[Any, Any]:
+    if dynamics.payoffs is None:
+        return parts.extremes(rewards, available)
+    possible = jnp.logical_and(*jnp.broadcast_arrays(available[..., None], dynamics.probabilities))
+    return parts.extremes(dynamics.payoffs, possible)
+
+
+@jax.ensure_compile_time_eval()
+def _replace(self: MDP, **changes: Any) -> MDP:
+    """A copy with other parts, which the planner and the simulator both follow.
+
+    Args:
+        **changes: fields, as `from_arrays` takes them. New `rewards` are means [S, A] or
+            [H, S, A]. They replace any that depended on the next state, and widen `reward_range`
+            if they must.
+
+    Returns:
+        The new MDP.
+    """
+    if getattr(self.rewards, "ndim", 0) < 2:  # not a model, but a tree of `vmap`'s axes
+        return dataclasses.replace(self, **changes)
+    if self.initial.ndim > 1:
+        tables = {name: x for name, x in changes.items() if hasattr(x, "shape")}
+        return jax.vmap(lambda one, own: one.replace(**changes | own))(self, tables)
+    mdp, shape = dataclasses.replace(self, **changes), (self.num_states, self.num_actions)
+    horizon = checks.integer("horizon", mdp.horizon, 1, MAX_HORIZON)
+    if horizon != self.horizon and not (self.stationary and self.available.ndim == 2):
+        raise ValueError(f"This MDP's tables have {self.horizon} stages, so its horizon is fixed.")
+    new: dict[str, Any] = {}
+    if "initial" in changes:
+        start = parts.start(mdp.initial, self.num_states)
+        new |= {"initial": start, "initial_edges": cumulate(start)}
+    if "reward_noise" in changes and mdp.reward_noise != "gaussian":
+        noise, new["reward_std"] = parts.noise(mdp.reward_noise)
+        mdp = dataclasses.replace(mdp, reward_noise=noise)
+    if "rewards" in changes:
+        new["rewards"] = checks.numbers("rewards", mdp.rewards)
+        if new["rewards"].shape not in (shape, (horizon, *shape)):
+            raise ValueError(
+                f"rewards has shape {new['rewards'].shape}; expected [S, A] = {shape} or "
+                f"[H, S, A] = {(horizon, *shape)}."
+            )
+        if mdp.dynamics.payoffs is not None:
+            mdp = dataclasses.replace(mdp, dynamics=mdp.dynamics.replace(payoffs=None))
+    if changes.keys() & {"rewards", "available", "reward_range"}:
+        mask = parts.mask(mdp.available, horizon, *shape)
+        mdp = dataclasses.replace(mdp, available=jnp.asarray(mask))
+        least, most = _extremes(mdp.dynamics, new.get("rewards", mdp.rewards), mask)
+        if "reward_range" in changes:
+            new["reward_range"] = parts.bounds(mdp.reward_range, least, most)
+        else:
+            low, high = mdp.reward_range
+            new["reward_range"] = lax.stop_gradient((jnp.fmin(low, least), jnp.fmax(high, most)))
+    if changes.get("features") is not None:
+        new["features"] = parts.feature_table(mdp.features, *shape)
+    new = {name: jnp.asarray(x, float) for name, x in new.items()}
+    return dataclasses.replace(mdp, **new)
+
+
+MDP.replace = _replace  # type: ignore[method-assign,assignment]  # flax overwrites a class's own

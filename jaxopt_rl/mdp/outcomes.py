@@ -6,26 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxopt_rl.mdp.kernels import Sparse
+from jaxopt_rl.mdp.dynamics import Sparse
+from jaxopt_rl.mdp.limits import MAX_ENTRIES, check_size
 
-MAX_ENTRIES = 2**27  # in any one table of an MDP: 512 MiB in float32
-MAX_HORIZON = 100_000
 EXACT = 1e-5  # a sum this close to 1 is off only by floating point
 _PER_ENTRY, _ROUNDED = 5e-4, 0.02  # what three decimals can explain: for one entry, and at most
 _LARGE, _WASTEFUL = 2**22, 20  # entries, and their ratio to outcomes, that earn a notice
-
-
-def check_size(what: str, *shape: int) -> None:
-    """Refuse a table before it is allocated."""
-    entries = 1
-    for size in shape:
-        entries *= int(size)
-    if entries > MAX_ENTRIES:
-        sizes = " x ".join(f"{size:,}" for size in shape)
-        raise ValueError(
-            f"{what} would need a table of {sizes} = {entries:,} entries; "
-            f"the limit is {MAX_ENTRIES:,}."
-        )
 
 
 def name_row(*index: int) -> str:

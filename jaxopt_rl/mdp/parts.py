@@ -1,9 +1,11 @@
-"""Checks of the parts of an MDP other than its transitions."""
+"""Checks of the parts of an MDP other than its transitions. Of traced ones, only the shapes."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.mdp.outcomes import EXACT, name_row
@@ -11,16 +13,17 @@ from jaxopt_rl.mdp.outcomes import EXACT, name_row
 
 def start(initial: Any, num_states: int) -> np.ndarray:
     """The start distribution, from a state's index or from probabilities."""
-    if np.ndim(initial) == 0:
-        index = checks.integer("initial", initial, 0, num_states - 1)
-        return (np.arange(num_states) == index).astype(float)
+    traced = checks.traced(initial)
+    if (jnp.asarray(initial).ndim if traced else np.ndim(initial)) == 0:
+        index: Any = initial if traced else checks.integer("initial", initial, 0, num_states - 1)
+        return (index == np.arange(num_states)).astype(float)
     mass = checks.numbers("initial", initial)
     if mass.shape != (num_states,):
         raise ValueError(
             f"initial has shape {mass.shape}; expected a state's index, or {num_states} "
             "probabilities."
         )
-    if mass.min() < 0 or abs(mass.sum() - 1) > EXACT:
+    if not traced and (mass.min() < 0 or abs(mass.sum() - 1) > EXACT):
         raise ValueError(
             f"initial must be a distribution, but it sums to {mass.sum():.6g} and its least entry "
             f"is {mass.min():g}."
@@ -34,28 +37,48 @@ def mask(available: Any, horizon: int, num_states: int, num_actions: int) -> np.
     if available is None:
         return np.ones(shape, bool)
     given = checks.numbers("available", available)
-    if given.shape not in (shape, (horizon, *shape)) or not np.isin(given, (0, 1)).all():
+    traced = checks.traced(given)
+    if given.shape not in (shape, (horizon, *shape)) or not (
+        traced or np.isin(given, (0, 1)).all()
+    ):
         raise ValueError(
             f"available must hold booleans of shape [S, A] = {shape} or [H, S, A] = "
             f"{(horizon, *shape)}; its shape is {given.shape}."
         )
-    stuck = np.argwhere(~given.any(axis=-1))
+    stuck: Any = [] if traced else np.argwhere(~given.any(axis=-1))
     if len(stuck):
         place = name_row(*stuck[0], 0).removesuffix(", action 0")
         raise ValueError(f"available leaves no action in {place}; every state needs one.")
     return given.astype(bool)
 
 
-def bounds(reward_range: Any, least: float, most: float) -> tuple[float, float]:
+def extremes(rewards: Any, possible: Any) -> tuple[Any, Any]:
+    """The least and the most that is ever paid."""
+    xp: Any = jnp if checks.traced(rewards, possible) else np
+    rewards, possible = xp.broadcast_arrays(rewards, possible)
+    return (
+        xp.min(rewards, where=possible, initial=np.inf),
+        xp.max(rewards, where=possible, initial=-np.inf),
+    )
+
+
+def bounds(reward_range: Any, least: Any, most: Any) -> tuple[Any, Any]:
     """The interval that agents see as [0, 1]."""
+    traced = checks.traced(reward_range, least)
     if reward_range is None:
-        if least >= -1e-7 and most <= 1 + 1e-7:
-            return 0.0, 1.0
-        return (least, most) if least < most else (min(least, 0.0), max(most, 0.0))
+        xp: Any = jnp if traced else np
+        least, most = lax.stop_gradient((least, most)) if traced else (least, most)
+        unit, varied = (least >= -1e-7) & (most <= 1 + 1e-7), least < most
+        return (
+            xp.where(unit, 0.0, xp.where(varied, least, xp.minimum(least, 0.0))),
+            xp.where(unit, 1.0, xp.where(varied, most, xp.maximum(most, 0.0))),
+        )
     given = checks.numbers("reward_range", reward_range)
-    if given.shape != (2,) or given[0] >= given[1]:
+    if given.shape != (2,) or (not checks.traced(given) and given[0] >= given[1]):
         raise ValueError(f"reward_range must be (low, high) with low < high, not {reward_range}.")
     low, high = given
+    if traced:
+        return low, high
     slack = 1e-6 * max(abs(low), abs(high))
     if least < low - slack or most > high + slack:
         raise ValueError(
@@ -78,6 +101,8 @@ def feature_table(features: Any, num_states: int, num_actions: int) -> np.ndarra
             f"features has shape {table.shape}; expected [S, D] = ({num_states}, D) or "
             f"[S, A, D] = ({num_states}, {num_actions}, D)."
         )
+    if checks.traced(table):
+        return table
     norms = np.linalg.norm(table, axis=-1)
     if norms.max() > 1 + EXACT:
         row = [int(i) for i in np.unravel_index(norms.argmax(), norms.shape)]

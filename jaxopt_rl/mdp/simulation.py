@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxopt_rl.core import threefry
 from jaxopt_rl.core.tables import at_stage, take
 from jaxopt_rl.mdp.interface import Trajectory
-from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.mdp.model import MDP, draw_rewards, draw_start
 
 
 def as_policy(mdp: MDP, policy: Array) -> Array:
@@ -49,12 +49,12 @@ def rollout(key: Array, mdp: MDP, policy: Array) -> Trajectory:
 
     def step(state: Array, stage: Array) -> tuple[Array, tuple[Array, Array, Array]]:
         action = take(policy, stage, state)
-        next_state, slot = mdp._kernel.sample(at_stage(uniforms, stage, 0), stage, state, action)
+        next_state, slot = mdp.dynamics.sample(at_stage(uniforms, stage, 0), stage, state, action)
         return next_state, (state, action, slot)
 
-    last, path = lax.scan(step, mdp._start(uniforms[-1]), stages)
+    last, path = lax.scan(step, draw_start(mdp, uniforms[-1]), stages)
     states, actions, slots = path
-    rewards = mdp._pay(key, stages, states, actions, slots)
+    rewards = draw_rewards(mdp, key, stages, states, actions, slots)
     return Trajectory(jnp.append(states, last), actions, rewards, slots)
 
 

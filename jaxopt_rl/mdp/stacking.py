@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_rl.mdp.kernels import Sparse
+from jaxopt_rl.mdp.dynamics import Sparse
+from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.mdp.outcomes import check_size, pad
+from jaxopt_rl.mdp.outcomes import pad
 
 
 def stack_mdps(mdps: Sequence[MDP]) -> MDP:
@@ -25,8 +26,8 @@ def stack_mdps(mdps: Sequence[MDP]) -> MDP:
                     f"Stacked MDPs must agree in {name}, but MDP 0 has {first[name]} and "
                     f"MDP {index} has {value}."
                 )
-    if isinstance(mdps[0]._kernel, Sparse):
-        kernels: list[Any] = [mdp._kernel for mdp in mdps]
+    if isinstance(mdps[0].dynamics, Sparse):
+        kernels: list[Any] = [mdp.dynamics for mdp in mdps]
         width = max(kernel.probabilities.shape[-1] for kernel in kernels)
         check_size("Stacking these MDPs", len(mdps), *kernels[0].probabilities.shape[:-1], width)
         payoffs = any(kernel.payoffs is not None for kernel in kernels)
@@ -37,7 +38,7 @@ def stack_mdps(mdps: Sequence[MDP]) -> MDP:
 
 
 def _traits(mdp: MDP) -> dict[str, Any]:
-    kernel = mdp._kernel
+    kernel = mdp.dynamics
     tables = "rewards", "available", "features", "observations"
     return {
         "horizon": mdp.horizon,
@@ -51,7 +52,7 @@ def _traits(mdp: MDP) -> dict[str, Any]:
 
 def widen(mdp: MDP, width: int, payoffs: bool = False) -> MDP:
     """The same MDP with impossible successors added, and rewards for each slot if `payoffs`."""
-    kernel = mdp._kernel
+    kernel = mdp.dynamics
     assert isinstance(kernel, Sparse)
     *rows, old = kernel.probabilities.shape
     if old == width and (kernel.payoffs is not None or not payoffs):
@@ -69,4 +70,4 @@ def widen(mdp: MDP, width: int, payoffs: bool = False) -> MDP:
         width,
     )
     paid_table = tables[1] if len(tables) > 1 else None
-    return mdp.replace(_kernel=Sparse.create(successors, tables[0], paid_table))
+    return mdp.replace(dynamics=Sparse.create(successors, tables[0], paid_table))

@@ -1,5 +1,7 @@
 """Exact dynamic programming in a known MDP, in its own reward units."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -22,7 +24,7 @@ class Solution(struct.PyTreeNode):
 
 
 def _backup(mdp: MDP, next_values: Array, stage: Array) -> Array:
-    return at_stage(mdp.rewards, stage, 2) + mdp._kernel.expect(next_values, stage)
+    return at_stage(mdp.rewards, stage, 2) + mdp.dynamics.expect(next_values, stage)
 
 
 def _solution(mdp: MDP, values: Array, q_values: Array, policy: Array) -> Solution:
@@ -49,7 +51,7 @@ def follow(mdp: MDP, rewards: Array, policy: Array) -> tuple[Array, Array]:
     """A policy's V_0[S] and Q[H, S, A] for `rewards` [S, A] or [H, S, A], in the true kernel."""
 
     def stage(next_values: Array, index: Array) -> tuple[Array, Array]:
-        q_values = at_stage(rewards, index, 2) + mdp._kernel.expect(next_values, index)
+        q_values = at_stage(rewards, index, 2) + mdp.dynamics.expect(next_values, index)
         return under_policy(q_values, at_stage(policy, index, policy.ndim - 1)), q_values
 
     stages = jnp.arange(mdp.horizon, dtype=jnp.int32)
@@ -71,7 +73,7 @@ def occupancy(mdp: MDP, policy: Array) -> Float[Array, "H S A"]:
 
     def stage(states: Array, index: Array) -> tuple[Array, Array]:
         pairs = states[:, None] * chances[index]
-        return mdp._kernel.push(pairs, index), pairs
+        return mdp.dynamics.push(pairs, index), pairs
 
     return lax.scan(stage, mdp.initial, jnp.arange(mdp.horizon, dtype=jnp.int32))[1]
 
@@ -84,7 +86,7 @@ def action_gaps(mdp: MDP) -> Float[Array, "H S A"]:
     """
     # Shifting rewards changes no gap, and values near 0 round the least.
     shift = jnp.clip(0, mdp.reward_range[0], mdp.reward_range[1])
-    q_values = solve(mdp.replace(rewards=mdp.rewards - shift)).q_values
+    q_values = solve(dataclasses.replace(mdp, rewards=mdp.rewards - shift)).q_values
     best = q_values.max(-1, keepdims=True)
     gaps = jnp.where(ties_with(q_values, best), 0, best - q_values)
     return jnp.where(jnp.isneginf(q_values), jnp.nan, gaps)

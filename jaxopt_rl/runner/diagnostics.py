@@ -78,6 +78,6 @@ def martingale(mdp: MDP, spec: Spec, values: Array, policy: Array, trajectory: T
     played = under_policy(follow(mdp, spec.rewards, policy)[1], policy)
     excess = values - jnp.concatenate([played, jnp.zeros_like(played[:1])])
     stages = jnp.arange(spec.horizon + 1, dtype=jnp.int32)
-    ahead = lax.map(lambda stage: mdp._kernel.expect(excess[stage + 1], stage), stages[:-1])
+    ahead = lax.map(lambda stage: mdp.dynamics.expect(excess[stage + 1], stage), stages[:-1])
     expected = (spec.initial * excess[0]).sum() + take(ahead, *trajectory._rows).sum()
     return expected - take(excess, stages, trajectory.states).sum()

@@ -68,7 +68,7 @@ def advance(
         policy = _policy_of(make_plan(), agent, mdp)
         regret = (mdp.initial * follow(mdp, gaps, policy)[0]).sum()
         trajectory = rollout(subkey(key, episode, _PLAY), mdp, policy)
-        trajectory = trajectory.replace(rewards=mdp._to_unit(trajectory.rewards))
+        trajectory = trajectory.replace(rewards=mdp.to_unit(trajectory.rewards))
         state = agent.update(
             subkey(key, episode, _UPDATE), progress.state, spec, episode, trajectory
         )

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from jaxopt_rl.core import checks
+from jaxopt_rl.mdp.limits import MAX_STEPS
 
-MAX_STEPS = 2**31 - 1  # counts are 32-bit integers
 MAX_RECORDS = 10**7
 
 Records = int | Iterable[int]

@@ -133,7 +133,7 @@ def histories(kind, runs):
     def one(key):
         def episode(counts, key):
             path = rl.rollout(key, mdp, policy)
-            path = path.replace(rewards=mdp._to_unit(path.rewards))
+            path = path.replace(rewards=mdp.to_unit(path.rewards))
             return counts.update(path), path
 
         return jax.lax.scan(episode, rl.Counts.create(mdp.spec(BUDGET)), jax.random.split(key, 40))

@@ -1,6 +1,7 @@
 """Saving: .npz keeps an MDP whole, and a table says what it leaves out."""
 
 import csv
+import dataclasses
 
 import jax
 import numpy as np
@@ -34,8 +35,8 @@ def factored(by_state=False):
 
 def mixed():
     mdp = factored()
-    kernel = mdp._kernel.replace(other=tabular()._kernel, mixing=jax.numpy.asarray(0.1, float))
-    return mdp.replace(_kernel=kernel)
+    kernel = mdp.dynamics.replace(other=tabular().dynamics, mixing=jax.numpy.asarray(0.1, float))
+    return mdp.replace(dynamics=kernel)
 
 
 def everything():
@@ -173,7 +174,11 @@ def test_names_survive_a_table_and_are_never_formulas(tmp_path_factory, stems):
     [
         ("model.csv", everything, "A table cannot hold this MDP"),
         ("model.npz", lambda: rl.stack_mdps([tabular()] * 2), "one at a time"),
-        ("model.npz", lambda: tabular().replace(rewards=np.zeros((S, A))), "does not agree"),
+        (
+            "model.npz",
+            lambda: dataclasses.replace(tabular(), rewards=np.zeros((S, A))),
+            "does not agree",
+        ),
         ("model.mat", tabular, "must end in one of .csv, .tsv, .npz"),
     ],
 )

@@ -31,7 +31,7 @@ def test_identities_and_bounds_along_a_run(case):
         key, index = inputs
         plan = agent.plan(key, state, spec, index)
         path = rl.rollout(jax.random.fold_in(key, 1), mdp, plan.policy)
-        path = path.replace(rewards=mdp._to_unit(path.rewards))
+        path = path.replace(rewards=mdp.to_unit(path.rewards))
         values = jnp.pad(plan.q_values.max(-1), ((0, 1), (0, 0)))
         noise = martingale(mdp, spec, values, plan.policy, path)
         seen = (

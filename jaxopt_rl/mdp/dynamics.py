@@ -1,9 +1,9 @@
-"""Transition kernels. Each can take expectations, push a distribution forward and sample.
+"""An MDP's dynamics. Each kind can take expectations, push a distribution forward and sample.
 
 A table that depends on the stage has one more axis, in front.
 """
 
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,9 +15,9 @@ from jaxtyping import Float, Int
 from jaxopt_rl.core.tables import at_stage, einsum, inverse_cdf, take
 
 
-def cumulate(probabilities: np.ndarray) -> np.ndarray:
+def cumulate(probabilities: Any) -> Any:
     """Distribution functions that end on exactly 1, so that nothing impossible is ever drawn."""
-    edges = np.cumsum(probabilities, axis=-1, dtype=np.float64)
+    edges = probabilities.cumsum(axis=-1, dtype=float)
     return edges / edges[..., -1:]
 
 
@@ -52,9 +52,7 @@ class Sparse(struct.PyTreeNode):
     payoffs: Float[Array, "... S A G"] | None  # mean rewards, if they depend on the next state
 
     @classmethod
-    def create(
-        cls, successors: np.ndarray | None, probabilities: np.ndarray, payoffs: np.ndarray | None
-    ) -> Self:
+    def create(cls, successors: np.ndarray | None, probabilities: Any, payoffs: Any) -> Self:
         return cls(
             None if successors is None else jnp.asarray(successors, jnp.int32),
             jnp.asarray(probabilities, float),

@@ -1,0 +1,19 @@
+"""How large a model and a run may be."""
+
+import math
+
+MAX_ENTRIES = 2**27  # in any one table: 512 MiB in float32
+MAX_OUTCOMES = 2**25  # sorting them into successor lists takes over 100 bytes each
+MAX_HORIZON = 100_000
+MAX_STEPS = 2**31 - 1  # in one run, since visits are 32-bit integers
+
+
+def check_size(what: str, *shape: int) -> None:
+    """Refuse a table before it is allocated."""
+    entries = math.prod(map(int, shape))
+    if entries > MAX_ENTRIES:
+        sizes = " x ".join(f"{size:,}" for size in shape)
+        raise ValueError(
+            f"{what} would need a table of {sizes} = {entries:,} entries; "
+            f"the limit is {MAX_ENTRIES:,}."
+        )

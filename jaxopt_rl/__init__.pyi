@@ -4,8 +4,11 @@ from . import envs as envs
 from . import linear as linear
 from . import primal as primal
 from .agents.base import Agent as Agent
-from .agents.certificate import certify as certify
+from .agents.base import Audit as Audit
+from .agents.base import bonuses as bonuses
 from .agents.counts import Counts as Counts
+from .agents.tabular.certificate import certify as certify
+from .agents.tabular.value_bounds import value_bounds as value_bounds
 from .files.gym import from_gymnasium as from_gymnasium
 from .files.models import load_mdp as load_mdp
 from .files.models import save_mdp as save_mdp

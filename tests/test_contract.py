@@ -115,13 +115,13 @@ CHANGES = {"known_rewards": True, "pooled": False, "ties": "first", "reward_prio
 
 
 @pytest.mark.parametrize(
-    "name", ["ucbvi", "ucrl2", "psrl", "rlsvi", "ucb_q", "epsilon_greedy", "lsvi_ucb", "eleanor"]
+    "name", [name for name in NAMES if name not in (*TABULAR[2:], "neural_lsvi_ucb")]
 )
 def test_every_option_reaches_the_computation(name):
     """A number must change the results. A static option must change the live program."""
     mdp = rl.envs.garnet(4, 2, 2, 3, reward_noise="bernoulli")
     parameters = inspect.signature(getattr(rl.agents, name)).parameters
-    base = {"scale": 0.05} if "scale" in parameters else {}
+    base = {key: x for key, x in {"scale": 0.05, "ridge": 1.0}.items() if key in parameters}
 
     def lowered(agent):
         def outcome(agent):
@@ -138,6 +138,7 @@ def test_every_option_reaches_the_computation(name):
         "bonus": "bound" if name == "ucrl2" else "simplified",
         "starts": 2,
         "steps": 3,
+        "samples": 2,
     }
     for option in parameters:
         changed = agent_named(name, **base | {option: changes.get(option, 0.3)})

@@ -27,7 +27,9 @@ def test_the_readmes_code(tmp_path):
     assert (tmp_path / "regret.png").exists()
 
 
-@pytest.mark.parametrize("page", ["linear", "sweeps", "theory", "your-agent", "your-mdp"])
+@pytest.mark.parametrize(
+    "page", ["agents", "linear", "sweeps", "theory", "your-agent", "your-divergence", "your-mdp"]
+)
 def test_the_manuals_code(page, tmp_path, monkeypatch, capsys):
     """It runs, and prints each number that ends a comment on a `print`."""
     monkeypatch.chdir(tmp_path)

@@ -1,9 +1,17 @@
 """Agents. Each function here checks its options and returns an `rl.Agent`."""
 
-from jaxopt_rl.agents.certainty import epsilon_greedy, rlsvi
-from jaxopt_rl.agents.global_optimism import eleanor
-from jaxopt_rl.agents.local_optimism import lsvi_ucb
-from jaxopt_rl.agents.model_optimism import (
+from jaxopt_rl.agents.linear.eleanor import eleanor
+from jaxopt_rl.agents.linear.lsvi_phe import lsvi_phe
+from jaxopt_rl.agents.linear.lsvi_ucb import lsvi_ucb
+from jaxopt_rl.agents.linear.neural_lsvi_ucb import neural_lsvi_ucb
+from jaxopt_rl.agents.tabular.epsilon_greedy import epsilon_greedy
+from jaxopt_rl.agents.tabular.opsrl import opsrl
+from jaxopt_rl.agents.tabular.psrl import psrl
+from jaxopt_rl.agents.tabular.rlsvi import rlsvi
+from jaxopt_rl.agents.tabular.ucb_q import ucb_q
+from jaxopt_rl.agents.tabular.ucbmq import ucbmq
+from jaxopt_rl.agents.tabular.ucbvi import ucbvi
+from jaxopt_rl.agents.tabular.ucrl import (
     chi2_ucrl,
     forward_kl_ucrl,
     kl_ucrl,
@@ -11,10 +19,6 @@ from jaxopt_rl.agents.model_optimism import (
     ucrl2,
     ucrl2b,
 )
-from jaxopt_rl.agents.neural import neural_lsvi_ucb
-from jaxopt_rl.agents.posterior_sampling import psrl
-from jaxopt_rl.agents.q_learning import ucb_q
-from jaxopt_rl.agents.value_optimism import ucbvi
 
 __all__ = [
     "chi2_ucrl",
@@ -22,12 +26,15 @@ __all__ = [
     "epsilon_greedy",
     "forward_kl_ucrl",
     "kl_ucrl",
+    "lsvi_phe",
     "lsvi_ucb",
     "neural_lsvi_ucb",
+    "opsrl",
     "optimistic",
     "psrl",
     "rlsvi",
     "ucb_q",
+    "ucbmq",
     "ucbvi",
     "ucrl2",
     "ucrl2b",

@@ -1,42 +1,79 @@
-"""What an agent is, and the options that the built-in ones share."""
+"""What an agent is."""
 
-import math
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
-from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
-from jaxopt_rl.core import checks
-from jaxopt_rl.mdp.interface import Spec, Trajectory
+from jaxopt_rl.mdp.interface import Spec, Trajectory, check_rewards
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.planning.induction import Plan
 
 
 class Audit(NamedTuple):
-    """An agent's confidence sets, held against the true model."""
+    """An agent's confidence sets, held against the true model. `Agent.audit` returns one.
 
-    covered: Bool[Array, ""]  # whether every set holds the truth
-    widths: Float[Array, "H S A"]  # W: if so, `0 <= Q - r - P V <= W`
+    Attributes:
+        covered: whether every set holds the truth.
+        widths: W. If the truth is covered, `0 <= Q - r - P V <= W` for the true r and P.
+    """
+
+    covered: Bool[Array, ""]
+    widths: Float[Array, "H S A"]
 
 
 class Agent(struct.PyTreeNode):
     """Three pure functions for one run. Subclass it; the runner adds `scan`, `vmap` and `jit`.
 
-    Fields are pytree leaves, so a grid over them compiles once. Declare a field that sets a shape
-    or picks an algorithm with `flax.struct.field(pytree_node=False)`.
+    Define `init`, `plan` and `update`; the other methods are optional. Fields are pytree leaves, so
+    a grid over them compiles once. Declare a field that sets a shape or picks an algorithm with
+    `flax.struct.field(pytree_node=False)`.
 
-    `episode` counts from 0 and is the same in all runs, so `lax.cond` on it stays a real branch.
+    Example:
+        >>> class Uniform(rl.Agent):
+        ...     def init(self, key, spec):
+        ...         return ()
+        ...     def plan(self, key, state, spec, episode):
+        ...         shape = spec.horizon, spec.num_states, spec.num_actions
+        ...         return rl.Plan(jnp.full(shape, 1 / spec.num_actions))
+        ...     def update(self, key, state, spec, episode, trajectory):
+        ...         return state
     """
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "update" in vars(cls):
+            cls.update = _checking_rewards(cls.update)  # type: ignore[method-assign]
+
     def init(self, key: Array, spec: Spec) -> Any:
-        """The state before any episode: a pytree whose shapes and dtypes never change."""
+        """The state before any episode.
+
+        Args:
+            key: a fresh random key.
+            spec: what the agent may know.
+
+        Returns:
+            A pytree whose shapes and dtypes never change.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define init(key, spec).")
 
     def plan(self, key: Array, state: Any, spec: Spec, episode: Array) -> Plan:
-        """The policy for this episode."""
+        """The policy for this episode.
+
+        Args:
+            key: a fresh random key.
+            state: from `init` or `update`.
+            spec: what the agent may know.
+            episode: counts from 0. It is the same in all runs, so `lax.cond` on it stays a real
+                branch.
+
+        Returns:
+            An `rl.Plan`.
+        """
         raise NotImplementedError(
             f"{type(self).__name__} must define plan(key, state, spec, episode)."
         )
@@ -44,47 +81,126 @@ class Agent(struct.PyTreeNode):
     def update(
         self, key: Array, state: Any, spec: Spec, episode: Array, trajectory: Trajectory
     ) -> Any:
-        """The state after this episode."""
+        """The state after this episode.
+
+        Args:
+            key: a fresh random key.
+            state: the one that the episode was planned from.
+            spec: what the agent may know.
+            episode: as for `plan`.
+            trajectory: with rewards mapped to [0, 1]. Others are refused, in a subclass too,
+                unless they are traced.
+
+        Returns:
+            A pytree like `state`.
+        """
         raise NotImplementedError(
             f"{type(self).__name__} must define update(key, state, spec, episode, trajectory)."
         )
 
-    def _scratch(self, spec: Spec) -> int:
-        """About how many numbers a run needs besides its state. Sweeps size their tiles by it."""
-        return 4 * spec.num_states * spec.num_actions
+    def audit(self, state: Any, spec: Spec, values: Array, mdp: MDP) -> Audit | None:
+        """The terms of the agent's regret bound, for the diagnostics `covered` and `widths`.
 
-    def _audit(self, state: Any, spec: Spec, values: Array, mdp: MDP) -> Audit | None:
-        """For an agent with a regret bound, its terms, given its values [H + 1, S]."""
+        Args:
+            state: the one that the episode was planned from.
+            spec: its `rewards` are the true means in [0, 1].
+            values: those of the plan, [H + 1, S].
+            mdp: the true model.
+
+        Returns:
+            An `rl.Audit`, or None if the agent has no such bound.
+        """
         return None
 
+    def bonuses(self, state: Any, spec: Spec, plan: Plan) -> Float[Array, "H S A"]:
+        """What the agent adds to its estimate of each Q-value. `rl.bonuses` calls this.
 
-def shared_options(**options: Any) -> dict[str, Any]:
-    """Check the options that several agents have."""
-    rules: dict[str, Any] = {
-        "scale": lambda name, x: checks.number(name, x, 0),
-        "delta": lambda name, x: checks.number(name, x, 0, 1, strict=True),
-        "known_rewards": checks.flag,
-        "pooled": lambda name, x: None if x is None else checks.flag(name, x),
-        "ties": lambda name, x: checks.choice(name, x, ("random", "first")),
-    }
-    return {name: rules[name](name, value) for name, value in options.items()}
+        Args:
+            state: the one that `plan` was made from.
+            spec: what the agent may know.
+            plan: the agent's.
 
-
-def tie_key(key: Array, ties: str) -> Array | None:
-    return key if ties == "random" else None
-
-
-def pools(spec: Spec, pooled: bool | None) -> bool:
-    """Whether statistics are shared by the stages."""
-    if pooled and not spec.stationary:
+        Returns:
+            An array [H, S, A], for rewards in [0, 1].
+        """
         raise ValueError(
-            "pooled=True needs a stationary MDP, but this one's transitions or rewards depend on "
-            "the stage."
+            f"{type(self).__name__} has no bonuses. They need an optimistic agent, or one that "
+            "defines bonuses(state, spec, plan)."
         )
-    return spec.stationary if pooled is None else pooled
+
+    def caveats(self, mdp: MDP) -> list[str]:
+        """What a user should know before the agent runs in this MDP.
+
+        It is called on the host, with concrete values.
+
+        Args:
+            mdp: one MDP.
+
+        Returns:
+            Messages, of which `rl.run` and `rl.sweep` give each as a warning.
+        """
+        return []
 
 
-def log_term(spec: Spec, delta: ArrayLike) -> Array:
-    """`ln(3 S A H K / delta)`: a union bound over rows and visit counts."""
-    events = 3 * spec.num_states * spec.num_actions * spec.horizon * spec.num_episodes
-    return math.log(events) - jnp.log(delta)
+def _checking_rewards(update: Callable[..., Any]) -> Callable[..., Any]:
+    """An agent that is driven by hand would learn from any other units without a word."""
+
+    @functools.wraps(update)
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        given = {type(x): x for x in (*arguments, *keywords.values())}
+        if Spec in given and Trajectory in given:
+            check_rewards(given[Spec], given[Trajectory])
+        return update(*arguments, **keywords)
+
+    return checked
+
+
+def bonuses(agent: Agent, state: Any, spec: Spec, plan: Plan) -> Float[Array, "H S A"]:
+    """The exploration bonuses behind a plan: `Q = estimate + bonus`, before any clip.
+
+    A tabular agent's estimate is `mean reward + center.V`, and a row without visits has the
+    estimate 0. With `known_rewards=True`, a visited row's bonus is the conjugate alone. The
+    Q-learners give the bonus of each row's last visit. It composes with `jit` and `vmap`.
+
+    Args:
+        agent: any optimistic one.
+        state: the agent's.
+        spec: what it was given.
+        plan: its values are the V at which the bonuses are taken. Give one plan to two agents to
+            compare their bonuses.
+
+    Returns:
+        An array [H, S, A], for rewards in [0, 1]. It is 0 where an action is unavailable.
+
+    Example:
+        >>> key, agent = jax.random.key(0), rl.agents.lsvi_ucb(beta=2.0)
+        >>> spec = rl.Spec.create(num_states=2, num_actions=2, horizon=1, num_episodes=10)
+        >>> state = agent.init(key, spec)
+        >>> print(rl.bonuses(agent, state, spec, agent.plan(key, state, spec, 0))[0, 0])
+        [2. 2.]
+    """
+    if not isinstance(agent, Agent):
+        raise ValueError(f"agent must be an rl.Agent, not {type(agent).__name__}.")
+    check_plan(spec, plan)
+    found = agent.bonuses(state, spec, plan)
+    return jnp.where(jnp.broadcast_to(spec.available, found.shape), found, 0)
+
+
+def check_plan(spec: Spec, plan: Plan) -> None:
+    """Refuse a plan without Q-values, or one of another MDP or of a batch of runs."""
+    check_spec(spec)
+    shape = spec.horizon, spec.num_states, spec.num_actions
+    if (
+        not isinstance(plan, Plan)
+        or jnp.shape(plan.policy) not in (shape, shape[:2])
+        or getattr(plan.q_values, "shape", None) != shape
+    ):
+        raise ValueError(
+            f"plan must have q_values [H, S, A] = {shape} and a policy to match, as "
+            "agent.plan(key, state, spec, episode) gives."
+        )
+
+
+def check_spec(spec: Spec) -> None:
+    if not isinstance(spec, Spec):
+        raise ValueError(f"spec must be mdp.spec(num_episodes), not {type(spec).__name__}.")

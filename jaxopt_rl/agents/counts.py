@@ -9,36 +9,52 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
-from jaxopt_rl.agents.base import Agent, pools
+from jaxopt_rl.confidence.rows import Rows
 from jaxopt_rl.core.sums import Sum
 from jaxopt_rl.core.tables import add_at, at_stage, dot
 from jaxopt_rl.mdp.dynamics import at_slots, to_states
-from jaxopt_rl.mdp.interface import Spec, Trajectory
+from jaxopt_rl.mdp.interface import Spec, Trajectory, check_slots, stage_axis
 from jaxopt_rl.mdp.limits import check_size
 
 
 class Counts(struct.PyTreeNode):
-    """Visits, next states and rewards for each row.
+    """Visits, next states and rewards for each row: the state of most tabular agents.
 
     A row is (state, action) if stages are pooled, else (stage, state, action). Tables then have
-    a leading axis H, which `at` removes.
+    a leading axis H, which `at` removes. Visits are 32-bit integers.
+
+    Example:
+        >>> spec = rl.Spec.create(num_states=2, num_actions=1, horizon=2, num_episodes=10)
+        >>> path = rl.Trajectory.from_steps(spec, [0, 0, 1], [0, 0], [1.0, 0.5])
+        >>> counts = rl.Counts.create(spec).update(path)
+        >>> print(counts.visits[0], counts.mean_rewards[0], counts.dense()[0])
+        [2] [0.75] [[1 1]]
     """
 
     _slots: Int[Array, "... S A G"]  # how often each slot of a row was the next state
-    _rewards: Sum
-    _successors: Int[Array, "... S A G"] | None
+    _rewards: Sum  # [..., S, A]: the sum of each row's rewards
+    _successors: Int[Array, "... S A G"] | None  # the state in each slot, as in the spec
 
     @classmethod
     def create(cls, spec: Spec, pooled: bool | None = None) -> Self:
-        """Empty counts. By default stages are pooled if the MDP is stationary."""
-        stages = () if pools(spec, pooled) else (spec.horizon,)
-        rows = (*stages, spec.num_states, spec.num_actions)
+        """Empty counts.
+
+        Args:
+            spec: the agent's.
+            pooled: share counts among stages. By default, if the MDP is stationary.
+
+        Returns:
+            Counts that cost the MDP's branching, not S, for each row.
+        """
+        rows = (*stage_axis(spec, pooled), spec.num_states, spec.num_actions)
         width = spec.num_states if spec.successors is None else spec.successors.shape[-1]
         check_size("A tabular agent's counts", *rows, width)
         return cls(jnp.zeros((*rows, width), jnp.int32), Sum.zeros(rows), spec.successors)
 
     def update(self, trajectory: Trajectory) -> Self:
-        rows = trajectory._rows
+        """The counts after an episode, whose rewards are mapped to [0, 1]."""
+        check_slots(self._successors, trajectory)
+        rows = trajectory.rows
         earned = add_at(jnp.zeros_like(self._rewards.total), trajectory.rewards, *rows)
         slots = add_at(self._slots, 1, *rows, trajectory.slots)
         return self.replace(_slots=slots, _rewards=self._rewards.add(earned))
@@ -53,35 +69,72 @@ class Counts(struct.PyTreeNode):
 
     @property
     def visits(self) -> Int[Array, "... S A"]:
+        """N."""
         return self._slots.sum(-1, dtype=jnp.int32)
 
     @property
+    def total_rewards(self) -> Float[Array, "... S A"]:
+        """The sum of each row's rewards."""
+        return self._rewards.total
+
+    @property
     def mean_rewards(self) -> Float[Array, "... S A"]:
-        """0 where there are no visits."""
+        """Their mean; 0 where there are no visits."""
         return self._rewards.total / jnp.maximum(self.visits, 1)
 
     def expect(self, values: Float[Array, " S"], stage: ArrayLike) -> Float[Array, "S A"]:
-        """The mean of `values` over the next states seen; 0 where there are none."""
+        """The mean of `values` over the next states seen.
+
+        Args:
+            values: one for each state.
+            stage: whose counts to use. Pooled counts ignore it.
+
+        Returns:
+            An array [S, A], which is 0 where there are no visits.
+        """
         here = self.at(stage)
-        return dot(here._frequencies, here._at_slots(values))
+        return dot(here.frequencies, here.listed(values))
 
     def variance(self, values: Float[Array, " S"], stage: ArrayLike) -> Float[Array, "S A"]:
+        """The variance of `values` over the next states seen, as `expect` is their mean."""
         here = self.at(stage)
-        deviations = here._at_slots(values) - here.expect(values, stage)[..., None]
-        return dot(here._frequencies, deviations**2)
+        deviations = here.listed(values) - here.expect(values, stage)[..., None]
+        return dot(here.frequencies, deviations**2)
+
+    def rows(self, values: Float[Array, " S"], smoothing: float = 0.0) -> Rows:
+        """One stage's estimated transitions, for the faster methods of a confidence set.
+
+        Args:
+            values: one for each state.
+            smoothing: added to the count of every next state.
+
+        Returns:
+            Sparse `rl.confidence.Rows`, with leading axes [S, A].
+        """
+        values = jnp.asarray(values)
+        if not smoothing:
+            return Rows(self.listed(values), self.frequencies, values)
+        total = self.visits + smoothing * len(values)
+        return Rows(self.listed(values), self._slots / total[..., None], values, smoothing / total)
+
+    def listed(self, values: Float[Array, " S"]) -> Float[Array, "#S #A G"]:
+        """The values of the G next states that each row of one stage lists."""
+        return at_slots(jnp.asarray(values), self._successors, 0)
+
+    @property
+    def frequencies(self) -> Float[Array, "... S A G"]:
+        """The share of a row's visits that led to each listed state; 0 without visits."""
+        return self._slots / jnp.maximum(self.visits, 1)[..., None]
+
+    def sparse(self) -> Int[Array, "... S A G"]:
+        """How often each listed state followed each row."""
+        return self._slots
 
     def dense(self) -> Int[Array, "... S A S"]:
         """How often each next state followed each row."""
         *rows, _ = self._slots.shape
         check_size("This agent weighs every next state in every row, and", *rows, rows[-2])
         return to_states(self._slots, self._successors, rows[-2])
-
-    @property
-    def _frequencies(self) -> Array:
-        return self._slots / jnp.maximum(self.visits, 1)[..., None]
-
-    def _at_slots(self, values: Array) -> Array:
-        return at_slots(jnp.asarray(values), self._successors, 0)
 
 
 def with_successors(state: Any, successors: Array | None) -> Any:
@@ -94,22 +147,3 @@ def with_successors(state: Any, successors: Array | None) -> Any:
         return node.replace(_successors=successors) if isinstance(node, Counts) else node
 
     return jax.tree.map(swap, state, is_leaf=lambda node: isinstance(node, Counts))
-
-
-class CountingAgent(Agent):
-    """An agent whose whole state is its counts."""
-
-    known_rewards: bool = struct.field(pytree_node=False)
-    pooled: bool | None = struct.field(pytree_node=False)
-    ties: str = struct.field(pytree_node=False)
-
-    def init(self, key: Array, spec: Spec) -> Counts:
-        return Counts.create(spec, self.pooled)
-
-    def update(
-        self, key: Array, state: Counts, spec: Spec, episode: Array, trajectory: Trajectory
-    ) -> Counts:
-        return state.update(trajectory)
-
-    def _rewards(self, here: Counts, spec: Spec, stage: ArrayLike) -> Float[Array, "S A"]:
-        return at_stage(spec.rewards, stage, 2) if self.known_rewards else here.mean_rewards

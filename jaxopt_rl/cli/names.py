@@ -19,6 +19,7 @@ from jaxopt_rl.runner.runs import check_agent, check_mdp
 from jaxopt_rl.sweeps.grids import labelled
 
 HERE = Path()
+_UNNAMED = "ConfidenceSet", "FDivergence", "Rows"  # a name alone makes no set of these
 
 
 def imported(path: str, folder: Path = HERE) -> Any:
@@ -38,7 +39,7 @@ def agents(name: str, options: dict[str, Any], folder: Path = HERE) -> dict[str,
     def resolve(key: str, value: Any) -> Any:
         """Options that are objects in Python are names here."""
         if key == "confidence" and isinstance(value, str):
-            found = _find("confidence set", value, _members(rl.confidence, "FDivergence"), folder)
+            found = _find("confidence set", value, _members(rl.confidence, *_UNNAMED), folder)
             return found()
         if key == "bonus" and isinstance(value, str) and "." in value:
             return imported(value, folder)
@@ -119,9 +120,7 @@ def catalogue() -> str:
             wrapped = textwrap.wrap(summary, 80) + textwrap.wrap(f"({options})", 80)
             lines += [f"  {name:<18}" + f"\n{'':<20}".join(wrapped)]
         lines += [""]
-    lines += [
-        f"Confidence sets, for optimistic: {', '.join(_members(rl.confidence, 'FDivergence'))}"
-    ]
+    lines += [f"Confidence sets, for optimistic: {', '.join(_members(rl.confidence, *_UNNAMED))}"]
     lines += [f"Model files: {', '.join(SUFFIXES)}"]
     return "\n".join(lines)
 

@@ -5,8 +5,10 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_rl.confidence.base import ConfidenceSet, kl_budget
-from jaxopt_rl.confidence.rows import Rows, ratio
+from jaxopt_rl.confidence.arithmetic import ratio, sqrt
+from jaxopt_rl.confidence.base import ConfidenceSet
+from jaxopt_rl.confidence.kl import kl_budget
+from jaxopt_rl.confidence.rows import Rows
 from jaxopt_rl.confidence.search import lowest_level
 
 
@@ -15,15 +17,18 @@ class ChiSquared(ConfidenceSet):
 
     Around the plain frequencies, no radius would admit an unseen next state. The width, which
     pays for the smoothing, is ours.
+
+    Args:
+        radius: a function of `(visits, num_states, log_term)` that replaces the width.
     """
 
-    _smoothing = 1.0
+    smoothing = 1.0
 
-    def _width(self, visits: Array, num_states: int, log_term: Array) -> Array:
+    def width(self, visits: Array, num_states: int, log_term: Array) -> Array:
         budget = (log_term + math.log(2 * num_states)) * kl_budget(num_states, log_term)
         return (1 + num_states / visits) * (budget + num_states) / visits
 
-    def _divergence(self, q: Array, center: Array) -> Array:
+    def divergence_rows(self, q: Array, center: Array) -> Array:
         return jnp.where(q == center, 0, (q - center) ** 2 / center).sum(-1)
 
     def _solve(self, rows: Rows, radius: Array) -> tuple[Array, Array]:
@@ -36,25 +41,25 @@ class ChiSquared(ConfidenceSet):
             first, second = (p * height).sum(-1), (p * height**2).sum(-1)
             return second >= (1 + radius) * first**2
 
-        active = rows.values >= lowest_level(rows.everywhere, keeps_mass, radius.shape)[..., None]
+        active = rows.values >= lowest_level(rows.all_values, keeps_mass, radius.shape)[..., None]
         kept, dropped = jnp.where(active, p, 0), jnp.where(active, 0, p)
         weights = kept / kept.sum(-1, keepdims=True)
         gaps = rows.support_gaps()
         mean = (weights * gaps).sum(-1, keepdims=True)
         lift = mean - gaps
         lift = lift - (weights * lift).sum(-1, keepdims=True)  # what rounding left of the mean
-        deviation = jnp.sqrt((weights * lift**2).sum(-1))
-        reach = jnp.sqrt(jnp.maximum(radius * kept.sum(-1) - dropped.sum(-1), 0))
+        deviation = sqrt((weights * lift**2).sum(-1))
+        reach = sqrt(jnp.maximum(radius * kept.sum(-1) - dropped.sum(-1), 0))
         gain = jnp.minimum((dropped * -lift).sum(-1) + reach * deviation, (p * gaps).sum(-1))
         q = weights * jnp.maximum(1 + lift * ratio(reach, deviation)[..., None], 0)
-        gain = jnp.where(radius > 0, gain * rows.span, 0)
+        gain = jnp.where(radius <= 0, 0, gain * rows.span)
         return gain, jnp.where(radius[..., None] > 0, q / q.sum(-1, keepdims=True), p)
 
-    def _conjugate(self, rows: Rows, radius: Array) -> Array:
+    def conjugate_rows(self, rows: Rows, radius: Array) -> Array:
         return self._solve(rows, radius)[0]
 
-    def _maximizer(self, rows: Rows, radius: Array) -> Array:
+    def maximizer_rows(self, rows: Rows, radius: Array) -> Array:
         return self._solve(rows, radius)[1]
 
-    def _bound(self, rows: Rows, radius: Array) -> Array:
-        return jnp.sqrt(radius * rows.variance)
+    def bound_rows(self, rows: Rows, radius: Array) -> Array:
+        return jnp.minimum(sqrt(radius * rows.variance), rows.top)

@@ -61,6 +61,12 @@ class Generator:
     by_cost: np.ndarray  # the level, for ratios above 1
     by_level: tuple[np.ndarray, ...]  # the ratio, its rate and F
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Generator) and other.function == self.function
+
+    def __hash__(self) -> int:
+        return hash(self.function)
+
     def __call__(self, ratios: Array) -> Array:
         inside = jnp.where(ratios > 0, ratios, 1)
         costs = (self.function(inside) - self.tangent * (inside - 1)) / self.unit

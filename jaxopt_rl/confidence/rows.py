@@ -8,36 +8,41 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float
 
+from jaxopt_rl.confidence.arithmetic import ratio
 from jaxopt_rl.core.tables import sum_over
 
 
-def ratio(numerator: Array, denominator: Array) -> Array:
-    """A quotient that reads x/0 as 0."""
-    empty = denominator == 0
-    return jnp.where(empty, 0, numerator / jnp.where(empty, 1, denominator))
-
-
 class Rows(struct.PyTreeNode):
-    """The center of a row puts `mass` on G listed states, and `floor` more on each of all S.
+    """Many rows' centers, and the values of their next states, for a set's `*_rows` methods.
 
-    Leading axes are rows; `values` may share one list among them.
+    A center puts `mass` on each of G listed states, and `floor` more on each of all S. Leading
+    axes are rows. A row without visits may have no mass at all; its result is not used.
+
+    Attributes:
+        values: of the listed states. Leading axes have length 1 if all rows share one list.
+        mass: on the listed states.
+        all_values: of all states.
+        floor: from smoothing, or None.
     """
 
-    values: Float[Array, "... G"]  # of the listed states
+    values: Float[Array, "... G"]
     mass: Float[Array, "... G"]
-    everywhere: Float[Array, " S"]  # the values of all states
+    all_values: Float[Array, " S"]
     floor: Float[Array, " ..."] | None = None
 
     @property
     def best(self) -> Array:
-        return self.everywhere.max()
+        """`max v`, over all states."""
+        return self.all_values.max()
 
     @property
     def span(self) -> Array:
-        return self.best - self.everywhere.min()
+        """`max v - min v`."""
+        return self.best - self.all_values.min()
 
     @property
     def mean(self) -> Array:
+        """`p.v`, for each center p."""
         return self.best - self.top
 
     @functools.cached_property
@@ -46,15 +51,16 @@ class Rows(struct.PyTreeNode):
         listed = self.weigh(self.mass, lambda gap: gap)
         if self.floor is None:
             return listed
-        return listed + self.floor * (self.best - self.everywhere).sum()
+        return listed + self.floor * (self.best - self.all_values).sum()
 
     @property
     def variance(self) -> Array:
+        """Of v, under each center."""
         top = self.top
         listed = self.weigh(self.mass, lambda gap: (gap - top) ** 2)
         if self.floor is None:
             return listed
-        gaps = self.best - self.everywhere
+        gaps = self.best - self.all_values
         spread = ((gaps - gaps.mean()) ** 2).sum() + len(gaps) * (gaps.mean() - top) ** 2
         return listed + self.floor * spread
 
@@ -74,4 +80,4 @@ class Rows(struct.PyTreeNode):
 
     def best_vertex(self) -> Array:
         """The point mass on the best state."""
-        return (jnp.arange(len(self.everywhere)) == self.everywhere.argmax()).astype(float)
+        return (jnp.arange(len(self.all_values)) == self.all_values.argmax()).astype(float)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxopt_rl.confidence.rows import ratio
+from jaxopt_rl.confidence.arithmetic import ratio
 from jaxopt_rl.core.tables import take
 
 # Up to these sizes, comparing all pairs is several times quicker than sorting.
@@ -40,8 +40,8 @@ def lowest_level(levels: Array, holds: Callable[[Array], Array], shape: tuple[in
     return take(levels, lax.scan(narrow, jnp.zeros(shape, jnp.int32), steps)[0])
 
 
-def pour(values: Array, levels: Array, room: Array, amount: Array) -> Array:
-    """Share `amount` among entries, filling the `room` of those with the highest values first.
+def fill(values: Array, levels: Array, room: Array, amount: Array) -> Array:
+    """The fractional knapsack: share `amount` among entries with `room`, highest values first.
 
     `levels` is one list that contains every row's values.
     """

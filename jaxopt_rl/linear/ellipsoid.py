@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from jaxopt_rl.core import checks
+from jaxopt_rl.core import checks, threefry
 from jaxopt_rl.core.sums import Sum
 from jaxopt_rl.core.tables import einsum
 from jaxopt_rl.mdp.limits import check_size
@@ -28,6 +28,11 @@ class Ellipsoid(struct.PyTreeNode):
     Three things keep it accurate. Sherman-Morrison acts on a square root of the inverse, so no
     norm is ever negative. Sums are compensated. And they are kept in a basis that `reanchor`
     renews, in which Sigma is well conditioned however collinear the features are.
+
+    Example:
+        >>> ellipsoid = rl.linear.Ellipsoid.create(dim=2, ridge=1.0).update([[1.0, 0.0]] * 3)
+        >>> print(ellipsoid.norm(jnp.eye(2)).round(3))
+        [0.5 1. ]
     """
 
     _basis: Float[Array, "D D"]  # B: the stored sums are of z = B phi
@@ -39,6 +44,15 @@ class Ellipsoid(struct.PyTreeNode):
 
     @classmethod
     def create(cls, dim: int, ridge: ArrayLike = 1.0) -> Self:
+        """The ellipsoid before any data.
+
+        Args:
+            dim: D.
+            ridge: the regularizer, above 0.
+
+        Returns:
+            `Sigma = ridge I`.
+        """
         dim = checks.integer("dim", dim)
         ridge = jnp.asarray(checks.number("ridge", ridge, 0, strict=True), float)
         check_size("An ellipsoid", dim, dim)
@@ -49,9 +63,16 @@ class Ellipsoid(struct.PyTreeNode):
 
     @jax.jit
     def update(self, features: Float[Array, "N D"]) -> Self:
-        """Add the rows of `features`, one after another. A row of zeros changes nothing."""
+        """Add the rows of `features`, one after another. A row of zeros changes nothing.
+
+        Args:
+            features: [N, D], or one row.
+
+        Returns:
+            The ellipsoid of `Sigma + sum phi phi'`.
+        """
         features = self._checked(features)
-        rows = self._coordinates(features.reshape(-1, features.shape[-1]))
+        rows = self.coordinates(features.reshape(-1, features.shape[-1]))
 
         def add(root: Array, z: Array) -> tuple[Array, Array]:
             # With u = R z, this is R'R - (R'u)(R'u)'/(1 + u.u) in Potter's square-root form.
@@ -71,19 +92,39 @@ class Ellipsoid(struct.PyTreeNode):
     @jax.jit
     def reanchor(self) -> Self:
         """Rebuild the inverse from the compensated sums, which discards the recursion's drift."""
-        return self._reanchor()[0]
+        return self.rebase()[0]
 
     @jax.jit
     def norm(self, features: Float[Array, "... D"]) -> Float[Array, " ..."]:
-        """`sqrt(phi' Sigma^-1 phi)` for each row."""
-        white = einsum("ij,...j->...i", self._whitener, self._checked(features))
-        return jnp.sqrt((white * white).sum(-1))
+        """`sqrt(phi' Sigma^-1 phi)` for each row.
+
+        Args:
+            features: with any leading axes.
+
+        Returns:
+            An array with those axes.
+        """
+        white = einsum("ij,...j->...i", self.whitener, self._checked(features))
+        return length(white, -1)
 
     @jax.jit
     def solve(self, vector: Float[Array, " D"]) -> Float[Array, " D"]:
         """`Sigma^-1 vector`."""
-        white = einsum("ij,...j->...i", self._whitener, self._checked(vector))
-        return einsum("...i,ij->...j", white, self._whitener)
+        white = einsum("ij,...j->...i", self.whitener, self._checked(vector))
+        return einsum("...i,ij->...j", white, self.whitener)
+
+    def sample(self, key: Array, shape: tuple[int, ...] = ()) -> Float[Array, "... D"]:
+        """Draw from `N(0, Sigma^-1)`, as Thompson sampling does around its estimate.
+
+        Args:
+            key: a random key.
+            shape: of the batch of draws.
+
+        Returns:
+            An array `[*shape, D]`.
+        """
+        noise = threefry.normal(key, (*shape, self._basis.shape[-1]))
+        return einsum("...i,ij->...j", noise, self.whitener)
 
     @property
     def log_det(self) -> Float[Array, ""]:
@@ -91,7 +132,7 @@ class Ellipsoid(struct.PyTreeNode):
         return self._log_scale + self._log_growth
 
     @property
-    def _whitener(self) -> Float[Array, "... D D"]:
+    def whitener(self) -> Float[Array, "... D D"]:
         """W, with `W'W = Sigma^-1`."""
         return einsum("...ik,...kj->...ij", self._root, self._basis)
 
@@ -103,19 +144,25 @@ class Ellipsoid(struct.PyTreeNode):
             )
         return features
 
-    def _coordinates(self, features: Float[Array, "N D"]) -> Float[Array, "N D"]:
+    def coordinates(self, features: Float[Array, "N D"]) -> Float[Array, "N D"]:
+        """Rows z in the ellipsoid's own basis, where long sums of them keep their digits."""
         return einsum("ij,nj->ni", self._basis, features)
 
-    def _add_gram(self, gram: Float[Array, "D D"]) -> Self:
-        """Add `sum z z'` at once. The inverse is out of date until the next anchor."""
+    def regress(self, sums: Float[Array, "... D T"]) -> Float[Array, "... D T"]:
+        """`Sigma^-1 sum phi y'`, from `sums = sum z y'` of `coordinates` z and targets y."""
+        white = einsum("...ij,...jt->...it", self._root, sums)
+        return einsum("...ij,...it->...jt", self.whitener, white)
+
+    def add_gram(self, gram: Float[Array, "D D"]) -> Self:
+        """Add `sum z z'` of `coordinates`. The inverse is out of date until the next anchor."""
         identity = jnp.eye(len(gram))
         # A ridge too small to show beside this sum is raised, which keeps the matrix definite.
         floor = 8 * jnp.finfo(gram.dtype).eps * (gram * identity).sum()
         gram = gram + jnp.maximum(floor - 1, 0) * identity
         return self.replace(_gram=self._gram.add(gram), _recent=jnp.full((), jnp.inf))
 
-    def _reanchor(self) -> tuple[Self, Float[Array, "D D"]]:
-        """Also returns the change of basis, for callers who keep sums of their own in it."""
+    def rebase(self) -> tuple[Self, Float[Array, "D D"]]:
+        """`reanchor`, and the change of basis that a caller must apply to sums of `coordinates`."""
         root, log_growth = _inverse_root(self._gram.total)
         identity = jnp.eye(len(root))
         trace = (self._gram.total * identity).sum()
@@ -128,13 +175,19 @@ class Ellipsoid(struct.PyTreeNode):
         log_growth = jnp.where(swamped, self._log_growth, log_growth)
         kept = self.replace(_root=root, _log_growth=log_growth, _recent=jnp.zeros(()))
         renewed = kept.replace(
-            _basis=kept._whitener,
+            _basis=kept.whitener,
             _gram=Sum(identity, jnp.zeros_like(identity)),
             _root=identity,
             _log_scale=kept.log_det,
             _log_growth=jnp.zeros(()),
         )
         return jax.tree.map(lambda a, b: jnp.where(renew, a, b), (renewed, root), (kept, identity))
+
+
+def length(vectors: Array, axis: int) -> Array:
+    """The Euclidean norm, with the gradient 0 at 0."""
+    square = (vectors * vectors).sum(axis)
+    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
 
 
 def _inverse_root(gram: Float[Array, "D D"]) -> tuple[Float[Array, "D D"], Float[Array, ""]]:

@@ -70,6 +70,11 @@ class Sparse(struct.PyTreeNode):
             return einsum("sat,t->sa", probabilities, values)
         return (probabilities * at_slots(values, self.successors, stage)).sum(-1)
 
+    def drift(self, values: Float[Array, " S"], stage: ArrayLike) -> Float[Array, "S A"]:
+        """`E values(next) - values(state)`, which large values do not round as they do `expect`."""
+        changes = at_slots(values, self.successors, stage) - values[:, None, None]
+        return (at_stage(self.probabilities, stage, 3) * changes).sum(-1)
+
     def push(self, occupancy: Float[Array, "S A"], stage: ArrayLike) -> Float[Array, " S"]:
         flow = occupancy[..., None] * at_stage(self.probabilities, stage, 3)
         if self.successors is None:
@@ -119,6 +124,15 @@ class Factored(struct.PyTreeNode):
         weights = einsum("adt,t->ad", at_stage(self.factors, stage, 3), values)
         linear = einsum("sad,ad->sa", self.features, weights)
         return linear if self.other is None else self._mix(linear, self.other.expect(values, stage))
+
+    def drift(self, values: Float[Array, " S"], stage: ArrayLike) -> Float[Array, "S A"]:
+        """Each factor measures the values from that of the next state that it weighs the most."""
+        factors = at_stage(self.factors, stage, 3)
+        origins = take(values, jnp.abs(factors).argmax(-1))
+        around = (factors * (values[None, None] - origins[..., None])).sum(-1)
+        changes = around[None] + factors.sum(-1)[None] * (origins[None] - values[:, None, None])
+        linear = (self.features * changes).sum(-1)
+        return linear if self.other is None else self._mix(linear, self.other.drift(values, stage))
 
     def push(self, occupancy: Float[Array, "S A"], stage: ArrayLike) -> Float[Array, " S"]:
         weights = einsum("sa,sad->ad", occupancy, self.features)

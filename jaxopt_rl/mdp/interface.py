@@ -1,40 +1,311 @@
 """What passes between an MDP and an agent."""
 
+import math
+from typing import Any, Self
+
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
+from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
+
+from jaxopt_rl.core import checks
+from jaxopt_rl.mdp import parts
+from jaxopt_rl.mdp.limits import MAX_HORIZON, check_size
+
+_ROUNDING = 1e-5  # by which a reward that was mapped to [0, 1] may miss it
+_DEVIATIONS = 7  # noise passes so many standard deviations less than once in 10^10 draws
 
 
 class Spec(struct.PyTreeNode):
     """What an agent may know. It never holds the true transition probabilities.
 
-    Tables that depend on the stage have a leading axis H.
+    `mdp.spec(num_episodes)` builds one, and `Spec.create` does so without an MDP. Tables that
+    depend on the stage have a leading axis H.
+
+    Attributes:
+        num_states: S.
+        num_actions: A.
+        horizon: H.
+        num_episodes: the budget K, which sets the widths.
+        stationary: whether transitions and rewards are the same at every stage.
+        available: which actions may be taken.
+        initial: the start distribution.
+        features: [S, D] or [S, A, D], for linear agents.
+        observations: an array for each state, for neural agents.
+        rewards: the true means in [0, 1], for agents with `known_rewards` only.
+        reward_spread: observed rewards are sub-Gaussian with this parameter.
+        successors: the layout of sparse counts, or None. It hints at which transitions are
+            possible, so do not plan with it.
+        noisy_rewards: whether noise may take an observed reward out of [0, 1].
     """
 
     num_states: int = struct.field(pytree_node=False)
     num_actions: int = struct.field(pytree_node=False)
     horizon: int = struct.field(pytree_node=False)
-    num_episodes: int = struct.field(pytree_node=False)  # the budget K
+    num_episodes: int = struct.field(pytree_node=False)
     stationary: bool = struct.field(pytree_node=False)
     available: Bool[Array, "... S A"]
     initial: Float[Array, " S"]
     features: Float[Array, "S ... D"] | None
     observations: Float[Array, "S ..."] | None
-    rewards: Float[Array, "... S A"]  # means in [0, 1], for agents with `known_rewards` only
-    reward_spread: Float[Array, ""]  # observed rewards are sub-Gaussian with this parameter
-    successors: Int[Array, "... S A G"] | None  # for storage only; None if slots are states
+    rewards: Float[Array, "... S A"] | None
+    reward_spread: Float[Array, ""]
+    successors: Int[Array, "... S A G"] | None
+    noisy_rewards: bool = struct.field(pytree_node=False, default=True)
+
+    @classmethod
+    def create(
+        cls,
+        num_states: int,
+        num_actions: int,
+        horizon: int,
+        num_episodes: int,
+        *,
+        stationary: bool = True,
+        initial: Any = 0,
+        available: Any = None,
+        features: Any = None,
+        observations: Any = None,
+        rewards: Any = None,
+        reward_std: float = 0.0,
+    ) -> Self:
+        """The spec of a simulator or a log that has no `rl.MDP`.
+
+        Args:
+            num_states: S.
+            num_actions: A.
+            horizon: H.
+            num_episodes: the most episodes that the agent will see.
+            stationary: whether all stages are alike, so that agents may pool them.
+            initial: the start state's index, or a distribution.
+            available: a mask [S, A] or [H, S, A].
+            features: [S, D] or [S, A, D], with norms of at most 1.
+            observations: an array for each state.
+            rewards: the means in [0, 1], as [S, A] or [H, S, A], if they are known.
+            reward_std: of any Gaussian noise on top of rewards in [0, 1].
+
+        Returns:
+            A spec for `agent.init`, `agent.plan` and `agent.update`.
+
+        Example:
+            >>> spec = rl.Spec.create(num_states=16, num_actions=4, horizon=20, num_episodes=1000)
+            >>> rl.agents.ucrl2().init(jax.random.key(0), spec).visits.shape
+            (16, 4)
+        """
+        shape = checks.integer("num_states", num_states), checks.integer("num_actions", num_actions)
+        horizon = checks.integer("horizon", horizon, 1, MAX_HORIZON)
+        stationary = checks.flag("stationary", stationary)
+        reward_std = checks.number("reward_std", reward_std, 0)
+        check_size("Planning", horizon, *shape)
+        if features is not None:
+            features = jnp.asarray(parts.feature_table(features, *shape), float)
+        if observations is not None:
+            observations = jnp.asarray(parts.observation_table(observations, shape[0]), float)
+        if rewards is not None:
+            rewards = _mean_rewards(rewards, [shape] if stationary else [shape, (horizon, *shape)])
+        return cls(
+            *shape,
+            horizon=horizon,
+            num_episodes=checks.integer("num_episodes", num_episodes),
+            stationary=stationary,
+            available=jnp.asarray(parts.mask(available, horizon, *shape)),
+            initial=jnp.asarray(parts.start(initial, shape[0]), float),
+            features=features,
+            observations=observations,
+            rewards=rewards,
+            reward_spread=jnp.asarray(math.hypot(reward_std, 0.5), float),
+            successors=None,
+            noisy_rewards=reward_std > 0,
+        )
+
+
+def _mean_rewards(rewards: Any, shapes: list[tuple[int, ...]]) -> Array:
+    table = checks.numbers("rewards", rewards)
+    if table.shape not in shapes:
+        raise ValueError(
+            f"rewards has shape {table.shape}; expected [S, A] = {shapes[0]}, or [H, S, A] with "
+            "stationary=False."
+        )
+    if not checks.traced(table) and not 0 <= table.min() <= table.max() <= 1:
+        raise ValueError(f"rewards run from {table.min():g} to {table.max():g}, outside [0, 1].")
+    return jnp.asarray(table, float)
+
+
+def true_rewards(spec: Spec) -> Float[Array, "... S A"]:
+    """For an agent with `known_rewards`."""
+    if spec.rewards is None:
+        raise ValueError("known_rewards=True needs the mean rewards: pass rewards= to Spec.create.")
+    return spec.rewards
+
+
+def stage_axis(spec: Spec, pooled: bool | None) -> tuple[int, ...]:
+    """The leading shape of an agent's statistics: none if stages share them, else (H,)."""
+    if pooled and not spec.stationary:
+        raise ValueError(
+            "pooled=True needs a stationary MDP, but this one's transitions or rewards depend on "
+            "the stage."
+        )
+    return () if (spec.stationary if pooled is None else pooled) else (spec.horizon,)
 
 
 class Trajectory(struct.PyTreeNode):
-    """One episode. Agents get rewards mapped to [0, 1]; `rollout` gives the MDP's own units."""
+    """One episode. `rl.rollout` plays one, and `Trajectory.from_steps` takes one of your own.
+
+    Attributes:
+        states: with the one reached after the last step.
+        actions: one for each stage.
+        rewards: agents expect them mapped to [0, 1], as `mdp.to_unit` does. `rl.rollout` gives
+            the MDP's own units.
+        slots: storage: where each next state stands in its row of `Spec.successors`.
+    """
 
     states: Int[Array, " H+1"]
     actions: Int[Array, " H"]
     rewards: Float[Array, " H"]
-    slots: Int[Array, " H"]  # where each next state stands in its row of `Spec.successors`
+    slots: Int[Array, " H"]
+
+    @classmethod
+    def from_steps(
+        cls, spec: Spec, states: Any, actions: Any, rewards: Any, *, pad_reward: float | None = None
+    ) -> Self:
+        """An episode from a simulator or a log.
+
+        If the arrays are traced, only their shapes are checked.
+
+        Args:
+            spec: the agent's.
+            states: one more than there are steps.
+            actions: one for each step.
+            rewards: one for each step, mapped to [0, 1].
+            pad_reward: allows an episode that terminated before the horizon. Its last state, which
+                must be absorbing, then fills the other stages and pays this. Pass what a reward of
+                0 is mapped to.
+
+        Returns:
+            A trajectory for `agent.update`.
+
+        Example:
+            >>> spec = rl.Spec.create(num_states=3, num_actions=2, horizon=3, num_episodes=10)
+            >>> path = rl.Trajectory.from_steps(spec, [0, 2], [1], [0.5], pad_reward=0.0)
+            >>> print(path.states, path.rewards)
+            [0 2 2 2] [0.5 0.  0. ]
+        """
+        if not isinstance(spec, Spec):
+            raise ValueError(f"spec must be an rl.Spec, not {type(spec).__name__}.")
+        # NumPy where it can be: each eager JAX operation costs more than a simulator's step.
+        xp: Any = jnp if checks.traced(spec, states, actions, rewards, pad_reward) else np
+        states = _indices(xp, "states", states, spec.num_states)
+        actions = _indices(xp, "actions", actions, spec.num_actions)
+        rewards, steps = checks.numbers("rewards", rewards), len(actions)
+        if len(states) != steps + 1 or rewards.shape != (steps,):
+            raise ValueError(
+                f"{steps} actions need {steps + 1} states and {steps} rewards, not {len(states)} "
+                f"states and rewards of shape {rewards.shape}."
+            )
+        if steps > spec.horizon or (steps < spec.horizon and pad_reward is None):
+            raise ValueError(
+                f"The episode has {steps} steps, and the horizon is {spec.horizon}. To pad one "
+                "that terminated early, pass pad_reward."
+            )
+        if steps < spec.horizon:
+            paid = checks.number("pad_reward", pad_reward, 0, 1)
+            states, actions, rewards = _padded(xp, spec, states, actions, rewards, paid)
+        slots, possible = _locate(xp, spec.successors, states, actions)
+        if xp is np:
+            _check_steps(spec, states, actions, possible)
+            _check_units(spec, states, actions, rewards)
+        # A traced step that cannot happen is not counted as another one in silence.
+        rewards = xp.where(possible, rewards, np.nan).astype(jnp.result_type(float))
+        return cls(*map(jnp.asarray, (states, actions, rewards, slots.astype(np.int32))))
 
     @property
-    def _rows(self) -> tuple[Array, Array, Array]:
-        """The stage, state and action of each step."""
+    def rows(self) -> tuple[Array, Array, Array]:
+        """The stage, state and action of each step: an index into a table [H, S, A]."""
         return jnp.arange(len(self.actions), dtype=jnp.int32), self.states[:-1], self.actions
+
+
+def check_rewards(spec: Spec, trajectory: Trajectory) -> None:
+    """Refuse rewards that were not mapped to [0, 1], unless they are traced."""
+    if not checks.traced(spec, trajectory):
+        steps = trajectory.states, trajectory.actions, trajectory.rewards
+        _check_units(spec, *map(np.asarray, steps))
+
+
+def check_slots(successors: Array | None, trajectory: Trajectory) -> None:
+    """Refuse slots that are not those of the next states, unless they are traced."""
+    if checks.traced(successors, trajectory):
+        return
+    states, actions = np.asarray(trajectory.states), np.asarray(trajectory.actions)
+    slots, possible = _locate(np, successors, states, actions)
+    if not (possible.all() and np.array_equal(slots, trajectory.slots)):
+        raise ValueError(
+            "trajectory.slots does not match its states: a slot is a place in a row's list of "
+            "successors, not a state. Use rl.Trajectory.from_steps(spec, states, actions, rewards)."
+        )
+
+
+def _indices(xp: Any, name: str, given: Any, size: int) -> Any:
+    indices = xp.asarray(given)
+    if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
+        raise ValueError(
+            f"{name} must be one list of whole numbers, not {indices.dtype} of shape "
+            f"{indices.shape}."
+        )
+    if xp is np and (outside := indices[(indices < 0) | (indices >= size)]).size:
+        raise ValueError(f"{name} must be from 0 to {size - 1}, but one is {outside[0]}.")
+    return indices.astype(np.int32)
+
+
+def _on_path(xp: Any, table: Any, rank: int, states: Any, actions: Any) -> Any:
+    """Each step's row of a table that has `rank` axes, plus a leading one if it has stages."""
+    stages = (xp.arange(len(actions)),) if table.ndim > rank else ()
+    return xp.asarray(table)[*stages, states[:-1], actions]
+
+
+def _padded(
+    xp: Any, spec: Spec, states: Any, actions: Any, rewards: Any, paid: ArrayLike
+) -> tuple[Any, Any, Any]:
+    """The available actions take turns, from varying starts, so that none stays unexplored."""
+    steps, shape = len(actions), (spec.horizon, spec.num_states, spec.num_actions)
+    ranks = xp.broadcast_to(xp.asarray(spec.available), shape)[steps:, states[-1]].cumsum(-1)
+    turns = (xp.arange(len(ranks)) + actions.sum()) % ranks[:, -1]
+    idle = (ranks <= turns[:, None]).sum(-1).astype(np.int32)
+    return (
+        xp.pad(states, (0, len(idle)), mode="edge"),
+        xp.concatenate([actions, idle]),
+        xp.concatenate([rewards, xp.full(len(idle), paid)]),
+    )
+
+
+def _locate(xp: Any, successors: Array | None, states: Any, actions: Any) -> tuple[Any, Any]:
+    """Each next state's slot, and whether it has one."""
+    if successors is None:
+        return states[1:], xp.ones(len(actions), bool)
+    found = _on_path(xp, successors, 3, states, actions) == states[1:, None]
+    return found.argmax(-1), found.any(-1)
+
+
+def _check_steps(spec: Spec, states: Any, actions: Any, possible: Any) -> None:
+    available = _on_path(np, spec.available, 2, states, actions)
+    if not (available & possible).all():
+        h = (available & possible).argmin()
+        problem = f"cannot lead to state {states[h + 1]}" if available[h] else "is not available"
+        raise ValueError(f"At stage {h}, action {actions[h]} in state {states[h]} {problem}.")
+
+
+def _check_units(spec: Spec, states: Any, actions: Any, rewards: Any) -> None:
+    bounded = rewards.clip(0, 1)
+    if (abs(rewards - bounded) <= _ROUNDING).all():
+        return
+    if spec.noisy_rewards:
+        means = bounded if spec.rewards is None else _on_path(np, spec.rewards, 2, states, actions)
+        noise = (rewards - means) / float(spec.reward_spread)
+        if np.maximum(abs(noise).max(), abs(noise.sum()) / len(noise) ** 0.5) <= _DEVIATIONS:
+            return
+    raise ValueError(
+        f"Agents expect rewards in [0, 1], but these run from {rewards.min():g} to "
+        f"{rewards.max():g}. rl.rollout pays in the MDP's own units: map them with "
+        "trajectory.replace(rewards=mdp.to_unit(trajectory.rewards))."
+    )

@@ -1,5 +1,7 @@
 """One episode of a policy in an MDP."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,11 +9,23 @@ from jax import Array, lax
 
 from jaxopt_rl.core import threefry
 from jaxopt_rl.core.tables import at_stage, take
-from jaxopt_rl.mdp.interface import Trajectory
+from jaxopt_rl.mdp.interface import Spec, Trajectory
 from jaxopt_rl.mdp.model import MDP, draw_rewards, draw_start
 
 
-def as_policy(mdp: MDP, policy: Array) -> Array:
+def valid_rows(policy: Any, available: Any) -> Any:
+    """Where actions [...] or probabilities [..., A] are a distribution over `available` [..., A].
+
+    It takes NumPy's arrays or JAX's.
+    """
+    if policy.ndim < available.ndim:
+        actions = np.arange(available.shape[-1], dtype=np.int32).reshape(*[1] * policy.ndim, -1)
+        return (available & (policy[..., None] == actions)).any(-1)
+    error = abs((policy * available).sum(-1) - 1) + abs(policy.sum(-1) - 1)
+    return (policy >= 0).all(-1) & (error < 1e-4)
+
+
+def as_policy(mdp: MDP | Spec, policy: Array) -> Array:
     """Check a policy's shape and type, and its entries too unless they are traced."""
     shape = mdp.horizon, mdp.num_states
     policy = jnp.asarray(policy)
@@ -25,11 +39,8 @@ def as_policy(mdp: MDP, policy: Array) -> Array:
             f"{(*shape, mdp.num_actions)}, not {policy.dtype} of shape {policy.shape}."
         )
     if not any(isinstance(x, jax.core.Tracer) for x in (policy, mdp.available)):
-        chances = np.asarray(policy)
-        if chances.ndim == 2:
-            chances = chances[..., None] == np.arange(mdp.num_actions)
-        allowed = np.where(np.asarray(mdp.available), chances, 0).sum(-1)
-        valid = (chances >= 0).all(-1) & (abs(allowed - 1) + abs(chances.sum(-1) - 1) < 1e-4)
+        available = np.broadcast_to(mdp.available, (*shape, mdp.num_actions))
+        valid = valid_rows(np.asarray(policy), available)
         if not valid.all():
             stage, state = np.argwhere(~valid)[0]
             raise ValueError(
@@ -40,7 +51,17 @@ def as_policy(mdp: MDP, policy: Array) -> Array:
 
 
 def rollout(key: Array, mdp: MDP, policy: Array) -> Trajectory:
-    """Play actions [H, S] or probabilities [H, S, A] for one episode, in the MDP's own units."""
+    """Play a policy for one episode.
+
+    Args:
+        key: a random key.
+        mdp: one MDP.
+        policy: actions [H, S] or probabilities [H, S, A].
+
+    Returns:
+        An `rl.Trajectory` whose rewards are in the MDP's own units. Map them with `mdp.to_unit`
+        before an agent sees them.
+    """
     policy = as_policy(mdp, policy)
     stages = jnp.arange(mdp.horizon, dtype=jnp.int32)
     uniforms = threefry.uniform(key, (mdp.horizon + 1,))

@@ -8,10 +8,20 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxopt_rl.core.tables import at_stage, choose
+from jaxopt_rl.core.sums import Sum
+from jaxopt_rl.core.tables import at_stage
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.mdp.simulation import as_policy
-from jaxopt_rl.planning.induction import backward_induction, ties_with
+from jaxopt_rl.planning.greedy import ties_with
+from jaxopt_rl.planning.induction import (
+    backward_induction,
+    greedy_plan,
+    policy_values,
+    under_policy,
+)
+
+# Beyond this horizon, the rounding of large values would add up over the stages.
+_LONG = 256
 
 
 class Solution(struct.PyTreeNode):
@@ -27,6 +37,31 @@ def _backup(mdp: MDP, next_values: Array, stage: Array) -> Array:
     return at_stage(mdp.rewards, stage, 2) + mdp.dynamics.expect(next_values, stage)
 
 
+def _compensated(mdp: MDP, policy: Array | None) -> tuple[Array, Array, Array]:
+    """V, Q and the gaps `V - Q` of a policy, or the optimal ones, over a long horizon.
+
+    V is a compensated sum of its changes from stage to stage, `r + E V(next) - V(state)`. Those
+    are small, and do not mind that a row of rounded probabilities misses 1.
+    """
+
+    def stage(ahead: Sum, index: Array) -> tuple[Sum, tuple[Array, Array, Array]]:
+        rewards, available = at_stage(mdp.rewards, index, 2), at_stage(mdp.available, index, 2)
+        drift = mdp.dynamics.drift(ahead.total, index) - mdp.dynamics.drift(ahead.excess, index)
+        changes = jnp.where(available, rewards + drift, -jnp.inf)
+        if policy is None:
+            change = changes.max(-1)
+        else:
+            change = policy_values(changes, at_stage(policy, index, policy.ndim - 1), available)
+        size, values = jnp.abs(rewards) + jnp.abs(drift), ahead.add(change)
+        gaps = change[:, None] - changes
+        gaps = jnp.where(ties_with(size - gaps, size), 0, gaps)
+        q_values = ahead.total[:, None] + (changes - ahead.excess[:, None])
+        return values, (values.total, q_values, gaps)
+
+    stages = jnp.arange(mdp.horizon, dtype=jnp.int32)
+    return lax.scan(stage, Sum.zeros((mdp.num_states,)), stages, reverse=True)[1]
+
+
 def _solution(mdp: MDP, values: Array, q_values: Array, policy: Array) -> Solution:
     values = jnp.concatenate([values, jnp.zeros_like(values[:1])])
     return Solution((mdp.initial * values[0]).sum(), values, q_values, policy)
@@ -34,17 +69,28 @@ def _solution(mdp: MDP, values: Array, q_values: Array, policy: Array) -> Soluti
 
 @jax.jit
 def solve(mdp: MDP) -> Solution:
-    """The optimal values, and the optimal policy that prefers the first action."""
+    """The optimal values, and the optimal policy that prefers the first action.
+
+    Backward induction on `Q_h = r + P V_{h+1}`. Above 256 stages its sums are compensated, so that
+    it keeps float32's accuracy at any horizon. It composes with `jit`, `vmap` and `grad`.
+
+    Args:
+        mdp: one MDP.
+
+    Returns:
+        A record in the MDP's reward units: the start `value`; `values` [H + 1, S]; `q_values`
+        [H, S, A], which are -inf where an action is unavailable; and the `policy` [H, S].
+
+    Example:
+        >>> print(f"{rl.solve(rl.envs.river_swim()).value:.4f}")
+        3.3973
+    """
+    if mdp.horizon > _LONG:
+        values, q_values, gaps = _compensated(mdp, None)
+        return _solution(mdp, values, q_values, greedy_plan(None, mdp.spec(1), -gaps).policy)
     plan = backward_induction(None, mdp.spec(1), _backup, mdp)
     assert plan.q_values is not None
     return _solution(mdp, plan.q_values.max(-1), plan.q_values, plan.policy)
-
-
-def under_policy(table: Float[Array, "... A"], policy: Array) -> Array:
-    """The mean of a table over the actions of a policy, given as actions or probabilities."""
-    if policy.ndim < table.ndim:
-        return choose(table, policy)
-    return jnp.where(policy > 0, policy * table, 0).sum(-1)
 
 
 def follow(mdp: MDP, rewards: Array, policy: Array) -> tuple[Array, Array]:
@@ -59,19 +105,42 @@ def follow(mdp: MDP, rewards: Array, policy: Array) -> tuple[Array, Array]:
 
 
 def evaluate(mdp: MDP, policy: Array) -> Solution:
-    """The values of actions [H, S] or probabilities [H, S, A]."""
+    """The exact values of a policy.
+
+    Args:
+        mdp: one MDP.
+        policy: actions [H, S] or probabilities [H, S, A]. One that is no distribution over the
+            available actions is refused or, if it is traced, has NaN values.
+
+    Returns:
+        A record like that of `rl.solve`.
+    """
     policy = as_policy(mdp, policy)
-    _, q_values = follow(mdp, mdp.rewards, policy)
-    q_values = jnp.where(jnp.broadcast_to(mdp.available, q_values.shape), q_values, -jnp.inf)
-    return _solution(mdp, under_policy(q_values, policy), q_values, policy)
+    if mdp.horizon > _LONG:
+        values, q_values, _ = _compensated(mdp, policy)
+        return _solution(mdp, values, q_values, policy)
+    plan = backward_induction(None, mdp.spec(1), _backup, mdp, policy=policy)
+    assert plan.q_values is not None
+    values = policy_values(plan.q_values, policy, mdp.available)
+    return _solution(mdp, values, plan.q_values, policy)
 
 
 def occupancy(mdp: MDP, policy: Array) -> Float[Array, "H S A"]:
-    """The probability of each state and action at each stage."""
+    """The probability of each state and action at each stage.
+
+    Args:
+        mdp: one MDP.
+        policy: actions [H, S] or probabilities [H, S, A].
+
+    Returns:
+        An array [H, S, A], in which each stage sums to 1.
+    """
     policy = as_policy(mdp, policy)
     chances = jax.nn.one_hot(policy, mdp.num_actions) if policy.ndim == 2 else policy
 
     def stage(states: Array, index: Array) -> tuple[Array, Array]:
+        if mdp.horizon > _LONG:
+            states /= states.sum()
         pairs = states[:, None] * chances[index]
         return mdp.dynamics.push(pairs, index), pairs
 
@@ -86,7 +155,11 @@ def action_gaps(mdp: MDP) -> Float[Array, "H S A"]:
     """
     # Shifting rewards changes no gap, and values near 0 round the least.
     shift = jnp.clip(0, mdp.reward_range[0], mdp.reward_range[1])
-    q_values = solve(dataclasses.replace(mdp, rewards=mdp.rewards - shift)).q_values
-    best = q_values.max(-1, keepdims=True)
-    gaps = jnp.where(ties_with(q_values, best), 0, best - q_values)
+    mdp = dataclasses.replace(mdp, rewards=mdp.rewards - shift)
+    if mdp.horizon > _LONG:
+        _, q_values, gaps = _compensated(mdp, None)
+    else:
+        q_values = solve(mdp).q_values
+        best = q_values.max(-1, keepdims=True)
+        gaps = jnp.where(ties_with(q_values, best), 0, best - q_values)
     return jnp.where(jnp.isneginf(q_values), jnp.nan, gaps)

@@ -3,65 +3,111 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxopt_rl.core import threefry
-from jaxopt_rl.core.tables import at_stage
+from jaxopt_rl.core.tables import at_stage, choose
 from jaxopt_rl.mdp.interface import Spec
+from jaxopt_rl.mdp.simulation import as_policy, valid_rows
+from jaxopt_rl.planning.greedy import greedy
 
 Backup = Callable[[Any, Array, Array], Array]
 
 
 class Plan(struct.PyTreeNode):
-    """What an agent does in one episode."""
+    """What an agent does in one episode.
 
-    policy: Int[Array, "H S"] | Float[Array, "H S A"]  # actions, or their probabilities
-    q_values: Float[Array, "H S A"] | None = None  # for rewards in [0, 1]; -inf if unavailable
-    info: Any = None  # any pytree
-
-
-def ties_with(q_values: Array, best: Array) -> Array:
-    """Which values equal the best up to rounding, which must not be what breaks a tie."""
-    return q_values >= best - 4 * jnp.finfo(best.dtype).eps * jnp.abs(best)
-
-
-def priorities(key: Array | None, spec: Spec) -> Int[Array, "S A"]:
-    """Distinct ranks that break ties: random, or in order of action if `key` is None.
-
-    The low bits hold the action, so that one maximum finds it. Stages share one draw.
+    Attributes:
+        policy: actions [H, S], or their probabilities [H, S, A].
+        q_values: for rewards in [0, 1], and -inf where an action is unavailable. Diagnostics and
+            `rl.bonuses` read them.
+        info: any pytree.
     """
-    shape, last = (spec.num_states, spec.num_actions), spec.num_actions - 1
-    ranks = last - lax.broadcasted_iota(jnp.int32, shape, 1)
-    if key is None:
-        return ranks
-    noise = threefry.bits(key, shape) >> (last.bit_length() + 1) << last.bit_length()
-    return noise.astype(jnp.int32) | ranks
+
+    policy: Int[Array, "H S"] | Float[Array, "H S A"]
+    q_values: Float[Array, "H S A"] | None = None
+    info: Any = None
 
 
-def greedy(q_values: Float[Array, "S A"], ranks: Int[Array, "S A"]) -> Int[Array, " S"]:
-    """The best action of each state; among equals, the one of highest rank."""
-    last = q_values.shape[-1] - 1
-    tied = ties_with(q_values, q_values.max(-1, keepdims=True))
-    return last - (jnp.where(tied, ranks, 0).max(-1) & ((1 << last.bit_length()) - 1))
+def mask(spec: Spec, q_values: Float[Array, "H S A"]) -> Float[Array, "H S A"]:
+    """With -inf for the unavailable actions."""
+    return jnp.where(jnp.broadcast_to(spec.available, q_values.shape), q_values, -jnp.inf)
 
 
-def backward_induction(key: Array | None, spec: Spec, backup: Backup, arrays: Any) -> Plan:
+def steps_left(spec: Spec) -> Float[Array, "H S A"]:
+    """H - h: the most that a Q-value can be."""
+    shape = spec.horizon, spec.num_states, spec.num_actions
+    return jnp.broadcast_to(jnp.arange(spec.horizon, 0, -1.0)[:, None, None], shape)
+
+
+def values_of(plan: Plan, spec: Spec) -> Float[Array, "H+1 S"]:
+    """`V_h = max_a Q_h`, and `V_H = 0`."""
+    assert plan.q_values is not None
+    return jnp.pad(mask(spec, plan.q_values).max(-1), ((0, 1), (0, 0)))
+
+
+def under_policy(table: Float[Array, "... A"], policy: Array) -> Array:
+    """The mean of a table over the actions of a policy, given as actions or probabilities."""
+    if policy.ndim < table.ndim:
+        return choose(table, policy)
+    return jnp.where(policy > 0, policy * table, 0).sum(-1)
+
+
+def policy_values(q_values: Array, policy: Array, available: Array) -> Array:
+    """`under_policy`, but NaN where the policy is no distribution over the available actions."""
+    valid = valid_rows(policy, jnp.broadcast_to(available, q_values.shape))
+    return jnp.where(valid, under_policy(q_values, policy), jnp.nan)
+
+
+def greedy_plan(key: Array | None, spec: Spec, q_values: Float[Array, "H S A"]) -> Plan:
+    """The plan of an agent that stores its Q-values."""
+    q_values = mask(spec, q_values)
+    return Plan(jax.vmap(greedy(key, (spec.num_states, spec.num_actions)))(q_values), q_values)
+
+
+def backward_induction(
+    key: Array | None, spec: Spec, backup: Backup, arrays: Any, *, policy: Array | None = None
+) -> Plan:
     """Plan by `Q_h = backup(arrays, V_{h+1}, h)` and `V_h = max_a Q_h`, from `V_H = 0`.
 
-    `backup` returns Q[S, A] from the pytree `arrays`. Unavailable actions are never chosen. Ties
-    are broken at random, or towards the first action if `key` is None.
+    Unavailable actions are never chosen. Values within 4 units in the last place of the best are
+    tied. A state whose Q-values hold a NaN gets the action -1, which is no valid policy.
+
+    Args:
+        key: breaks ties at random. None breaks them towards the first action.
+        spec: the agent's.
+        backup: a function of `(arrays, next_values, stage)` that returns Q [S, A].
+        arrays: any pytree, such as the agent's counts.
+        policy: actions [H, S] or probabilities [H, S, A] to evaluate. `V_h` is then the mean of
+            `Q_h` under them, in place of the maximum.
+
+    Returns:
+        An `rl.Plan` with the Q-values, and the greedy policy or the given one.
+
+    Example:
+        >>> spec = rl.Spec.create(num_states=1, num_actions=2, horizon=3, num_episodes=1)
+        >>> def backup(rewards, next_values, stage):
+        ...     return rewards + next_values[:, None]
+        >>> print(rl.backward_induction(None, spec, backup, jnp.array([[0.0, 1.0]])).q_values[0])
+        [[2. 3.]]
     """
-    ranks = priorities(key, spec)
+    given = None if policy is None else as_policy(spec, policy)
+    shape = spec.num_states, spec.num_actions
+    best_actions = greedy(key, shape)
 
     def stage(next_values: Array, index: Array) -> tuple[Array, Plan]:
         q_values = backup(arrays, next_values, index)
-        if q_values.shape != ranks.shape:
-            raise ValueError(f"backup must return [S, A] = {ranks.shape}, not {q_values.shape}.")
-        q_values = jnp.where(at_stage(spec.available, index, 2), q_values, -jnp.inf)
-        return q_values.max(-1), Plan(greedy(q_values, ranks), q_values)
+        if q_values.shape != shape:
+            raise ValueError(f"backup must return [S, A] = {shape}, not {q_values.shape}.")
+        available = at_stage(spec.available, index, 2)
+        q_values = jnp.where(available, q_values, -jnp.inf)
+        if given is None:
+            return q_values.max(-1), Plan(best_actions(q_values), q_values)
+        played = at_stage(given, index, given.ndim - 1)
+        return policy_values(q_values, played, available), Plan(played, q_values)
 
     stages = jnp.arange(spec.horizon, dtype=jnp.int32)
     return lax.scan(stage, jnp.zeros(spec.num_states), stages, reverse=True)[1]

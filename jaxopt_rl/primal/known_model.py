@@ -15,6 +15,13 @@ def known(mdp: MDP) -> Solution:
     """Maximize `sum q r` over the occupancies q that the MDP's transitions allow.
 
     The value is `rl.solve(mdp).value`, in the MDP's reward units. H S A S may be up to 10^7.
+
+    Args:
+        mdp: one MDP.
+
+    Returns:
+        A record with `value`, `occupancy` [H, S, A] and `policy` [H, S, A]. The policy is uniform
+        in states that it never reaches.
     """
     check_mdp(mdp)
     check_size("rl.primal.known", mdp, MAX_SIZE, "rl.solve")

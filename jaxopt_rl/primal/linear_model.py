@@ -29,7 +29,12 @@ def linear(mdp: MDP, weights: Any = None) -> LinearSolution:
     fall below the dual's, or no q may be feasible. H S A S may be up to 10^7.
 
     Args:
+        mdp: one MDP with features.
         weights: the diagonal of W, as [S], [S, A] or [H, S, A]. By default all are 1.
+
+    Returns:
+        A record with `value`, `occupancy` and `policy`, in the MDP's reward units; `q_values`,
+        the solution of the dual `Q = r + Proj P V`; and their start value `dual_value`.
     """
     check_mdp(mdp)
     if mdp.features is None:

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_rl.agents.base import Agent
-from jaxopt_rl.agents.certificate import check_exact
 from jaxopt_rl.agents.counts import Counts
-from jaxopt_rl.agents.model_optimism import Optimistic
+from jaxopt_rl.agents.tabular.certificate import check_exact, upper_rewards
+from jaxopt_rl.agents.tabular.ucrl import Optimistic
 from jaxopt_rl.mdp.interface import Spec
 from jaxopt_rl.primal.cones import CONES, point
 from jaxopt_rl.primal.flows import Flow, Solution, check_size, distributions, summing
@@ -32,6 +32,15 @@ def optimistic(agent: Agent, state: Counts, spec: Spec) -> OptimisticSolution:
 
     By the main theorem, the value is the start value of `agent.plan`, for rewards in [0, 1]. Each
     stage picks its own model, even from pooled counts. H S A S may be up to 10^5.
+
+    Args:
+        agent: one with a built-in set and `bonus="exact"`.
+        state: its counts.
+        spec: with the run's budget, which sets the widths.
+
+    Returns:
+        A record with `value`, `occupancy`, `policy` and `model` [H, S, A, S]. Rows that the
+        occupancy avoids hold their center.
     """
     agent = check_exact("rl.primal.optimistic", agent, state, spec)
     if type(agent.confidence) not in CONES:
@@ -65,7 +74,7 @@ def _tables(agent: Optimistic, state: Counts, spec: Spec) -> tuple[jax.Array, ..
 
     def stage(index: jax.Array) -> tuple[jax.Array, ...]:
         here = state.at(index)
-        center, radius = agent.confidence.center(here.dense()), agent._radius(here, spec)
-        return center, radius, here.visits > 0, agent._upper_rewards(here, spec, index)
+        center, radius = agent.confidence.center(here.dense()), agent.radius(here, spec)
+        return center, radius, here.visits > 0, upper_rewards(agent, here, spec, index)
 
     return jax.lax.map(stage, jnp.arange(spec.horizon))

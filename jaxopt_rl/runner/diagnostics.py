@@ -7,13 +7,13 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.agents.base import Agent, Audit
 from jaxopt_rl.core.sums import Sum
 from jaxopt_rl.core.tables import take
-from jaxopt_rl.mdp.interface import Spec, Trajectory
+from jaxopt_rl.mdp.interface import Spec, Trajectory, true_rewards
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.planning.exact import follow, solve, under_policy
-from jaxopt_rl.planning.induction import Plan
+from jaxopt_rl.planning.exact import follow, solve
+from jaxopt_rl.planning.induction import Plan, under_policy, values_of
 
 _ROUNDING = 1e-5  # for each stage, in the agent's reward units
 
@@ -54,15 +54,14 @@ class Ledger(struct.PyTreeNode):
         value = optimistic = covered = widths = noise = jnp.full((), jnp.nan)
         low, unit = mdp.reward_range[0], mdp.reward_range[1] - mdp.reward_range[0]
         if plan.q_values is not None:
-            available = jnp.broadcast_to(spec.available, plan.q_values.shape)
-            values = jnp.where(available, plan.q_values, -jnp.inf).max(-1)
-            values = jnp.concatenate([values, jnp.zeros_like(values[:1])])
+            values = values_of(plan, spec)
             value = (spec.initial * values[0]).sum()
             optimal = solve(mdp.replace(rewards=spec.rewards)).value
             optimistic = value >= optimal - _ROUNDING * spec.horizon
-            audit = agent._audit(state, spec, values, mdp)
+            audit = agent.audit(state, spec, values, mdp)
             if audit is not None:
-                covered, widths = audit.covered, take(audit.widths, *trajectory._rows).sum()
+                _check_audit(agent, audit, plan.q_values.shape)
+                covered, widths = audit.covered, take(audit.widths, *trajectory.rows).sum()
                 noise = martingale(mdp, spec, values, plan.policy, trajectory)
         return self.replace(
             optimistic_value=low * spec.horizon + unit * value,
@@ -73,11 +72,19 @@ class Ledger(struct.PyTreeNode):
         )
 
 
+def _check_audit(agent: Agent, audit: Audit, shape: tuple[int, ...]) -> None:
+    if not isinstance(audit, Audit) or jnp.shape(audit.covered) or jnp.shape(audit.widths) != shape:
+        raise ValueError(
+            f"{type(agent).__name__}.audit must return None, or an rl.Audit of one boolean and "
+            f"widths [H, S, A] = {shape}."
+        )
+
+
 def martingale(mdp: MDP, spec: Spec, values: Array, policy: Array, trajectory: Trajectory) -> Array:
     """The sum of `E U(next) - U(next)` along the path and at its start, for `U = V+ - V^pi`."""
-    played = under_policy(follow(mdp, spec.rewards, policy)[1], policy)
+    played = under_policy(follow(mdp, true_rewards(spec), policy)[1], policy)
     excess = values - jnp.concatenate([played, jnp.zeros_like(played[:1])])
     stages = jnp.arange(spec.horizon + 1, dtype=jnp.int32)
     ahead = lax.map(lambda stage: mdp.dynamics.expect(excess[stage + 1], stage), stages[:-1])
-    expected = (spec.initial * excess[0]).sum() + take(ahead, *trajectory._rows).sum()
+    expected = (spec.initial * excess[0]).sum() + take(ahead, *trajectory.rows).sum()
     return expected - take(excess, stages, trajectory.states).sum()

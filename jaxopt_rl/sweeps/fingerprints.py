@@ -14,6 +14,7 @@ from jaxopt_rl.confidence import L1, Bernstein, ChiSquared, ForwardKL, ReverseKL
 from jaxopt_rl.confidence.base import ConfidenceSet
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.mdp.simulation import rollout
+from jaxopt_rl.planning.greedy import for_digest
 from jaxopt_rl.runner.episodes import Measure, begin
 from jaxopt_rl.sweeps.settings import plain
 
@@ -63,7 +64,8 @@ def of_code(agent: Agent, mdp: MDP, budget: int, measure: Measure | None) -> str
         path = rollout(key, mdp, jnp.zeros((mdp.horizon, mdp.num_states), jnp.int32))
         return measured, state, plan, agent.update(key, state, spec, episode, path)
 
-    return digest([jax.jit(program).lower(agent, mdp, jax.random.key(0), 0).as_text()])
+    with for_digest(True):
+        return digest([jax.jit(program).lower(agent, mdp, jax.random.key(0), 0).as_text()])
 
 
 def _is_built_in(agent: Agent) -> bool:

@@ -68,7 +68,7 @@ class Program:
         self.variables = list(records)
         self.state_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in self.state)
         # An episode holds the old state, the new one and tables derived from it.
-        work = agent._scratch(mdp.spec(budget)) + 2 * mdp.horizon * (mdp.num_states + 8)
+        work = 4 * mdp.num_states * mdp.num_actions + 2 * mdp.horizon * (mdp.num_states + 8)
         if diagnostics:
             work += 6 * mdp.horizon * mdp.num_states * mdp.num_actions
         work += self.records_per_call * len(records)

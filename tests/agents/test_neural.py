@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jaxopt_rl as rl
-from benchmarks.eleanor_oracle import explore, fit, norms, q_values
+from tests.linear.oracle import explore, fit, norms, q_values
 
 LOCK = rl.envs.observed_lock(3, 3, 32, observation_dim=32)
 

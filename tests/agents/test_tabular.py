@@ -177,7 +177,7 @@ def test_the_planners_bonus_is_the_one_row_function(name, bonus):
     agent, mdp = getattr(A, name)(bonus=bonus, scale=SCALE), MDPS["pooled"]
     counts, spec = jax.tree.map(lambda x: x[0], histories("pooled", 37)[0]), mdp.spec(BUDGET)
     values, sets = jnp.array([0.3, 2, 1, 2, 0, 1.7, 0.3]), agent.confidence
-    inside = jax.jit(lambda: agent._bonus(counts, spec, agent._rows(counts, values)))()
+    inside = jax.jit(lambda: agent.terms(counts, spec, values, 0).bonus)()
     log = np.log(3 * 7 * 2 * 4 * BUDGET / DELTA)
     for s, a in np.argwhere(counts.visits):
         radius = sets.radius(counts.visits[s, a], num_states=7, log_term=log, scale=SCALE)

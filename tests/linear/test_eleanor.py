@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jaxopt_rl as rl
-from benchmarks import eleanor_oracle as tiny
-from benchmarks.eleanor_oracle import Model, fit, norms, oracle, plan_after, q_values, shifted_value
+from tests.linear import oracle as tiny
+from tests.linear.oracle import Model, fit, norms, oracle, plan_after, q_values, shifted_value
 
 
 @functools.cache

@@ -21,7 +21,7 @@ def test_a_tuned_agent_learns(make, options):
     # The two MDPs have one shape, so they share a compiled program.
     random = rl.envs.linear_mdp(12, 3, 6, 5, seed=1)
     for mdp, scale, num_episodes in ((LOCK, 0.03, 300), (random, 0.15, 5000)):
-        regret = tenths(make(scale=scale, **options), mdp, num_episodes)
+        regret = tenths(make(ridge=1.0, scale=scale, **options), mdp, num_episodes)
         assert regret[-1] < regret[0] / 5
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jaxopt_rl as rl
-from benchmarks.eleanor_oracle import explore, fit, norms, plan_after, q_values
+from tests.linear.oracle import explore, fit, norms, plan_after, q_values
 from tests.linear.settled import feature_rows, gram_norms, visits
 
 
@@ -77,20 +77,18 @@ def test_bonuses_and_fitted_values_survive_a_million_updates(spread, ridge):
     rewards, values = rng.random(64)[states[:, :-1]], rng.random(64)
     history = rl.Trajectory(states, 0 * states[:, 1:], rewards, states[:, 1:])
     spec = rl.envs.linear_mdp(64, 1, 16, 32).with_features(rows).spec(len(states))
-    agent = rl.agents.lsvi_ucb(ridge, beta=1.0)
-    estimate = learned(agent, spec, history)
+    estimate = learned(rl.agents.lsvi_ucb(ridge), spec, history)
 
     visited, targets = states[:, :-1].ravel(), (rewards + values[states[:, 1:]]).ravel()
     gram = ridge * np.eye(16) + rows.T * np.bincount(visited) @ rows
     fitted = rows @ np.linalg.solve(gram, rows.T @ np.bincount(visited, targets))
-    bonus = agent._local_bonus(estimate, spec, 0, cover=0)
-    np.testing.assert_allclose(bonus[:, 0], gram_norms(rows, gram), 0.01)
-    np.testing.assert_allclose(agent._fitted(estimate, spec, values, 0)[:, 0], fitted, 0.01)
+    np.testing.assert_allclose(estimate.norms(rows)[:, 0], gram_norms(rows, gram), 0.01)
+    np.testing.assert_allclose(rows @ estimate.weights(values)[0], fitted, 0.01)
 
 
 def test_it_is_optimistic_at_scale_one_but_not_without_a_bonus():
     def diagnose(seed, scale):
-        mdp, agent = rl.envs.linear_mdp(6, 2, 3, 3, seed), rl.agents.lsvi_ucb(scale=scale)
+        mdp, agent = rl.envs.linear_mdp(6, 2, 3, 3, seed), rl.agents.lsvi_ucb(1.0, scale=scale)
         result = rl.run(jax.random.key(seed), agent, mdp, num_episodes=3000, diagnostics=True)
         return result.regret, result.diagnostics
 

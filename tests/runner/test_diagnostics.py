@@ -40,7 +40,7 @@ def test_identities_and_bounds_along_a_run(case):
             path,
             noise,
             rl.occupancy(mdp, plan.policy),
-            agent._audit(state, spec, values, mdp),
+            agent.audit(state, spec, values, mdp),
         )
         return agent.update(key, state, spec, index, path), seen
 

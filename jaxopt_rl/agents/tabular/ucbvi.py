@@ -8,11 +8,14 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_rl.agents.base import log_term, shared_options
 from jaxopt_rl.agents.counts import Counts
-from jaxopt_rl.agents.tabular_optimism import TabularOptimism
+from jaxopt_rl.agents.options import log_term, shared_options, tie_key
+from jaxopt_rl.agents.tabular import optimism
+from jaxopt_rl.agents.tabular.base import CountingAgent
+from jaxopt_rl.confidence.arithmetic import sqrt
 from jaxopt_rl.core import checks
 from jaxopt_rl.mdp.interface import Spec
+from jaxopt_rl.planning.induction import Plan
 
 Bonus = Callable[[Array, Array, Array, Array], Array]
 
@@ -22,11 +25,28 @@ def simplified_bonus(scale: Array | float, visits: Array, steps_left: Array) -> 
     return jnp.minimum(scale / jnp.sqrt(visits) + steps_left / visits, steps_left)
 
 
-class UCBVI(TabularOptimism):
+class UCBVI(CountingAgent):
+    scale: Array | float
+    delta: ArrayLike
     bonus: str | Bonus = struct.field(pytree_node=False)
 
-    def _future(self, here: Counts, spec: Spec, values: Array, stage: Array) -> Array:
-        return here.expect(values, stage) + self._bonus(here, spec, values, stage)
+    def plan(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Plan:
+        return optimism.plan(tie_key(key, self.ties), self.terms, state, spec)
+
+    def bonuses(self, state: Counts, spec: Spec, plan: Plan) -> Array:
+        return optimism.bonuses(self.terms, state, spec, plan)
+
+    def terms(self, here: Counts, spec: Spec, values: Array, stage: Array) -> optimism.Terms:
+        bonus, seen, width = self._bonus(here, spec, values, stage), here.visits > 0, jnp.zeros(())
+        if self.bonus in ("hoeffding", "bernstein"):
+            width = optimism.hoeffding(here, spec, self.scale, self.delta)
+        return optimism.Terms(
+            rewards=self.rewards(here, spec, stage),
+            upper_rewards=optimism.reward_bound(self, here, spec, stage, width),
+            mean=here.expect(values, stage),
+            bonus=bonus,
+            counted=seen | jnp.isnan(bonus) if callable(self.bonus) else seen,
+        )
 
     def _bonus(self, here: Counts, spec: Spec, values: Array, stage: Array) -> Array:
         visits = jnp.maximum(here.visits, 1).astype(float)
@@ -40,13 +60,8 @@ class UCBVI(TabularOptimism):
             return self.scale * jnp.sqrt((log + math.log(spec.horizon)) / (2 * visits)) * remaining
         # A maximum, unlike a sum, keeps the backup monotone in V, as the proof of optimism needs.
         rate = 2.6**2 * (log + math.log(3 * spec.horizon)) / visits
-        spread = jnp.sqrt(rate * here.variance(values, stage))
+        spread = sqrt(rate * here.variance(values, stage))
         return self.scale * jnp.maximum(spread, rate * remaining)
-
-    def _reward_bonus(self, here: Counts, spec: Spec) -> Array:
-        if self.bonus in ("hoeffding", "bernstein"):
-            return super()._reward_bonus(here, spec)
-        return jnp.zeros(())
 
 
 def ucbvi(
@@ -60,15 +75,26 @@ def ucbvi(
 ) -> UCBVI:
     """UCB-VI: value iteration in the estimated model, with a bonus on the values.
 
-    With R = H - 1 - h stages remaining, N visits and L = ln(3 S A H K/delta), `bonus` is
+    After Azar, Osband & Munos (2017). With R = H - 1 - h stages remaining, N visits and
+    L = ln(3 S A H K/delta), the bonuses are
 
     - "hoeffding": `R sqrt((L + ln H)/(2N))`;
     - "bernstein": `max(2.6 sqrt(Var L'/N), 6.76 R L'/N)` with `L' = L + ln(3H)`;
-    - "simplified": `min(scale/sqrt(N) + (R + 1)/N, R + 1)`, with no guarantee;
-    - or a function of `(visits, variance, remaining, log_term)`, which `scale` multiplies.
+    - "simplified": `min(scale/sqrt(N) + (R + 1)/N, R + 1)`, with no guarantee.
 
-    The constants of the first two are ours. The last two stand for the reward's bonus as well.
-    The other options are those of `optimistic`.
+    The constants of the first two are ours, and they come with a bonus on the rewards.
+
+    Args:
+        bonus: one of those, or a function of `(visits, variance, remaining, log_term)` that covers
+            the reward too. `visits`, counted from 1, and `variance` are [S, A].
+        scale: multiplies the bonus's leading term. Below 1 it voids the guarantee.
+        delta: the probability with which the guarantee may fail.
+        known_rewards: plan with the true mean rewards.
+        pooled: share statistics among stages. By default, if the MDP is stationary.
+        ties: "random", or "first" for the lowest action.
+
+    Returns:
+        An agent whose state is an `rl.Counts`.
     """
     if not callable(bonus):
         checks.choice("bonus", bonus, ("hoeffding", "bernstein", "simplified"))

@@ -13,8 +13,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from jaxopt_rl.agents.linear_optimism import features_of
 from jaxopt_rl.core.tables import HIGHEST
+from jaxopt_rl.linear.regression import features_of
 from jaxopt_rl.mdp.interface import Spec
 
 

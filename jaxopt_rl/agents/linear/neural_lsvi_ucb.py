@@ -1,6 +1,5 @@
 """LSVI-UCB on the features of a network that is trained on the agent's own Bellman targets."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +10,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from jaxopt_rl.agents.base import pools, tie_key
-from jaxopt_rl.agents.encoder import Encoder, descend, inputs_of, random_weights
-from jaxopt_rl.agents.linear_optimism import LinearOptimism, linear_options
+from jaxopt_rl.agents.linear.base import LinearOptimism, linear_options
+from jaxopt_rl.agents.linear.encoder import Encoder, descend, inputs_of, random_weights
+from jaxopt_rl.agents.options import tie_key
 from jaxopt_rl.core import checks, threefry
 from jaxopt_rl.linear.regression import Regression
-from jaxopt_rl.mdp.interface import Spec, Trajectory
+from jaxopt_rl.mdp.interface import Spec, Trajectory, stage_axis
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.planning.induction import Plan
 
@@ -24,12 +23,14 @@ from jaxopt_rl.planning.induction import Plan
 class Learned(struct.PyTreeNode):
     """A network, and the regressions that are its last layer."""
 
-    weights: Any
+    weights: Any  # the network's, as flax keeps them
     features: Float[Array, "S D"]  # its output for each state
     regression: Regression
 
 
 class NeuralState(struct.PyTreeNode):
+    """The state of `neural_lsvi_ucb`."""
+
     learned: Learned
     replay: Trajectory | None  # episode k is row k % memory; None if the network is frozen
 
@@ -86,6 +87,10 @@ class NeuralLSVIUCB(LinearOptimism):
         anchor = _runs_first(lambda x: x.anchor(episode, spec.horizon, force=due))
         return NeuralState(learned.replace(regression=anchor(learned.regression)), replay)
 
+    def bonuses(self, state: NeuralState, spec: Spec, plan: Plan) -> Array:
+        spec = spec.replace(features=state.learned.features)
+        return self._local_bonuses(state.learned.regression.estimate(), spec, cover=0)
+
     def _plan(self, key: Array, learned: Learned, spec: Spec) -> Plan:
         spec = spec.replace(features=learned.features)
         return self._plan_locally(tie_key(key, self.ties), learned.regression.estimate(), spec, 0)
@@ -106,7 +111,8 @@ class NeuralLSVIUCB(LinearOptimism):
             features = jnp.asarray(encoder.apply(weights, inputs[states]))
             fitted = (features[:, None] * heads[replay.actions[episodes, stages]]).sum(-1)
             # In a pooled model, a step taken at one stage is a sample for all of them.
-            counts = pools(spec, self.pooled) | (stages[:, None] == jnp.arange(spec.horizon)[None])
+            pooled = not stage_axis(spec, self.pooled)
+            counts = pooled | (stages[:, None] == jnp.arange(spec.horizon)[None])
             return jnp.where(counts, (fitted - targets) ** 2, 0).mean()
 
         draws = (threefry.bits(key, (self.steps, self.batch_size)) >> 1).astype(jnp.int32)
@@ -123,7 +129,8 @@ class NeuralLSVIUCB(LinearOptimism):
         q_values = self._plan_locally(None, estimate, spec, cover=0).q_values
         assert q_values is not None
         ahead = jnp.pad(q_values[1:].max(-1), ((0, 1), (0, 0)))
-        heads = jax.vmap(lambda h, values: self._weights(estimate.at(h), values), out_axes=1)
+        paid = not self.known_rewards
+        heads = jax.vmap(lambda h, v: estimate.at(h).weights(v, rewards=paid), out_axes=1)
         return heads(jnp.arange(spec.horizon), ahead), ahead.T
 
     def _tables(self, spec: Spec) -> dict[str, tuple[int, ...]]:
@@ -139,13 +146,9 @@ class NeuralLSVIUCB(LinearOptimism):
         }
         return tables if self.frozen else tables | training
 
-    def _scratch(self, spec: Spec) -> int:
-        # Gradients, Adam's moments and the indices of sums make about four of each.
-        return 4 * sum(map(math.prod, self._tables(spec).values()))
-
 
 def neural_lsvi_ucb(
-    ridge: ArrayLike = 1.0,
+    ridge: ArrayLike | str = 1.0,
     beta: ArrayLike | None = None,
     *,
     dim: int = 16,
@@ -164,15 +167,31 @@ def neural_lsvi_ucb(
 ) -> NeuralLSVIUCB:
     """LSVI-UCB on learned features. It has no guarantee, and needs a `scale` well below 1.
 
-    A network with `width` hidden units maps a state's observation to `dim` features. An MDP
-    without observations gives it its features, or one-hot ones. After every `period` episodes,
-    `steps` steps of Adam on `batch_size` transitions lower
-    `(phi(x).theta_{h,a} - r - V_{h+1}(x'))^2`, with the last layer theta and the optimistic values
-    V held fixed. The regressions and their ellipsoids are then rebuilt from the last `memory`
-    episodes; older ones are forgotten.
+    A network maps a state's observation to features. An MDP without observations gives it its
+    features, or one-hot ones. Each training lowers `(phi(x).theta_{h,a} - r - V_{h+1}(x'))^2` by
+    Adam, with the last layer theta and the optimistic values V held fixed. The regressions and
+    their ellipsoids are then rebuilt on the new features. The radius is that of `eleanor`.
 
-    `frozen` keeps the first, random features, and forgets nothing. The radius is that of
-    `eleanor`, and the other options are those of `lsvi_ucb`.
+    Args:
+        ridge: the regressions' regularizer. "scaled" is `clip(scale, 1e-4, 1)^2`.
+        beta: a number replaces the self-normalized width. `scale` multiplies either.
+        dim: the number of features, which have norm 1.
+        width: rectified hidden units.
+        period: episodes between trainings.
+        steps: of Adam, in each training.
+        batch_size: transitions in each step.
+        memory: episodes kept. Each training forgets older ones.
+        learning_rate: Adam's.
+        frozen: keep the first, random features, and forget nothing.
+        scale: multiplies the radius.
+        delta: the confidence level in the radius.
+        known_rewards: plan with the true mean rewards.
+        pooled: share statistics among stages. By default, if the MDP is stationary.
+        ties: "random", or "first" for the lowest action.
+
+    Returns:
+        An agent. Its state has `learned`, with the network's `weights`, its `features` [S, D] and
+        their `regression`; and `replay`, a trajectory with a leading axis `memory`.
     """
     return NeuralLSVIUCB(
         dim=checks.integer("dim", dim),

@@ -1,37 +1,61 @@
 """What the linear agents share: the least-squares model and the radius around it."""
 
 import math
+import warnings
 from typing import Any
 
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from jaxopt_rl.agents.base import Agent, pools, shared_options
+from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.agents.options import shared_options
 from jaxopt_rl.core import checks
-from jaxopt_rl.core.tables import at_stage, einsum
-from jaxopt_rl.linear.regression import Estimate, Features, Regression, predict
-from jaxopt_rl.mdp.interface import Spec, Trajectory
-from jaxopt_rl.mdp.limits import check_size
+from jaxopt_rl.core.tables import at_stage
+from jaxopt_rl.linear.regression import Estimate, Regression, features_of, predict
+from jaxopt_rl.mdp.interface import Spec, Trajectory, true_rewards
 from jaxopt_rl.planning.induction import Plan, backward_induction
 
 
-def features_of(spec: Spec) -> Features:
-    """The MDP's features, or one-hot state features if it has none."""
-    if spec.features is not None:
-        return spec.features
-    check_size("Without features this MDP gets one-hot ones, which", *[spec.num_states] * 2)
-    return jnp.eye(spec.num_states)
+class _Default(float):
+    """A number that the user did not choose."""
 
 
-def linear_options(ridge: ArrayLike, beta: ArrayLike | None, **shared: Any) -> dict[str, Any]:
+DEFAULT_RIDGE = _Default(1.0)
+
+
+def ridge_for(ridge: ArrayLike | str, scale: Any) -> ArrayLike:
+    """An untried action's bonus goes as `scale/sqrt(ridge)`, which only `scale^2` keeps up."""
+    if not isinstance(ridge, str):
+        return checks.number("ridge", ridge, 0, strict=True)
+    checks.choice("ridge", ridge, ["scaled"])
+    clipped: Any = jnp.clip(scale, 1e-4, 1) if checks.traced(scale) else min(max(scale, 1e-4), 1.0)
+    return clipped**2
+
+
+def linear_options(ridge: ArrayLike | str, beta: ArrayLike | None, **shared: Any) -> dict[str, Any]:
+    shared = shared_options(**shared)
+    if ridge is DEFAULT_RIDGE and not checks.traced(shared["scale"]) and shared["scale"] < 0.1:
+        warnings.warn(
+            "Below scale=0.1, the default ridge=1 biases the values by more than the bonus makes "
+            'up for, and runs get stuck. Pass ridge="scaled", or ridge=1 to keep it.',
+            stacklevel=3,
+        )
     return {
-        "ridge": checks.number("ridge", ridge, 0, strict=True),
+        "ridge": ridge_for(ridge, shared["scale"]),
         "beta": None if beta is None else checks.number("beta", beta, 0),
-        **shared_options(**shared),
+        **shared,
     }
+
+
+def fitted(
+    spec: Spec, weights: Float[Array, "G D"], stage: Array, known_rewards: bool
+) -> Float[Array, "S A"]:
+    """The Q-values of some weights, which lack the rewards if those are known."""
+    predicted = predict(features_of(spec), weights)
+    return at_stage(true_rewards(spec), stage, 2) + predicted if known_rewards else predicted
 
 
 class LinearOptimism(Agent):
@@ -44,18 +68,12 @@ class LinearOptimism(Agent):
     ties: str = struct.field(pytree_node=False)
 
     def init(self, key: Array, spec: Spec) -> Any:
-        stages = () if pools(spec, self.pooled) else (spec.horizon,)
-        return Regression.create(features_of(spec), spec.num_actions, stages, self.ridge)
+        return Regression.create(spec, self.ridge, self.pooled)
 
     def update(
         self, key: Array, state: Any, spec: Spec, episode: Array, trajectory: Trajectory
     ) -> Any:
-        return state.add(features_of(spec), trajectory).anchor(episode, spec.horizon)
-
-    def _scratch(self, spec: Spec) -> int:
-        # Norms hold every pair's whitened features.
-        dim = spec.num_states if spec.features is None else spec.features.shape[-1]
-        return super()._scratch(spec) + spec.num_states * spec.num_actions * dim
+        return state.update(spec, episode, trajectory)
 
     def _radius(self, here: Estimate, spec: Spec, stage: Array, cover: float) -> Float[Array, " G"]:
         """The self-normalized bound on `||theta_hat(v) - theta(v)||_Sigma`, for exp(cover) v's.
@@ -70,20 +88,19 @@ class LinearOptimism(Agent):
         noise = spec.reward_spread * jnp.sqrt(information + 2 * events)
         return self.scale * (noise + jnp.sqrt(self.ridge * dim)) * (spec.horizon - stage)
 
-    def _weights(self, here: Estimate, values: Array) -> Float[Array, "G D"]:
-        """`theta_hat(values)`, without the rewards if they are known."""
-        weights = einsum("gdt,t->gd", here.transitions, values)
-        return weights if self.known_rewards else weights + here.rewards
-
     def _fitted(
         self, here: Estimate, spec: Spec, values: Array, stage: Array, shift: ArrayLike = 0.0
     ) -> Float[Array, "S A"]:
         """`r_hat + P_hat values`, with `shift` [G, D] added to the regressions' weights."""
-        fitted = predict(features_of(spec), self._weights(here, values) + shift)
-        return at_stage(spec.rewards, stage, 2) + fitted if self.known_rewards else fitted
+        weights = here.weights(values, rewards=not self.known_rewards)
+        return fitted(spec, weights + shift, stage, self.known_rewards)
 
     def _local_bonus(self, here: Estimate, spec: Spec, stage: Array, cover: float) -> Array:
         return self._radius(here, spec, stage, cover)[None] * here.norms(features_of(spec))
+
+    def _local_bonuses(self, estimate: Estimate, spec: Spec, cover: float) -> Array:
+        stages = jnp.arange(spec.horizon)
+        return lax.map(lambda h: self._local_bonus(estimate.at(h), spec, h, cover), stages)
 
     def _plan_locally(
         self, key: Array | None, estimate: Estimate, spec: Spec, cover: float
@@ -92,8 +109,8 @@ class LinearOptimism(Agent):
 
         def backup(estimate: Estimate, next_values: Array, stage: Array) -> Array:
             here = estimate.at(stage)
-            fitted = self._fitted(here, spec, next_values, stage)
-            hopeful = fitted + self._local_bonus(here, spec, stage, cover)
-            return jnp.clip(hopeful, 0, spec.horizon - stage)
+            mean = self._fitted(here, spec, next_values, stage)
+            upper = mean + self._local_bonus(here, spec, stage, cover)
+            return jnp.clip(upper, 0, spec.horizon - stage)
 
         return backward_induction(key, spec, backup, estimate)

@@ -6,14 +6,16 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.agents.base import Agent, check_plan, check_spec
 from jaxopt_rl.agents.counts import Counts
-from jaxopt_rl.agents.model_optimism import Optimistic
+from jaxopt_rl.agents.tabular import optimism, sets
+from jaxopt_rl.agents.tabular.ucrl import Optimistic
+from jaxopt_rl.confidence.base import defines
 from jaxopt_rl.confidence.rows import Rows
 from jaxopt_rl.core.tables import dot, einsum
 from jaxopt_rl.mdp.interface import Spec
 from jaxopt_rl.mdp.limits import check_size
-from jaxopt_rl.planning.induction import Plan
+from jaxopt_rl.planning.induction import Plan, values_of
 
 
 class Certificate(struct.PyTreeNode):
@@ -27,29 +29,45 @@ class Certificate(struct.PyTreeNode):
     occupancy: Float[Array, "H S A"]  # of the policy, in `model`
 
 
-def check_exact(what: str, agent: Agent, state: Counts, spec: Spec) -> Optimistic:
-    """The agent, if the main theorem is about it and `state` is one run's in this MDP."""
+def check_has_set(what: str, agent: Agent) -> Optimistic:
     if not isinstance(agent, Optimistic):
         raise ValueError(
-            f"{what} needs an agent with a confidence set, from rl.agents.optimistic or an alias "
-            f"such as ucrl2, not {type(agent).__name__}."
+            f"{what} needs an agent with a confidence set, such as rl.agents.ucrl2() or any from "
+            f"rl.agents.optimistic, not {type(agent).__name__}."
         )
+    return agent
+
+
+def check_counts(state: Counts, spec: Spec, pooled: bool | None) -> None:
+    """Refuse a state that is not one run's counts in this MDP."""
+    check_spec(spec)
+    if not isinstance(state, Counts):
+        raise ValueError(
+            f"state must be an rl.Counts, such as a result's .state, not {type(state).__name__}."
+        )
+    expected = jax.eval_shape(lambda: Counts.create(spec, pooled).sparse()).shape
+    if state.sparse().shape != expected:
+        raise ValueError(
+            f"state holds counts of shape {state.sparse().shape}, but one run of this agent in "
+            f"this MDP has {expected}. Check that pooled= matches. From a batch of runs, pick one "
+            "with jax.tree.map."
+        )
+
+
+def check_exact(what: str, agent: Agent, state: Counts, spec: Spec) -> Optimistic:
+    """The agent, if the main theorem is about it and `state` is one run's in this MDP."""
+    agent = check_has_set(what, agent)
     if agent.bonus != "exact":
         raise ValueError(
             f'{what} needs bonus="exact": no model in the set need attain the values of '
             f'bonus="{agent.bonus}".'
         )
-    if not isinstance(spec, Spec):
-        raise ValueError(f"spec must be mdp.spec(num_episodes), not {type(spec).__name__}.")
-    if not isinstance(state, Counts):
-        raise ValueError(f"state must be a result's .state, not {type(state).__name__}.")
-    expected = jax.eval_shape(lambda: Counts.create(spec, agent.pooled))._slots.shape
-    if state._slots.shape != expected:
-        raise ValueError(
-            f"state holds counts of shape {state._slots.shape}, but one run of this agent in this "
-            f"MDP has {expected}. From a batch of runs, pick one with jax.tree.map."
-        )
+    check_counts(state, spec, agent.pooled)
     return agent
+
+
+def upper_rewards(agent: Optimistic, here: Counts, spec: Spec, stage: Array) -> Array:
+    return optimism.reward_bound(agent, here, spec, stage, agent.reward_width(here, spec))
 
 
 def certify(agent: Agent, state: Counts, spec: Spec, plan: Plan) -> Certificate:
@@ -61,18 +79,26 @@ def certify(agent: Agent, state: Counts, spec: Spec, plan: Plan) -> Certificate:
 
     That no model in the set does better rests on the maximizer, which `rl.primal.optimistic` checks
     independently. This function composes with `jit` and `vmap`.
+
+    Args:
+        agent: one with `bonus="exact"`, whose set has a `maximizer` and a `divergence`.
+        state: the counts that `plan` was made from.
+        spec: with the run's budget, which sets the widths.
+        plan: the agent's.
+
+    Returns:
+        A record. `gap` is the planned start value, less what the policy earns in `model`
+        [H, S, A, S], where it has the `occupancy` [H, S, A]. `slack` is the least
+        `radius - divergence` of a visited row. `residual` is the largest error in
+        `Q = r+ + model.V`, also where the policy never goes.
     """
     agent = check_exact("certify", agent, state, spec)
     shape = spec.horizon, spec.num_states, spec.num_actions
     check_size("The certificate's model", *shape, spec.num_states)
-    if (
-        jnp.shape(plan.policy) not in (shape, shape[:2])
-        or getattr(plan.q_values, "shape", 0) != shape
-    ):
-        raise ValueError(
-            f"plan must have q_values [H, S, A] = {shape} and a policy to match, as "
-            "agent.plan(key, state, spec, episode) gives."
-        )
+    check_plan(spec, plan)
+    for method in "maximizer", "divergence":
+        if not defines(agent.confidence, method):
+            raise ValueError(f"certify needs {type(agent.confidence).__name__} to define {method}.")
     return _certify(agent, state, spec, plan)
 
 
@@ -80,8 +106,8 @@ def certify(agent: Agent, state: Counts, spec: Spec, plan: Plan) -> Certificate:
 def _certify(agent: Optimistic, state: Counts, spec: Spec, plan: Plan) -> Certificate:
     assert plan.q_values is not None
     available = jnp.broadcast_to(spec.available, plan.q_values.shape)
-    values = jnp.where(available, plan.q_values, -jnp.inf).max(-1)
-    ahead = jnp.concatenate([values[1:], jnp.zeros_like(values[:1])])
+    values = values_of(plan, spec)
+    ahead = values[1:]
     model, rewards, slack, feasible = lax.map(
         lambda stage: _best_rows(agent, state.at(stage), spec, ahead[stage], stage),
         jnp.arange(spec.horizon),
@@ -103,14 +129,15 @@ def _best_rows(
 ) -> tuple[Array, Array, Array, Array]:
     """One stage's model, its optimistic rewards, and each row's slack and feasibility."""
     confidence, seen = agent.confidence, here.visits > 0
-    center, radius = confidence.center(here.dense()), agent._radius(here, spec)
+    center, radius = sets.centers(confidence, here), agent.radius(here, spec)
     best = jax.vmap(jax.vmap(lambda p, size: confidence.maximizer(values, p, size)))(center, radius)
     anywhere = Rows(values, center, values).best_vertex()
     model = jnp.where(seen[..., None], best, anywhere[None, None])
-    slack = jnp.where(seen, radius - confidence.divergence(model, center), jnp.inf)
+    spent = jax.vmap(jax.vmap(confidence.divergence))(model, center)
+    slack = jnp.where(seen, radius - spent, jnp.inf)
     distribution = (model.min(-1) >= 0) & (jnp.abs(model.sum(-1) - 1) <= 1e-5)
     feasible = distribution & (slack >= -1e-4 * radius - 1e-5)
-    return model, agent._upper_rewards(here, spec, stage), slack, feasible
+    return model, upper_rewards(agent, here, spec, stage), slack, feasible
 
 
 def _roll_forward(spec: Spec, model: Array, policy: Array) -> Float[Array, "H S A"]:

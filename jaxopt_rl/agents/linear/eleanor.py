@@ -5,8 +5,6 @@ start value F(B). That is intractable in general. The solver here is ours: for a
 best B has a closed form, and for a fixed B the best policy is greedy, so it alternates.
 """
 
-import math
-
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -14,12 +12,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
-from jaxopt_rl.agents.base import tie_key
-from jaxopt_rl.agents.linear_optimism import LinearOptimism, features_of, linear_options
-from jaxopt_rl.confidence.rows import ratio
+from jaxopt_rl.agents.linear.base import DEFAULT_RIDGE, LinearOptimism, linear_options
+from jaxopt_rl.agents.options import tie_key
+from jaxopt_rl.confidence.arithmetic import ratio, sqrt
 from jaxopt_rl.core import checks, threefry
 from jaxopt_rl.core.tables import at_stage, einsum
-from jaxopt_rl.linear.regression import Estimate, Regression, summarize
+from jaxopt_rl.linear.regression import Estimate, Regression, features_of, predict, summarize
 from jaxopt_rl.mdp.interface import Spec
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.planning.induction import Plan, backward_induction
@@ -32,16 +30,10 @@ class Eleanor(LinearOptimism):
     steps: int = struct.field(pytree_node=False)
 
     def init(self, key: Array, spec: Spec) -> Regression:
-        check_size(f"A search from starts={self.starts:,}", *self._search_shape(spec))
-        return super().init(key, spec)
-
-    def _search_shape(self, spec: Spec) -> tuple[int, ...]:
-        """What bounds the Q-values, the policies and the shifts of all starts."""
         dim = 0 if spec.features is None else spec.features.shape[-1]
-        return self.starts, spec.horizon, max(spec.num_states, dim), spec.num_actions
-
-    def _scratch(self, spec: Spec) -> int:
-        return super()._scratch(spec) + 2 * math.prod(self._search_shape(spec))
+        shape = self.starts, spec.horizon, max(spec.num_states, dim), spec.num_actions
+        check_size(f"A search from starts={self.starts:,}", *shape)
+        return super().init(key, spec)
 
     def plan(self, key: Array, state: Regression, spec: Spec, episode: Array) -> Plan:
         """`info` holds the shifts [H, G, D] that were found."""
@@ -51,6 +43,15 @@ class Eleanor(LinearOptimism):
         winner = (jnp.arange(self.starts) == values.argmax())[:, None, None, None]
         best = jnp.where(winner, shifts, 0).sum(0)
         return self._greedy(tie_key(key, self.ties), estimate, spec, best).replace(info=best)
+
+    def bonuses(self, state: Regression, spec: Spec, plan: Plan) -> Array:
+        """`phi.B`, which may be negative where the policy does not go."""
+        if getattr(plan.info, "shape", None) != (
+            spec.horizon,
+            *state.estimate().rewards.shape[-2:],
+        ):
+            raise ValueError("eleanor's bonuses need its own plan, whose info holds the shifts.")
+        return jax.vmap(lambda shift: predict(features_of(spec), shift))(plan.info)
 
     def _first_policies(self, key: Array, estimate: Estimate, spec: Spec) -> Int[Array, "N H S"]:
         """The locally optimistic policy, then random ones. Unplayed actions have no gradient."""
@@ -76,7 +77,7 @@ class Eleanor(LinearOptimism):
             plan = self._greedy(None, estimate, spec, shifts)
             assert plan.q_values is not None
             value = (spec.initial * plan.q_values[0].max(-1)).sum()
-            best = jnp.where(value > record, shifts, best)
+            best = jnp.where(value <= record, best, shifts)  # this way round, a NaN is kept
             return (plan.policy, shifts, jnp.maximum(value, record), best), None
 
         zeros = jnp.zeros((spec.horizon, *estimate.rewards.shape[-2:]))
@@ -102,7 +103,7 @@ class Eleanor(LinearOptimism):
             white = einsum("gij,gj->gi", here.whitener, expected)
             # Early on the occupancy shrinks at each stage, and its square would underflow.
             white = ratio(white, jnp.abs(white).max(-1, keepdims=True))
-            norm = jnp.sqrt((white * white).sum(-1, keepdims=True))
+            norm = sqrt((white * white).sum(-1, keepdims=True))
             length = ratio(self._radius(here, spec, index, cover=0)[:, None], norm)
             shift = jnp.where(norm > 0, length * einsum("gij,gi->gj", here.whitener, white), old)
             return einsum("gd,gdt->t", expected, here.transitions), shift
@@ -111,7 +112,7 @@ class Eleanor(LinearOptimism):
 
 
 def eleanor(
-    ridge: ArrayLike = 1.0,
+    ridge: ArrayLike | str = DEFAULT_RIDGE,
     beta: ArrayLike | None = None,
     *,
     starts: int = 64,
@@ -124,10 +125,25 @@ def eleanor(
 ) -> Eleanor:
     """ELEANOR: global optimism in linear MDPs, by a local search from many starts.
 
-    The value found is a lower bound on the global optimum, so it may fail to be optimistic.
-    `starts` matter more than `steps`; an episode costs about `2 starts steps` plans of
-    `lsvi_ucb`. The radius covers V* alone, and values are not clipped. The other options are
-    those of `lsvi_ucb`.
+    After Zanette, Lazaric, Kochenderfer & Brunskill (2020); the search is ours. It shifts each
+    regression's weights by B, with `||B||_Sigma <= scale beta_h`, to maximize the start value. The
+    value found is a lower bound on that optimum, so it may fail to be optimistic. The radius covers
+    V* alone, and values are not clipped. A plan's `info` holds the shifts.
+
+    Args:
+        ridge: the regressions' regularizer. "scaled" is `clip(scale, 1e-4, 1)^2`: use it whenever
+            `scale` is below 1, or the ridge's bias outweighs the bonus.
+        beta: a number replaces the self-normalized width. `scale` multiplies either.
+        starts: the policies that the search starts from. They matter more than `steps`.
+        steps: alternations from each. An episode costs about `2 starts steps` plans of `lsvi_ucb`.
+        scale: multiplies the radius.
+        delta: the confidence level in the radius.
+        known_rewards: plan with the true mean rewards.
+        pooled: share statistics among stages. By default, if the MDP is stationary.
+        ties: "random", or "first" for the lowest action.
+
+    Returns:
+        An agent whose state is an `rl.linear.Regression`.
     """
     return Eleanor(
         starts=checks.integer("starts", starts, 1, 2**16),

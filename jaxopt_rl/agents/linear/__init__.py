@@ -1,0 +1,1 @@
+"""Agents that regress on features."""

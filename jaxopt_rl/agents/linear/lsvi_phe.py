@@ -1,0 +1,83 @@
+"""LSVI-PHE (Ishfaq et al. 2021): the best of several fits to perturbed histories."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.agents.linear.base import fitted, ridge_for
+from jaxopt_rl.agents.options import shared_options, tie_key
+from jaxopt_rl.core import checks, threefry
+from jaxopt_rl.linear.regression import Estimate, Regression, features_of
+from jaxopt_rl.mdp.interface import Spec, Trajectory
+from jaxopt_rl.mdp.limits import check_size
+from jaxopt_rl.planning.induction import Plan, backward_induction
+
+
+class LSVIPHE(Agent):
+    ridge: ArrayLike
+    scale: Array | float
+    samples: int = struct.field(pytree_node=False)
+    known_rewards: bool = struct.field(pytree_node=False)
+    pooled: bool | None = struct.field(pytree_node=False)
+    ties: str = struct.field(pytree_node=False)
+
+    def init(self, key: Array, spec: Spec) -> Regression:
+        widest = max(spec.num_states, features_of(spec).shape[-1])
+        check_size(
+            f"lsvi_phe with samples={self.samples:,}", self.samples, widest, spec.num_actions
+        )
+        return Regression.create(spec, self.ridge, self.pooled)
+
+    def plan(self, key: Array, state: Regression, spec: Spec, episode: Array) -> Plan:
+        def backup(estimate: Estimate, next_values: Array, stage: Array) -> Array:
+            here, left = estimate.at(stage), spec.horizon - stage
+            mean = here.weights(next_values, rewards=not self.known_rewards)
+            noise = here.sample(threefry.subkey(key, stage), (self.samples,))
+            weights = mean[None] + self.scale * left * noise
+            fits = jax.vmap(lambda w: fitted(spec, w, stage, self.known_rewards))(weights)
+            return jnp.clip(fits.max(0), 0, left)
+
+        return backward_induction(tie_key(key, self.ties), spec, backup, state.estimate())
+
+    def update(
+        self, key: Array, state: Regression, spec: Spec, episode: Array, trajectory: Trajectory
+    ) -> Regression:
+        return state.update(spec, episode, trajectory)
+
+
+def lsvi_phe(
+    samples: int = 8,
+    ridge: ArrayLike | str = "scaled",
+    *,
+    scale: ArrayLike = 1.0,
+    known_rewards: bool = False,
+    pooled: bool | None = None,
+    ties: str = "random",
+) -> LSVIPHE:
+    """LSVI-PHE: least-squares value iteration that explores by the best of several noisy fits.
+
+    After Ishfaq et al. (2021), with no guarantee. At each stage it draws weights
+    `theta_j ~ N(theta_hat(V_{h+1}), sigma_h^2 Sigma^-1)`, and plans by
+    `Q_h = clip(max_j phi.theta_j, 0, H - h)`. That is the law of a refit to perturbed targets, so
+    no history is kept. `sigma_h = scale (H - h)` is our choice.
+
+    Args:
+        samples: the fits at each stage. With 1, this is linear RLSVI with a clip.
+        ridge: the regressions' regularizer. "scaled" is `clip(scale, 1e-4, 1)^2`.
+        scale: multiplies the noise.
+        known_rewards: plan with the true mean rewards.
+        pooled: share statistics among stages. By default, if the MDP is stationary.
+        ties: "random", or "first" for the lowest action.
+
+    Returns:
+        An agent whose state is an `rl.linear.Regression`.
+    """
+    shared = shared_options(scale=scale, known_rewards=known_rewards, pooled=pooled, ties=ties)
+    return LSVIPHE(
+        ridge=ridge_for(ridge, shared["scale"]),
+        samples=checks.integer("samples", samples),
+        **shared,
+    )

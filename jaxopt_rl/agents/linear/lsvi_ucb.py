@@ -1,0 +1,102 @@
+"""LSVI-UCB (Jin, Yang, Wang & Jordan 2020): every state gets the most that it could."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxopt_rl.agents.base import Audit
+from jaxopt_rl.agents.linear.base import DEFAULT_RIDGE, LinearOptimism, linear_options
+from jaxopt_rl.agents.options import tie_key
+from jaxopt_rl.core.tables import at_stage
+from jaxopt_rl.linear.regression import Regression
+from jaxopt_rl.linear.true_weights import largest_weights
+from jaxopt_rl.mdp.interface import Spec, true_rewards
+from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.planning.induction import Plan
+
+
+def _cover(spec: Spec) -> float:
+    """V+ depends on the data, so the radius covers all 2^S corners of the cube of values."""
+    return spec.num_states * math.log(2)
+
+
+class LSVIUCB(LinearOptimism):
+    def plan(self, key: Array, state: Regression, spec: Spec, episode: Array) -> Plan:
+        return self._plan_locally(tie_key(key, self.ties), state.estimate(), spec, _cover(spec))
+
+    def bonuses(self, state: Regression, spec: Spec, plan: Plan) -> Array:
+        return self._local_bonuses(state.estimate(), spec, _cover(spec))
+
+    def caveats(self, mdp: MDP) -> list[str]:
+        """One-hot features meet the bound, and a smaller radius has no guarantee to lose."""
+        if mdp.features is None or self.beta is not None or jnp.max(self.scale) < 1:
+            return []
+        excess = largest_weights(mdp, rewards=not self.known_rewards)
+        if excess <= 1.001 * jnp.max(self.scale):
+            return []
+        return [
+            "lsvi_ucb's guarantee does not hold in this MDP. Its width assumes weights of norm at "
+            f"most (H - h) sqrt(D), and they reach {excess:.3g} times that. Use larger features, "
+            "whose norms may be up to 1, or a scale of at least that factor."
+        ]
+
+    def audit(self, state: Regression, spec: Spec, values: Array, mdp: MDP) -> Audit:
+        """The truth is covered if every fitted backup of V+ is within its bonus of the true one."""
+        estimate = state.estimate()
+
+        def stage(index: Array) -> Audit:
+            here, ahead = estimate.at(index), values[index + 1]
+            truth = at_stage(true_rewards(spec), index, 2) + mdp.dynamics.expect(ahead, index)
+            bonus = self._local_bonus(here, spec, index, _cover(spec))
+            covered = jnp.abs(self._fitted(here, spec, ahead, index) - truth) <= bonus
+            return Audit((covered | ~at_stage(spec.available, index, 2)).all(), 2 * bonus)
+
+        covered, widths = lax.map(stage, jnp.arange(spec.horizon))
+        return Audit(covered.all(), widths)
+
+
+def lsvi_ucb(
+    ridge: ArrayLike | str = DEFAULT_RIDGE,
+    beta: ArrayLike | None = None,
+    *,
+    scale: ArrayLike = 1.0,
+    delta: ArrayLike = 0.05,
+    known_rewards: bool = False,
+    pooled: bool | None = None,
+    ties: str = "random",
+) -> LSVIUCB:
+    """LSVI-UCB: least-squares value iteration with a local bonus, for linear MDPs.
+
+    After Jin, Yang, Wang & Jordan (2020), with a width of our own:
+    `Q_h = clip(phi.theta_hat(V_{h+1}) + scale beta_h ||phi||_{Sigma^-1}, 0, H - h)`.
+
+    The guarantee assumes that the MDP is linear in its features, with weights of norm at most
+    `(H - h) sqrt(D)`; a run warns if it finds larger ones. `beta_h` has a term in `sqrt(S)`, and so
+    has the proved rate.
+
+    Args:
+        ridge: the regressions' regularizer. "scaled" is `clip(scale, 1e-4, 1)^2`: use it whenever
+            `scale` is below 1, or the ridge's bias outweighs the bonus.
+        beta: a number replaces the self-normalized width. `scale` multiplies either.
+        scale: multiplies the bonus's leading term. Below 1 it voids the guarantee.
+        delta: the probability with which the guarantee may fail.
+        known_rewards: plan with the true mean rewards.
+        pooled: share statistics among stages. By default, if the MDP is stationary.
+        ties: "random", or "first" for the lowest action.
+
+    Returns:
+        An agent whose state is an `rl.linear.Regression`.
+    """
+    return LSVIUCB(
+        **linear_options(
+            ridge,
+            beta,
+            scale=scale,
+            delta=delta,
+            known_rewards=known_rewards,
+            pooled=pooled,
+            ties=ties,
+        )
+    )

@@ -1,0 +1,51 @@
+"""RLSVI: plan in the estimated model, and explore by noise on its rewards."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxopt_rl.agents.counts import Counts
+from jaxopt_rl.agents.options import shared_options, tie_key
+from jaxopt_rl.agents.tabular.base import CountingAgent
+from jaxopt_rl.core import threefry
+from jaxopt_rl.mdp.interface import Spec
+from jaxopt_rl.planning.induction import Plan, backward_induction
+
+
+class RLSVI(CountingAgent):
+    scale: ArrayLike
+
+    def plan(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Plan:
+        def backup(counts: Counts, next_values: Array, stage: Array) -> Array:
+            here = counts.at(stage)
+            spread = self.scale / jnp.sqrt(here.visits + 1) * (spec.horizon - stage)
+            noise = spread * threefry.normal(key, spread.shape, stream=stage + 1)
+            return self.rewards(here, spec, stage) + noise + here.expect(next_values, stage)
+
+        return backward_induction(tie_key(key, self.ties), spec, backup, state)
+
+
+def rlsvi(
+    *,
+    scale: ArrayLike = 1.0,
+    known_rewards: bool = False,
+    pooled: bool | None = None,
+    ties: str = "random",
+) -> RLSVI:
+    """Randomized value iteration, in the tabular form of Russo (2019).
+
+    Each stage's rewards get Gaussian noise of deviation `scale (H - h)/sqrt(N + 1)`; this width
+    is ours. Values are not clipped. Rows without visits pay 0 and lead nowhere.
+
+    Args:
+        scale: multiplies the noise.
+        known_rewards: plan with the true mean rewards.
+        pooled: share statistics among stages. By default, if the MDP is stationary.
+        ties: "random", or "first" for the lowest action.
+
+    Returns:
+        An agent whose state is an `rl.Counts`.
+    """
+    return RLSVI(
+        **shared_options(scale=scale, known_rewards=known_rewards, pooled=pooled, ties=ties)
+    )

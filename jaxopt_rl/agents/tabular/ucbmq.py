@@ -1,0 +1,121 @@
+"""UCBMQ (Menard et al. 2021): Q-learning whose momentum corrects the bias of old targets."""
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float, Int
+
+from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.agents.options import shared_options, tie_key
+from jaxopt_rl.agents.tabular.ucbvi import simplified_bonus
+from jaxopt_rl.core.sums import Sum
+from jaxopt_rl.core.tables import add_at, take
+from jaxopt_rl.mdp.interface import Spec, Trajectory, check_slots, true_rewards
+from jaxopt_rl.mdp.limits import check_size
+from jaxopt_rl.planning.induction import Plan, greedy_plan, steps_left
+
+
+class MomentumTables(struct.PyTreeNode):
+    """The state of `ucbmq`."""
+
+    q_values: Sum  # [H, S, A]; compensated, as late steps are smaller than Q's rounding
+    upper: Float[Array, "H S A"]  # Q plus its bonus
+    values: Float[Array, "H+1 S"]  # V, which never rises
+    bias_values: Float[Array, "H S A G"]  # W, for each successor: the V that Q has averaged
+    visits: Int[Array, "H S A"]
+
+
+class UCBMQ(Agent):
+    scale: Array | float
+    known_rewards: bool = struct.field(pytree_node=False)
+    ties: str = struct.field(pytree_node=False)
+
+    def init(self, key: Array, spec: Spec) -> MomentumTables:
+        upper = steps_left(spec)
+        width = spec.num_states if spec.successors is None else spec.successors.shape[-1]
+        check_size("ucbmq's bias values", *upper.shape, width)
+        return MomentumTables(
+            q_values=Sum.zeros(upper.shape),
+            upper=upper,
+            values=jnp.pad(upper[..., 0], ((0, 1), (0, 0))),
+            bias_values=jnp.zeros((*upper.shape, width)),
+            visits=jnp.zeros(upper.shape, jnp.int32),
+        )
+
+    def plan(self, key: Array, state: MomentumTables, spec: Spec, episode: Array) -> Plan:
+        return greedy_plan(tie_key(key, self.ties), spec, state.upper)
+
+    def bonuses(self, state: MomentumTables, spec: Spec, plan: Plan) -> Array:
+        return state.upper - state.q_values.total
+
+    def update(
+        self, key: Array, state: MomentumTables, spec: Spec, episode: Array, trajectory: Trajectory
+    ) -> MomentumTables:
+        # A step reads only the next stage, which is not yet updated, so all steps go at once.
+        check_slots(spec.successors, trajectory)
+        rows, horizon = trajectory.rows, spec.horizon
+        stages, states, _ = rows
+        visits = take(state.visits, *rows) + 1.0
+        rate, momentum = 1 / visits, horizon * (visits - 1) / (visits * (horizon + visits))
+
+        rewards = take(true_rewards(spec), *rows) if self.known_rewards else trajectory.rewards
+        ahead = take(state.values, stages + 1, trajectory.states[1:])
+        bias = take(state.bias_values, *rows, trajectory.slots)
+        old = Sum(take(state.q_values.total, *rows), take(state.q_values.excess, *rows))
+        new = old.add(rate * (rewards + ahead - old.total) + momentum * (ahead - bias))
+
+        bonus = simplified_bonus(self.scale, visits, (horizon - stages).astype(float))
+        upper = _move(state.upper, new.total + bonus, *rows)
+        choices = stages[:, None], states[:, None], jnp.arange(spec.num_actions)[None]
+        best = jnp.where(take(spec.available, *choices), take(upper, *choices), -jnp.inf).max(-1)
+        values = jnp.clip(best, 0, take(state.values, stages, states))
+        return MomentumTables(
+            q_values=Sum(
+                _move(state.q_values.total, new.total, *rows),
+                _move(state.q_values.excess, new.excess, *rows),
+            ),
+            upper=upper,
+            values=_move(state.values, values, stages, states),
+            bias_values=self._average(state, spec, rows, rate + momentum),
+            visits=add_at(state.visits, 1, *rows),
+        )
+
+    def _average(
+        self, state: MomentumTables, spec: Spec, rows: tuple[Array, ...], share: Array
+    ) -> Array:
+        """W moves towards V at all of a row's successors, not only at the one that was reached."""
+        slots = jnp.arange(state.bias_values.shape[-1])[None]
+        entries = *(index[:, None] for index in rows), slots
+        successors = slots if spec.successors is None else take(spec.successors, *entries)
+        error = take(state.values, entries[0] + 1, successors) - take(state.bias_values, *entries)
+        return add_at(state.bias_values, share[:, None] * error, *entries)
+
+
+def _move(table: Array, targets: Array, *indices: Array) -> Array:
+    """The table with distinct entries set to their targets, within one rounding."""
+    return add_at(table, targets - take(table, *indices), *indices)
+
+
+def ucbmq(*, scale: ArrayLike = 1.0, known_rewards: bool = False, ties: str = "random") -> UCBMQ:
+    """UCBMQ: optimistic Q-learning with momentum, and a table for each stage.
+
+    As in the experiments of Menard et al. (2021), whose bonus has no guarantee. On a row's n-th
+    visit, which leads to x', let `alpha = 1/n` and `gamma = H (n - 1)/(n (H + n))`:
+
+        Q += alpha (r + V(x') - Q) + gamma (V(x') - W(x'))
+        W += (alpha + gamma) (V - W), at every next state
+
+    It plays greedily in `Q + min(scale/sqrt(n) + (H - h)/n, H - h)`. V is the least that the best
+    of those has been.
+
+    Args:
+        scale: multiplies the bonus's leading term.
+        known_rewards: plan with the true mean rewards.
+        ties: "random", or "first" for the lowest action.
+
+    Returns:
+        An agent. Its state has `q_values.total`, `upper` (with the bonus) and `visits`, all
+        [H, S, A]; `values` [H + 1, S]; and `bias_values`, each row's W over its successors.
+    """
+    return UCBMQ(**shared_options(scale=scale, known_rewards=known_rewards, ties=ties))

@@ -1,0 +1,100 @@
+"""The conjugate, turned round: an interval for a policy's value, from the data alone."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+from jaxtyping import Float
+
+from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.agents.counts import Counts
+from jaxopt_rl.agents.tabular import optimism
+from jaxopt_rl.agents.tabular.certificate import check_counts, check_has_set
+from jaxopt_rl.agents.tabular.psrl import Posterior
+from jaxopt_rl.agents.tabular.ucrl import Optimistic
+from jaxopt_rl.core import checks
+from jaxopt_rl.core.tables import dot
+from jaxopt_rl.mdp.interface import Spec
+from jaxopt_rl.mdp.simulation import as_policy
+from jaxopt_rl.planning.induction import Plan, backward_induction, policy_values, values_of
+
+
+class ValueBounds(struct.PyTreeNode):
+    """`lower <= V^pi <= V* <= upper`, for rewards in [0, 1]."""
+
+    lower: Float[Array, ""]  # at the start
+    upper: Float[Array, ""]
+    lower_values: Float[Array, "H+1 S"]  # at every stage and state; the last row is 0
+    upper_values: Float[Array, "H+1 S"]
+
+
+def value_bounds(agent: Agent, state: Any, spec: Spec, plan: Plan) -> ValueBounds:
+    """An interval that holds both the value of `plan.policy` and V*, from the data alone.
+
+    The upper end is the optimistic value. The lower end evaluates the policy in the worst model of
+    the same sets, by `Q = r- + center.V - conjugate(-V)`. With probability `1 - delta` it holds
+    after every episode of the budget at once, so one may stop as soon as it is narrow enough. The
+    notion is that of Dann et al. (2019); these bounds are ours.
+
+    It composes with `jit` and `vmap`, so it can be a measure.
+
+    Args:
+        agent: gives the confidence sets, as `rl.agents.kl_ucrl()` does. The interval holds only if
+            its `scale` is at least 1; a lower one gets a warning, unless it is traced.
+        state: an `rl.Counts`, or the state of `psrl`. Any agent may have gathered it.
+        spec: its `num_episodes` must be at least the number of episodes counted.
+        plan: any policy's. Only `plan.policy` is read.
+
+    Returns:
+        A record with the start values `lower` and `upper`, and `lower_values` and `upper_values`
+        [H + 1, S]. They are for rewards in [0, 1]: with `low, high = mdp.reward_range`, a start
+        value v is `H low + (high - low) v` in the MDP's units.
+
+    Example:
+        >>> spec = rl.Spec.create(num_states=2, num_actions=1, horizon=400, num_episodes=1)
+        >>> log = rl.Trajectory.from_steps(spec, [0] * 401, [0] * 400, [0.5] * 400)
+        >>> counts, plan = rl.Counts.create(spec).update(log), rl.Plan(jnp.zeros((400, 2), int))
+        >>> bounds = rl.value_bounds(rl.agents.ucrl2(), counts, spec, plan)
+        >>> print(bounds.lower < 200 < bounds.upper)
+        True
+    """
+    agent = check_has_set("value_bounds", agent)
+    if agent.bonus == "leading":
+        raise ValueError('value_bounds needs bonus="exact" or "bound": "leading" bounds nothing.')
+    counts = state.counts if isinstance(state, Posterior) else state
+    check_counts(counts, spec, agent.pooled)
+    if not isinstance(plan, Plan):
+        raise ValueError(f"plan must be an rl.Plan(policy), not {type(plan).__name__}.")
+    if not checks.traced(agent.scale) and agent.scale < 1:
+        warnings.warn(
+            f"value_bounds does not hold at scale={agent.scale:g}. Give it the agent at scale=1; "
+            "the counts and the policy may still come from this one.",
+            stacklevel=2,
+        )
+    visits = counts.sparse()
+    if not checks.traced(visits) and np.sum(np.asarray(visits)) > spec.num_episodes * spec.horizon:
+        raise ValueError(
+            f"The counts hold more than spec.num_episodes = {spec.num_episodes:,} episodes, which "
+            "is all that the widths cover. Use a spec with the whole budget."
+        )
+    return _bounds(agent, counts, spec, as_policy(spec, plan.policy))
+
+
+@jax.jit
+def _bounds(agent: Optimistic, counts: Counts, spec: Spec, policy: Array) -> ValueBounds:
+    def pessimistic(counts: Counts, next_values: Array, stage: Array) -> Array:
+        here = counts.at(stage)
+        width = agent.reward_width(here, spec)
+        rewards = optimism.reward_bound(agent, here, spec, stage, -width, unseen=0)
+        future = -agent.terms(here, spec, -next_values, stage).future(-next_values)
+        return rewards + jnp.maximum(future, next_values.min())  # a loose bonus may overshoot
+
+    worst = backward_induction(None, spec, pessimistic, counts, policy=policy)
+    assert worst.q_values is not None
+    lower = jnp.pad(policy_values(worst.q_values, policy, spec.available), ((0, 1), (0, 0)))
+    upper = values_of(optimism.plan(None, agent.terms, counts, spec), spec)
+    return ValueBounds(dot(spec.initial, lower[0]), dot(spec.initial, upper[0]), lower, upper)

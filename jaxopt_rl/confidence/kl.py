@@ -1,0 +1,159 @@
+"""The two KL sets. In both, the best model tilts the center, and bisection finds the tilt t."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxopt_rl.confidence.arithmetic import ratio, sqrt
+from jaxopt_rl.confidence.base import ConfidenceSet
+from jaxopt_rl.confidence.rows import Rows
+
+_STEEPEST = 1e8
+# The value is stationary in t, so it needs half the digits that the maximizer does.
+_VALUE_STEPS, _MODEL_STEPS = 13, 26
+
+
+class ReverseKL(ConfidenceSet):
+    """`sum p ln(p/q) <= radius`, the set of KL-UCRL (Filippi, Cappe & Garivier 2010).
+
+    The best model is proportional to `p/(1 + t gap)`, plus any leftover on the best state, which
+    may be unseen. The width is ours.
+
+    Args:
+        radius: a function of `(visits, num_states, log_term)` that replaces the width.
+    """
+
+    needs_all_states = False
+
+    def width(self, visits: Array, num_states: int, log_term: Array) -> Array:
+        return kl_budget(num_states, log_term) / visits
+
+    def divergence_rows(self, q: Array, center: Array) -> Array:
+        return _kl(center, q)
+
+    def _tilt(self, p: Array, gaps: Array, t: Array) -> tuple[Array, Array]:
+        """`E ln(1 + t gap)`, and the divergence of the model that t gives."""
+        u = t[..., None] * gaps
+        mean_log, weights = (p * _log_near_one(1 + u, u)).sum(-1), p / (1 + u)
+        return mean_log, mean_log + _log_near_one(weights.sum(-1), -(weights * u).sum(-1))
+
+    def conjugate_rows(self, rows: Rows, radius: Array) -> Array:
+        p, gaps, size = rows.mass, rows.gaps(), jnp.clip(radius, 1e-14, 20)
+        t = _best_tilt(lambda t: self._tilt(p, gaps, t)[1], size)
+        left = jnp.maximum(jnp.expm1(self._tilt(p, gaps, t)[0] - size) / t, 0)
+        return jnp.where(radius <= 0, 0, rows.span * jnp.maximum((p * gaps).sum(-1) - left, 0))
+
+    def maximizer_rows(self, rows: Rows, radius: Array) -> Array:
+        p, gaps, size = rows.mass, rows.gaps(), jnp.clip(radius, 1e-14, 20)
+        t = _feasible_tilt(lambda t: self._tilt(p, gaps, t)[1], size)
+        mean_log, used = self._tilt(p, gaps, t)
+        q = p * jnp.exp(mean_log - size)[..., None] / (1 + t[..., None] * gaps)
+        q = q + jnp.maximum(-jnp.expm1(used - size), 0)[..., None] * rows.best_vertex()
+        moves = (radius > 0) & (rows.span > 0)
+        return jnp.where(moves[..., None], q / q.sum(-1, keepdims=True), p)
+
+    def bound_rows(self, rows: Rows, radius: Array) -> Array:
+        bernstein = sqrt(2 * radius * rows.variance) + radius * rows.top
+        return jnp.minimum(jnp.minimum(bernstein, rows.span * sqrt(radius / 2)), rows.top)
+
+
+class ForwardKL(ConfidenceSet):
+    """`sum q ln(q/p) <= radius`, as the talk writes it, where `p = (counts + 1)/(visits + S)`.
+
+    The best model tilts the center: q is proportional to `p exp(-t gap)`. The width, which pays
+    for the smoothing, is ours.
+
+    Args:
+        radius: a function of `(visits, num_states, log_term)` that replaces the width.
+    """
+
+    smoothing = 1.0
+
+    def width(self, visits: Array, num_states: int, log_term: Array) -> Array:
+        budget = kl_budget(num_states, log_term)
+        return (budget * (1 + jnp.log1p(budget)) + num_states) / visits
+
+    def divergence_rows(self, q: Array, center: Array) -> Array:
+        return _kl(q, center)
+
+    def _tilt(self, p: Array, gaps: Array, t: Array) -> tuple[Array, Array, Array]:
+        """The weights `p exp(-t gap)`, the logarithm of their sum, and the model's divergence."""
+        factors, changes = _exp_and_expm1(-t[..., None] * gaps)
+        weights = p * factors
+        total = weights.sum(-1)
+        log_total = _log_near_one(total, (p * changes).sum(-1))
+        return weights, log_total, -t * (weights * gaps).sum(-1) / total - log_total
+
+    def conjugate_rows(self, rows: Rows, radius: Array) -> Array:
+        p, gaps, size = rows.mass, rows.support_gaps(), jnp.clip(radius, 1e-14, 100)
+        t = _best_tilt(lambda t: self._tilt(p, gaps, t)[2], size)
+        gain = (p * gaps).sum(-1) + jnp.minimum((size + self._tilt(p, gaps, t)[1]) / t, 0)
+        return jnp.where(radius <= 0, 0, rows.span * jnp.maximum(gain, 0))
+
+    def maximizer_rows(self, rows: Rows, radius: Array) -> Array:
+        p, gaps = rows.mass, rows.support_gaps()
+        t = _feasible_tilt(lambda t: self._tilt(p, gaps, t)[2], jnp.clip(radius, 1e-14, 100))
+        weights = self._tilt(p, gaps, t)[0]
+        return jnp.where(radius[..., None] > 0, weights / weights.sum(-1, keepdims=True), p)
+
+    def bound_rows(self, rows: Rows, radius: Array) -> Array:
+        bernstein = sqrt(2 * radius * rows.variance) + radius / 3 * rows.top
+        return jnp.minimum(jnp.minimum(bernstein, rows.span * sqrt(radius / 2)), rows.top)
+
+
+def kl_budget(num_states: int, log_term: Array) -> Array:
+    """A bound on `N KL(p_hat, P)` that fails with probability `exp(-log_term)`.
+
+    The constants are ours, derived from the moment bound of Agrawal (2020).
+    """
+    return (num_states - 1) + jnp.sqrt(2 * (num_states - 1) * log_term) + log_term
+
+
+def _kl(q: Array, p: Array) -> Array:
+    """KL(q, p), as a sum of terms that are each at least 0."""
+    near = jnp.abs(q - p) < p / 2
+    logarithm = jnp.where(near, jnp.log1p(ratio(q - p, p)), jnp.log(q) - jnp.log(p))
+    return (jnp.where(q > 0, q * logarithm, 0) - (q - p)).sum(-1)
+
+
+def _bracket(
+    divergence: Callable[[Array], Array], radius: Array, steps: int
+) -> tuple[Array, Array]:
+    """Bisect ln t. The divergence reaches the radius between `low` and `low * factor`."""
+
+    def halve(bracket: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        low, factor = bracket[0], jnp.sqrt(bracket[1])
+        return (jnp.where(divergence(low * factor) <= radius, low * factor, low), factor), None
+
+    low = jnp.sqrt(8 * radius)
+    return lax.scan(halve, (low, _STEEPEST / low), length=steps)[0]
+
+
+def _best_tilt(divergence: Callable[[Array], Array], radius: Array) -> Array:
+    """For the conjugate. Every t gives an upper bound, so the error is towards optimism."""
+    steps = _VALUE_STEPS if radius.dtype == jnp.float32 else _MODEL_STEPS
+    low, factor = _bracket(divergence, radius, steps)
+    return low * jnp.sqrt(factor)
+
+
+def _feasible_tilt(divergence: Callable[[Array], Array], radius: Array) -> Array:
+    """For the maximizer, which must lie in the set."""
+    steps = _MODEL_STEPS if radius.dtype == jnp.float32 else 2 * _MODEL_STEPS
+    return _bracket(divergence, radius, steps)[0]
+
+
+def _exp_and_expm1(x: Array) -> tuple[Array, Array]:
+    """Both, for the price of one exponential."""
+    grown = jnp.exp(x)
+    if x.dtype != jnp.float32:
+        return grown, jnp.expm1(x)
+    series = x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720)))))
+    return grown, jnp.where(jnp.abs(x) < 0.25, series, grown - 1)
+
+
+def _log_near_one(total: Array, excess: Array) -> Array:
+    """`ln total`, where `excess` is `total - 1` as summed without cancellation."""
+    near = total > 0.5
+    rounded = jnp.where(near, 1 + excess, total)
+    return jnp.log(rounded) + jnp.where(near, (excess - (rounded - 1)) / rounded, 0)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -182,6 +183,12 @@ def bonuses(agent: Agent, state: Any, spec: Spec, plan: Plan) -> Float[Array, "H
     if not isinstance(agent, Agent):
         raise ValueError(f"agent must be an rl.Agent, not {type(agent).__name__}.")
     check_plan(spec, plan)
+    fresh = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec))
+    if [x.shape for x in jax.tree.leaves(fresh)] != [jnp.shape(x) for x in jax.tree.leaves(state)]:
+        raise ValueError(
+            f"state must be that of one run of {type(agent).__name__} with this spec. From a batch "
+            "of runs, pick one with jax.tree.map."
+        )
     found = agent.bonuses(state, spec, plan)
     return jnp.where(jnp.broadcast_to(spec.available, found.shape), found, 0)
 

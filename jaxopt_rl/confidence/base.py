@@ -24,8 +24,8 @@ class ConfidenceSet:
     `rl.certify` and the diagnostics `covered` and `widths`.
 
     A method `name_rows` is an optional, faster form of `name` over many sparse `Rows`. Either one
-    suffices. If both are defined, agents use the one from the more derived class, so an override
-    always takes effect.
+    suffices. Agents use the faster form unless `name` comes from a more derived class, so an
+    override always takes effect.
 
     Args:
         radius: a function of `(visits, num_states, log_term)` that replaces `width`. An agent's

@@ -6,7 +6,7 @@ import numpy as np
 from jaxopt_rl.mdp.model import MDP
 
 _RANK = 1e-6  # directions weaker than this, next to the strongest, are float32's rounding
-_ASCENTS = 8
+_STARTS, _ASCENTS = 8, 8
 
 
 def largest_weights(mdp: MDP, rewards: bool) -> float:
@@ -51,7 +51,8 @@ def _push(mdp: MDP, fit: np.ndarray, stage: int) -> jax.Array:
 
 def _ascend(offset: np.ndarray, factors: np.ndarray) -> float:
     """A local maximum of `||offset + factors u||` over the cube, from several of its corners."""
-    corners = np.vstack([factors > 0, factors < 0, np.ones(factors.shape[1])])
+    heaviest = factors[np.argsort(-abs(factors).sum(1))[:_STARTS]]
+    corners = np.vstack([heaviest > 0, heaviest < 0, np.ones(factors.shape[1])])
     for _ in range(_ASCENTS):
         corners = (offset + corners @ factors.T) @ factors > 0
     return float(np.linalg.norm(offset + corners @ factors.T, axis=1).max())

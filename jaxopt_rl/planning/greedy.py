@@ -36,7 +36,7 @@ def greedy(key: Array | None, shape: tuple[int, int]) -> Chooser:
     low = (shape[1] - 1).bit_length() + 1
     ranks = lax.broadcasted_iota(jnp.int32, shape, 1)
     if key is not None:
-        ranks |= (threefry.bits(key, shape).view(jnp.int32) ^ _LAST) >> low << low
+        ranks |= (threefry.bits(key, shape).astype(jnp.int32) ^ _LAST) >> low << low
 
     def choose(q_values: Array) -> Array:
         tied = ties_with(q_values, q_values.max(-1, keepdims=True))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jaxopt_rl as rl
+from tests.agents.histories import random_episodes, state_after
 from tests.support import awkward_mdp, keys, staged, values_of
 
 A, KEY = rl.agents, jax.random.key(0)
@@ -31,6 +32,63 @@ def test_psrl_draws_from_the_posterior():
     # Five zeros and the prior's 1: a Student t with 6 degrees and scale^2 = (1 + 5/6)/36.
     rewards = after(A.psrl(reward_prior="normal_gamma"), COIN, *history)[:, 1, 0, 0]
     assert (rewards.mean(), rewards.var()) == pytest.approx((1 / 6, 11 / 6 / 36 * 1.5), rel=0.05)
+
+
+def test_psrl_takes_a_weight_for_each_transition():
+    history, prior = [([0, 1, 1], [0.0, 1.0])] * 3, np.array([[[2.0, 1.0]], [[0.0, 1.0]]])
+    q_values = after(A.psrl(prior, known_rewards=True), COIN, *history)[:, 0, :, 0]
+    moves = q_values[:, 0]  # Beta(1 + 3, 2)
+    assert (moves.mean(), moves.var()) == pytest.approx((2 / 3, 2 / 9 / 7), rel=0.03)
+    assert (q_values[:, 1] == 2).all()  # state 1 never leaves
+    for bad in -prior, 0 * prior, [], [1, np.nan]:
+        with pytest.raises(ValueError, match="prior"):
+            A.psrl(bad)
+    with pytest.raises(ValueError, match=r"prior has shape \(3,\)"):
+        after(A.psrl(np.ones(3)), COIN)
+
+
+def test_opsrl_takes_the_best_of_its_draws():
+    history = [([0, 0, 0], [0.0, 0.0])] * 2
+    # State 0 has only led to itself, 4 times. The imaginary state gets Beta(1, 4), and pays 1.
+    best = after(A.opsrl(3, known_rewards=True), COIN, *history)[:, 0, :, 0]
+    assert best[:, 0].mean() == pytest.approx(3 / 5 - 3 / 9 + 1 / 13, rel=0.01)
+    assert (best[:, 1] == 2).all()  # without visits, it leads there for certain
+    rewards = after(A.opsrl(3), COIN, *history)[:, 1, :, 0]  # of Beta(1, 5), and of Beta(1, 1)
+    assert rewards.mean(0) == pytest.approx([3 / 6 - 3 / 11 + 1 / 16, 3 / 4], rel=0.01)
+
+
+def test_lsvi_phe_draws_as_refits_to_perturbed_histories_do():
+    features, history = np.array([[0.6, 0.8], [1.0, 0.0]]), [([0, 1, 0], [0.5, 0.5])] * 4
+    agent = A.lsvi_phe(2, ridge=0.5, scale=0.2)
+    ours = after(agent, COIN.with_features(features), *history)[..., 0]
+    rng, rows, values = np.random.default_rng(0), features[[0, 1] * 4], np.zeros((40_000, 2))
+    for left in 1, 2:
+        targets = 0.5 + values[:, None, [1, 0] * 4] + 0.2 * left * rng.normal(size=(40_000, 2, 8))
+        sums = targets @ rows + 0.2 * left * 0.5**0.5 * rng.normal(size=(40_000, 2, 2))
+        fits = sums @ np.linalg.inv(rows.T @ rows + 0.5 * np.eye(2)) @ features.T
+        values = fits.max(1).clip(0, left)
+        np.testing.assert_allclose(ours[:, -left].mean(0), values.mean(0), atol=0.005)
+        np.testing.assert_allclose(np.cov(ours[:, -left].T), np.cov(values.T), atol=0.001)
+
+
+def test_ucbmq_matches_the_online_recursion():
+    mdp, agent = awkward_mdp(), A.ucbmq(scale=0.3)
+    paths, left, available = random_episodes(mdp, 200), np.arange(4, -1, -1.0), staged(mdp)[2]
+    q, visits, bias = np.zeros((4, 7, 3)), np.zeros((4, 7, 3)), np.zeros((4, 7, 3, 7))
+    upper, v = np.where(available, left[:4, None, None], -np.inf), np.repeat(left[:, None], 7, 1)
+    for states, actions, rewards, _ in zip(*jax.device_get(jax.tree.leaves(paths)), strict=True):
+        for h, following in enumerate(states[1:]):
+            row = h, states[h], actions[h]
+            visits[row] = n = visits[row] + 1
+            alpha, gamma, ahead = 1 / n, 4 * (n - 1) / (n * (4 + n)), v[h + 1, following]
+            q[row] = (1 - alpha) * q[row] + alpha * (rewards[h] + ahead)
+            q[row] += gamma * (ahead - bias[row][following])
+            bias[row] = (alpha + gamma) * v[h + 1] + (1 - alpha - gamma) * bias[row]
+            upper[row] = q[row] + min(0.3 / n**0.5 + left[h] / n, left[h])
+            v[row[:2]] = np.clip(upper[row[:2]].max(), 0, v[row[:2]])
+    state = state_after(agent, mdp.spec(200), paths)
+    np.testing.assert_allclose(agent.plan(KEY, state, mdp.spec(200), 0).q_values, upper, atol=1e-5)
+    np.testing.assert_allclose(state.values, v, atol=1e-5)
 
 
 def test_rlsvi_adds_independent_noise_at_each_stage():

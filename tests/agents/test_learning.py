@@ -26,16 +26,52 @@ def test_regret_at_scale_one_is_that_of_two_other_implementations():
 
 
 @pytest.mark.parametrize(
-    "name", ["ucbvi", "ucrl2", "ucrl2b", "kl_ucrl", "forward_kl_ucrl", "chi2_ucrl"]
+    "name",
+    [
+        "ucbvi",
+        "ucrl2",
+        "ucrl2b",
+        "chi2_ucrl",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("kl_ucrl", "forward_kl_ucrl")),
+    ],
 )
 def test_at_a_tenth_of_the_scale_every_agent_learns_river_swim(name):
     assert_learns(mean_curves({name: getattr(A, name)(scale=0.1)}, RIVER, 2000))
 
 
+def test_a_sweep_takes_an_array_as_psrls_prior():
+    truth = RIVER["river"].to_arrays()[0]
+    agents = {"flat": A.psrl(np.ones_like(truth)), "informed": A.psrl(1000 * truth)}
+    flat, informed = mean_curves(agents, RIVER, 100)[:, -1]
+    assert informed < flat / 2
+
+
+@pytest.mark.slow
 def test_psrl_has_rlberrys_regret():
     # rlberry 0.5.0's policies, evaluated exactly over 64 seeds: 49.9, with a standard error of 1.2.
     data = rl.sweep({"psrl": A.psrl()}, RIVER, seeds=256, num_episodes=500)
     assert data.regret[..., -1].mean().item() == pytest.approx(49.9, abs=2.5)
+
+
+LINEAR = rl.envs.linear_mdp(30, 3, 5, 6, seed=11)
+REFERENCES = {  # episodes; the mean regret, its standard error, and one run's deviation
+    "ucbmq": (A.ucbmq(ties="first"), RIVER["river"], 5000, 2609, 3, 63),
+    "opsrl": (A.opsrl(), RIVER["river"], 1000, 179.7, 0.6, 14),
+    "opsrl, one draw": (A.opsrl(1), RIVER["river"], 1000, 159.3, 0.6, 14),
+    "lsvi_phe": (A.lsvi_phe(scale=0.1), LINEAR, 1000, 51.13, 0.13, 2.9),
+    "lsvi_phe, one draw": (A.lsvi_phe(1, scale=0.1), LINEAR, 1000, 46.64, 0.13, 2.9),
+    "lsvi_phe, lock": (A.lsvi_phe(scale=0.1), rl.envs.linear_lock(), 1000, 25.70, 0.08, 1.7),
+    "scaled ridge": (A.lsvi_ucb("scaled", scale=0.01), LINEAR, 5000, 9.7, 0.6, 2.4),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", REFERENCES)
+def test_regret_is_that_of_a_separate_implementation(case):
+    agent, mdp, episodes, mean, error, deviation = REFERENCES[case]
+    data = rl.sweep({case: agent}, {"mdp": mdp}, seeds=64, num_episodes=episodes, tile_size=64)
+    found = data.regret[..., -1].mean(skipna=False).item()
+    assert found == pytest.approx(mean, abs=4 * np.hypot(error, deviation / 8))
 
 
 @pytest.mark.parametrize(

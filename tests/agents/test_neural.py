@@ -8,6 +8,7 @@ from tests.linear.oracle import explore, fit, norms, q_values
 LOCK = rl.envs.observed_lock(3, 3, 32, observation_dim=32)
 
 
+@pytest.mark.slow
 def test_trained_features_open_the_lock_sooner_than_frozen_ones():
     def second_half(**options):
         agent = rl.agents.neural_lsvi_ucb(scale=0.01, dim=8, **options)

@@ -30,6 +30,15 @@ def test_a_case_worked_by_hand():
     assert ellipsoid.log_det == pytest.approx(np.log(8))
 
 
+def test_draws_have_the_inverse_as_their_covariance():
+    ellipsoid, key = Ellipsoid.create(2, ridge=2.0).update([[1.0, 1.0]]), jax.random.key(0)
+    draws = ellipsoid.sample(key, (40_000,))
+    # Four standard errors of either.
+    np.testing.assert_allclose(draws.mean(0), 0, atol=0.013)
+    np.testing.assert_allclose(np.cov(draws.T), np.array([[3, -1], [-1, 3]]) / 8, atol=0.011)
+    assert ellipsoid.sample(key).shape == (2,)
+
+
 @settings(max_examples=30, deadline=None, derandomize=True, database=None)
 @given(st.integers(0, 2**31), st.floats(-4, 2), st.lists(st.booleans(), min_size=1, max_size=8))
 def test_it_matches_numpy_whenever_it_is_anchored(seed, exponent, anchors):

@@ -15,7 +15,11 @@ def tenths(agent, mdp, num_episodes):
 
 
 @pytest.mark.parametrize(
-    ("make", "options"), [(rl.agents.lsvi_ucb, {}), (rl.agents.eleanor, {"starts": 4, "steps": 2})]
+    ("make", "options"),
+    [
+        (rl.agents.lsvi_ucb, {}),
+        pytest.param(rl.agents.eleanor, {"starts": 4, "steps": 2}, marks=pytest.mark.slow),
+    ],
 )
 def test_a_tuned_agent_learns(make, options):
     # The two MDPs have one shape, so they share a compiled program.

@@ -99,3 +99,32 @@ def test_it_is_optimistic_at_scale_one_but_not_without_a_bonus():
         assert (regret <= terms.widths + terms.martingale).all()
     _, terms = diagnose(0, 0.0)
     assert terms.optimism[-1] == terms.covered[-1] == 0
+
+
+@pytest.mark.parametrize("make", [rl.agents.lsvi_ucb, rl.agents.eleanor])
+def test_a_scaled_ridge_follows_the_scale_and_the_default_one_warns(make):
+    ridges = [make("scaled", scale=scale).ridge for scale in (0, 0.01, 1, 3)]
+    assert ridges == pytest.approx([1e-8, 1e-4, 1, 1])
+    traced = jax.vmap(lambda scale: make("scaled", scale=scale).ridge)(np.array([0, 0.01, 1, 3]))
+    np.testing.assert_allclose(traced, ridges, rtol=1e-6)
+    with pytest.warns(UserWarning, match='ridge="scaled"') as caught:
+        assert make(scale=0.05) == make(ridge=1.0, scale=0.05)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert make(scale=0.1).ridge == 1
+
+
+@pytest.mark.parametrize("form", ["factored", "state_action"])
+def test_weights_beyond_the_widths_assumption_are_a_caveat(form):
+    mdp, agent = rl.envs.linear_mdp(8, 2, 3, 5, form=form), rl.agents.lsvi_ucb()
+    rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(3, 3)))[0]
+    shrunk = mdp.with_features(0.1 * mdp.features)
+    for sound in mdp, mdp.with_features(mdp.features @ rotation), rl.envs.river_swim():
+        assert agent.caveats(sound) == []
+    # The largest weights are those of the constant next value H - 1: rho + 4.
+    features, rewards = np.asarray(shrunk.features, float), np.asarray(mdp.rewards)
+    table = rewards if form == "factored" else rewards.reshape(-1, 1)
+    weights = np.linalg.lstsq(features.reshape(-1, 3), table + 4)[0]
+    excess = np.linalg.norm(weights, axis=0).max() / (5 * 3**0.5)
+    (caveat,) = agent.caveats(shrunk)
+    assert f"reach {excess:.3g} times" in caveat
+    assert rl.agents.lsvi_ucb(scale=10).caveats(shrunk) == []

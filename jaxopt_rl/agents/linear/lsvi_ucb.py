@@ -3,6 +3,7 @@
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -31,10 +32,11 @@ class LSVIUCB(LinearOptimism):
 
     def caveats(self, mdp: MDP) -> list[str]:
         """One-hot features meet the bound, and a smaller radius has no guarantee to lose."""
-        if mdp.features is None or self.beta is not None or jnp.max(self.scale) < 1:
+        scale = float(np.max(self.scale))
+        if mdp.features is None or self.beta is not None or scale < 1:
             return []
         excess = largest_weights(mdp, rewards=not self.known_rewards)
-        if excess <= 1.001 * jnp.max(self.scale):
+        if excess <= 1.001 * scale:
             return []
         return [
             "lsvi_ucb's guarantee does not hold in this MDP. Its width assumes weights of norm at "

@@ -45,7 +45,9 @@ def value_bounds(agent: Agent, state: Any, spec: Spec, plan: Plan) -> ValueBound
     Args:
         agent: gives the confidence sets, as `rl.agents.kl_ucrl()` does. The interval holds only if
             its `scale` is at least 1; a lower one gets a warning, unless it is traced.
-        state: an `rl.Counts`, or the state of `psrl`. Any agent may have gathered it.
+        state: an `rl.Counts`, or the state of `psrl`. Any agent may have gathered it. But `psrl`
+            and `opsrl` count rewards as coin flips, which Gaussian noise biases: with such noise,
+            use their counts only with `known_rewards=True`.
         spec: its `num_episodes` must be at least the number of episodes counted.
         plan: any policy's. Only `plan.policy` is read.
 

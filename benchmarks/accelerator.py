@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 
 import jaxopt_rl as rl
 from benchmarks.common import WORKLOADS, machine, timed
-from jaxopt_rl.core.lanes import runs_last
+from jaxopt_rl.engines.xla.lanes import runs_last
 from jaxopt_rl.sweeps.jobs import prepare
 from jaxopt_rl.sweeps.programs import program_for
 

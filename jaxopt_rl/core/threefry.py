@@ -4,6 +4,7 @@ This is the generator behind `jax.random`. JAX compiles it for the CPU as a loop
 costs more than planning on a small MDP; written out, it fuses with its neighbours.
 """
 
+import functools
 import math
 
 import jax
@@ -20,15 +21,20 @@ def threefry(key: Array, first: ArrayLike, second: ArrayLike) -> tuple[Array, Ar
     words = jax.random.key_data(key)
     if words.shape != (2,):  # another generator's key
         words = jax.random.bits(key, (2,), jnp.uint32)
-    schedule = words[0], words[1], words[0] ^ words[1] ^ jnp.uint32(_PARITY)
-    x = jnp.asarray(first).astype(jnp.uint32) + schedule[0]
-    y = jnp.asarray(second).astype(jnp.uint32) + schedule[1]
+    counter = (jnp.asarray(x).astype(jnp.uint32) for x in (first, second))
+    return rounds((words[0], words[1]), *counter)
+
+
+@functools.partial(jax.jit, inline=True)  # traced once for each shape
+def rounds(key: tuple[Array, Array], x: Array, y: Array) -> tuple[Array, Array]:
+    schedule = *key, key[0] ^ key[1] ^ jnp.uint32(_PARITY)
+    x, y = x + schedule[0], y + schedule[1]
     for block in range(5):
         for turn in _ROTATIONS[block % 2]:
             x = x + y
             y = x ^ ((y << turn) | (y >> (32 - turn)))
         x = x + schedule[(block + 1) % 3]
-        y = y + schedule[(block + 2) % 3] + (block + 1)
+        y = y + (schedule[(block + 2) % 3] + (block + 1))
     return x, y
 
 

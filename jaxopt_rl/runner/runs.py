@@ -12,8 +12,8 @@ from jaxtyping import Float, Int
 
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.core import checks
-from jaxopt_rl.core.lanes import runs_last
 from jaxopt_rl.core.sums import Sum
+from jaxopt_rl.engines.xla.lanes import runs_last
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.runner.diagnostics import Diagnostics, Ledger
 from jaxopt_rl.runner.episodes import Progress, advance, begin

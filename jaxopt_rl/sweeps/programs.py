@@ -14,7 +14,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.counts import with_successors
-from jaxopt_rl.core.lanes import runs_last
+from jaxopt_rl.engines.xla.lanes import runs_last
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.runner.episodes import Measure, Progress, advance, begin
 from jaxopt_rl.sweeps import fingerprints, hardware

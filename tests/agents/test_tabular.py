@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxopt_rl as rl
-from jaxopt_rl.core.lanes import runs_last
+from jaxopt_rl.engines.xla.lanes import runs_last
 from tests.support import awkward_mdp, keys, staged
 
 A, BUDGET, DELTA, SCALE = rl.agents, 500, 0.05, 0.07

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Literal
 
-from jaxopt_rl.core.lane_rules import apply_rule
-from jaxopt_rl.core.lane_values import Value
+from jaxopt_rl.engines.xla.lane_rules import apply_rule
+from jaxopt_rl.engines.xla.lane_values import Value
 
 Jaxpr = Any  # a closed jaxpr; its class differs between JAX releases
 Known = dict[Any, Value]  # the values of a jaxpr's variables

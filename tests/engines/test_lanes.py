@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxopt_rl.core.lanes import runs_last
 from jaxopt_rl.core.tables import add_at, dot, sum_over, take
+from jaxopt_rl.engines.xla.lanes import runs_last
 
 SHARED = jnp.asarray(np.random.default_rng(0).normal(size=(5, 70)), float)
 

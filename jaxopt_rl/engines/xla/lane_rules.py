@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_rl.core.lane_values import Value
+from jaxopt_rl.engines.xla.lane_values import Value
 
 # XLA's reductions over an outer axis are slow on the CPU, so short ones are written out.
 SHORT_AXIS = 64

@@ -1,0 +1,273 @@
+"""Statements as LLVM functions: loads and stores, loops and branches.
+
+Memory is in words of 32 bits. A buffer that varies holds each word for all the runs of a vector or
+a warp side by side, so that they load it together.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxopt_rl.engines.kernel.graph import (
+    BOOL,
+    INT,
+    IOTA,
+    KEY,
+    VARYING,
+    WORD,
+    Buffer,
+    Scope,
+)
+from jaxopt_rl.engines.kernel.indices import Index, Ref, affine, shifted
+from jaxopt_rl.engines.kernel.loops import Copy, Let, Store, address, ancestors
+from jaxopt_rl.engines.kernel.memory import Memory
+from jaxopt_rl.engines.kernel.scalars import Code, Value, constant
+
+_LONG = np.dtype("int64")
+REGIONS = "tables", "spans", "runs", "records", "scratch"  # a function's pointers
+
+
+class Target(NamedTuple):
+    lanes: int  # runs in one call of a function
+    group: int  # runs whose words lie side by side
+    unroll: int  # operations that a loop may grow to when it is written out
+    few: int  # a run picks one of this many entries by comparisons, without a look-up
+    space: str = "ptr"  # the type of a pointer to a region
+    avx512: bool = False
+
+
+class Module(Code):
+    """`known` holds the tables whose entries are compiled in."""
+
+    def __init__(self, memory: Memory, target: Target, known: dict[Buffer, np.ndarray]) -> None:
+        super().__init__(target.lanes, target.avx512)
+        self._memory, self._target, self._known = memory, target, known
+        self._functions: list[str] = []
+        self._metadata = [
+            '!{!"memory"}',
+            '!{!"llvm.loop.unroll.full"}',
+            '!{!"llvm.loop.unroll.disable"}',
+        ]
+        self._tags: dict[Any, int] = {}
+        self._globals: dict[Buffer, str] = {}
+
+    def define(self, header: str, scope: Scope) -> None:
+        """Add a function, whose `header` opens it and defines %count and the regions."""
+        self.lines = []
+        self._space = self._target.space if scope.parent else "ptr"  # the setup runs on the CPU
+        self._stack: dict[Any, str] = {}
+        self._allocations: list[str] = []
+        self._values: dict[Any, Value] = {}  # of elements, and of loops' counters
+        self._mask: Value | None = None  # the lanes that are in the current loop or branch
+        self._body(scope)
+        self._functions.append("\n".join([header, *self._allocations, *self.lines, "ret void\n}"]))
+
+    def text(self) -> str:
+        metadata = [f"!{k} = {text}" for k, text in enumerate(self._metadata)]
+        return "\n".join([*self.declarations, *self._functions, *metadata])
+
+    # Statements
+
+    def _body(self, scope: Scope) -> None:
+        for statement in scope.body:
+            if isinstance(statement, Let):
+                self._let(statement)
+            elif isinstance(statement, Store):
+                self._assign(statement)
+            elif isinstance(statement, Copy):
+                self._copy(statement)
+            elif statement.kind in ("while", "if"):
+                self._branch(statement)
+            elif statement.kind != "function":
+                self._loop(statement, lambda statement=statement: self._body(statement))  # type: ignore[misc]
+
+    def _let(self, let: Let) -> None:
+        node, xs = let.ref.node, [self._value(x) for x in let.operands]
+        if let.op == "clamp":
+            self._values[let.ref] = self.op("min", self.op("max", xs[0], 0), node.detail - 1)
+        else:
+            self._values[let.ref] = self.op(let.op, *xs, dtype=node.dtype)
+
+    def _assign(self, store: Store) -> None:
+        buffer, at = self._memory.buffer(store.target.node.buffer), address(store.target)
+        new, *factor = (self._value(x) for x in store.values)
+        guard = self._mask if store.masked else store.guard and self._value(store.guard)
+        if store.op or guard:
+            old = self._load(buffer, at)
+            if factor and new.dtype.kind == "f":
+                new = self.op("fma", new, *factor, old)
+            elif store.op:
+                new = self.op(store.op, old, self.op("mul", new, *factor) if factor else new)
+            new = self.select(guard, new, old) if guard else new
+        self._store(buffer, at, new)
+
+    def _copy(self, copy: Copy) -> None:
+        source, target = (self._memory.buffer(x.node.buffer) for x in (*copy.operands, copy.target))
+        if source is not target:
+            loop = Scope("for", copy.parent, source.size)
+            at = affine(0, [(loop, 1)])
+            self._loop(loop, lambda: self._store(target, at, self._load(source, at)))
+
+    def _loop(self, loop: Scope, body: Callable[[], None]) -> None:
+        n, before = next(self.names), self.cost
+        self.lines += [f"br label %before{n}", f"before{n}:", f"br label %loop{n}", f"loop{n}:"]
+        passes = self.emit(f"phi i64 [0, %before{n}], [%next{n}, %latch{n}]", _LONG)
+        last = constant(loop.extent - 1, _LONG)
+        self._values[loop] = self.op("sub", last, passes) if loop.reverse else passes
+        body()
+        cost = self.cost - before
+        around = list(ancestors(loop))
+        hot = any(x.kind == "steps" for x in around) and all(x.kind != "if" for x in around)
+        unrolled = loop.extent * cost <= (self._target.unroll if hot else 8)
+        self.cost += (loop.extent - 1) * cost if unrolled else self._target.unroll
+        tag, count = len(self._metadata), "%count" if loop.kind == "steps" else loop.extent
+        self._metadata.append(f"distinct !{{!{tag}, !{1 if unrolled else 2}}}")
+        self.lines += [
+            f"br label %latch{n}\nlatch{n}:\n%next{n} = add nuw nsw i64 {passes.text}, 1",
+            f"%more{n} = icmp ult i64 %next{n}, {count}",
+            f"br i1 %more{n}, label %loop{n}, label %after{n}, !llvm.loop !{tag}\nafter{n}:",
+        ]
+
+    def _branch(self, scope: Scope) -> None:
+        """A vector enters if any of its lanes does. The others' results are masked off."""
+        assert scope.test
+        n, outer = next(self.names), self._mask
+        self.lines += [f"br label %test{n}", f"test{n}:"]
+        test = self._value(scope.test)
+        if test.vector:
+            self._mask = self.op("and", test, outer) if outer else test
+            name = f"llvm.vector.reduce.or.{self.suffix(BOOL, True)}"
+            test = self.emit(self.call(name, "i1", self.typed(self._mask)), BOOL)
+        self.lines += [f"br i1 {test.text}, label %taken{n}, label %after{n}", f"taken{n}:"]
+        self._body(scope)
+        self.lines += [f"br label %{'test' if scope.kind == 'while' else 'after'}{n}", f"after{n}:"]
+        self._mask = outer
+        self.cost += self._target.unroll
+
+    # Elements
+
+    def _value(self, ref: Ref) -> Value:
+        node = ref.node
+        if node.op == "constant":
+            return constant(node.detail, node.dtype)
+        if node is IOTA:
+            total = constant(ref.at.offset, INT)
+            for value, step in self._terms(ref.at):
+                total = self.op("add", total, self.op("mul", self.convert(value, INT), step))
+            return total
+        if node.buffer:
+            return self._load(self._memory.buffer(node.buffer), address(ref))
+        return self._values[ref]
+
+    def _atom(self, atom: Any) -> Value:
+        return self._value(atom) if isinstance(atom, Ref) else self._values[atom]
+
+    def _terms(self, at: Index) -> list[tuple[Value, int]]:
+        """Outer loops first, so that their part of an address leaves the inner ones."""
+        terms = sorted(at.terms, key=lambda x: (getattr(x[0], "depth", np.inf), x[1]))
+        return [(self._atom(atom), step) for atom, step in terms]
+
+    def _load(self, buffer: Buffer, at: Index) -> Value:
+        known = self._known.get(buffer)
+        if known is not None and (len(known) == 1 or not at.terms):
+            return constant(known[at.offset % len(known)], buffer.dtype)
+        own = [x for x in at.terms if isinstance(x[0], Ref) and x[0].node.level == VARYING]
+        cases = int(np.prod([float(atom.extent) for atom, _ in own]))
+        if own and cases <= self._target.few and (self.lanes > 1 or buffer.region == "stack"):
+            (atom, step), rest = own[0], Index(at.offset, at.terms - {own[0]})
+            which, result = self._value(atom), self._load(buffer, rest)
+            for case in range(1, atom.extent):
+                entry = self._load(buffer, shifted(rest, case * step))
+                result = self.select(self.op("eq", which, case), entry, result)
+            return result
+        if buffer.dtype == KEY:
+            return self.op("pack", *(self._access(buffer, shifted(at, k, 2)) for k in (0, 1)))
+        return self.convert(self._access(buffer, at), buffer.dtype)
+
+    def _store(self, buffer: Buffer, at: Index, x: Value) -> None:
+        if buffer.dtype != KEY:
+            self._access(buffer, at, self.convert(x, _word(buffer)))
+            return
+        for k in (0, 1):
+            self._access(buffer, shifted(at, k, 2), self.op("unpack", x, constant(k, INT)))
+
+    def _access(self, buffer: Buffer, at: Index, new: Value | None = None) -> Value:
+        """Load a word of each run, or store `new`."""
+        vector, dtype = buffer.level == VARYING and self.lanes > 1, _word(buffer)
+        space, pointer, width, offset = self._base(buffer)
+        lanes = None
+        for value, step in self._terms(at):
+            if value.vector:
+                part = self.op("mul", value, step * width)
+                lanes = self.op("add", lanes, part) if lanes else part
+            else:
+                # Unsigned, since an atom is never negative.
+                index = self.convert(
+                    value._replace(dtype=WORD) if value.dtype == INT else value, _LONG
+                )
+                index = self.op("mul", index, -1) if step < 0 else index
+                unit = f"[{abs(step) * width} x i32]"
+                pointer = self.emit(
+                    f"getelementptr {unit}, {space} {pointer}, i64 {index.text}"
+                ).text
+        place = offset + at.offset * width
+        pointer = f"{space} " + self.emit(f"getelementptr i32, {space} {pointer}, i64 {place}").text
+        self.cost += 1
+        if lanes is None:
+            tail = f"{pointer}, align 4, !tbaa !{self._tag(buffer)}"
+            if new:
+                self.lines.append(f"store {self.typed(new, vector)}, {tail}")
+            return new or self.emit(f"load {self.type(dtype, vector)}, {tail}", dtype, vector)
+        if vector:
+            numbers = ", ".join(f"i32 {lane}" for lane in range(self.lanes))
+            lanes = self.op("add", lanes, Value(f"<{numbers}>", INT, True))
+        pointers = self.emit(f"getelementptr i32, {pointer}, {self.typed(lanes)}").text
+        common = f"<{self.lanes} x ptr> {pointers}", "i32 4", self.typed(constant(1, BOOL), True)
+        kind, suffix = self.type(dtype, True), f"{self.suffix(dtype, True)}.v{self.lanes}p0"
+        if new:
+            scatter = self.call(
+                f"llvm.masked.scatter.{suffix}", "void", self.typed(new, True), *common
+            )
+            self.lines.append(scatter)
+            return new
+        gather = self.call(f"llvm.masked.gather.{suffix}", kind, *common, f"{kind} poison")
+        return self.emit(gather, dtype, True)
+
+    def _base(self, buffer: Buffer) -> tuple[str, str, int, int]:
+        """A pointer's type and name, the distance between a run's words, and the first word."""
+        target, varies = self._target, buffer.level == VARYING
+        if buffer in self._known:
+            if buffer not in self._globals:
+                name = self._globals[buffer] = f"@table{len(self._globals)}"
+                entries = [self.typed(constant(x, _word(buffer))) for x in self._known[buffer]]
+                kind = f"[{len(entries)} x {self.type(_word(buffer))}]"
+                # Aligned now: LLVM would raise it too late, when it joins loads for a GPU.
+                text = f"{name} = private constant {kind} [{', '.join(entries)}], align 16"
+                self.declarations[text] = None
+            return "ptr", self._globals[buffer], 1, 0
+        if buffer.region == "stack":
+            if buffer not in self._stack:
+                name = self._stack[buffer] = f"%stack{len(self._stack)}"
+                kind = self.type(_word(buffer), varies and self.lanes > 1)
+                self._allocations.append(f"{name} = alloca [{buffer.words} x {kind}]")
+            return "ptr", self._stack[buffer], self.lanes if varies else 1, 0
+        if buffer.region in ("tables", "spans"):
+            return self._space, f"%{buffer.region}", 1, buffer.offset
+        # Threads share nothing, so each has its own copy of what does not vary.
+        width = target.group if varies or self.lanes == 1 else 1
+        return self._space, f"%{buffer.region}", width, buffer.offset * target.group
+
+    def _tag(self, buffer: Buffer) -> int:
+        """Tells LLVM that buffers do not overlap, unless they share a slot."""
+        owner = id(self._memory.slots.get(buffer, buffer))
+        if owner not in self._tags:
+            n = len(self._metadata)
+            self._metadata += [f'!{{!"b{n}", !0, i64 0}}', f"!{{!{n}, !{n}, i64 0}}"]
+            self._tags[owner] = n + 1
+        return self._tags[owner]
+
+
+def _word(buffer: Buffer) -> np.dtype:
+    """What a buffer's elements are stored as."""
+    return buffer.dtype if buffer.dtype.itemsize == 4 else INT if buffer.dtype.kind == "i" else WORD

@@ -1,0 +1,155 @@
+"""The CPU target: a run in each lane of a vector."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import llvmlite.binding as binding
+import numpy as np
+
+from jaxopt_rl.engines.contract import Executable, Group, Leaves, most_steps
+from jaxopt_rl.engines.kernel import llvm
+from jaxopt_rl.engines.kernel.codegen import REGIONS, Target
+from jaxopt_rl.engines.kernel.compiler import Known, Program, unpack
+
+_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * len(REGIONS))
+_POINTERS = ", ".join(f"ptr noalias %{region}" for region in REGIONS)
+_WIDE = '"prefer-vector-width"="512" "min-legal-vector-width"="512" nounwind noinline'
+# Python makes one call for all vectors, so it does not wait for its lock between them.
+_EACH = """
+define void @each_{name}(i64 %vectors, i64 %count, {pointers}) {{
+entry:
+  br label %loop
+loop:
+  %k = phi i64 [0, %entry], [%next, %loop]
+  %steps = mul i64 %k, %count
+  %run = getelementptr [{run_words} x i32], ptr %runs, i64 %k
+  %record = getelementptr [{record_words} x i32], ptr %records, i64 %steps
+  call void @{name}(i64 %count, ptr %tables, ptr %spans, ptr %run, ptr %record, ptr %scratch)
+  %next = add i64 %k, 1
+  %more = icmp ult i64 %next, %vectors
+  br i1 %more, label %loop, label %done
+done:
+  ret void
+}}
+"""
+_KEPT_BYTES = 2**28  # of finished tables
+
+
+class Processor(NamedTuple):
+    name: str
+    features: str
+    lanes: int
+
+    @property
+    def target(self) -> Target:
+        avx512 = self.lanes == 16 and "+avx512dq" in self.features
+        return Target(self.lanes, self.lanes, unroll=600, few=8, avx512=avx512)
+
+
+@functools.cache
+def host() -> Processor:
+    features = binding.get_host_cpu_features().flatten()
+    return Processor(binding.get_host_cpu_name(), features, 16 if "+avx512f" in features else 8)
+
+
+class Code:
+    """Some of a program's functions, as machine code."""
+
+    def __init__(
+        self, program: Program, processor: Processor, names: Sequence[str], known: Known
+    ) -> None:
+        headers = {x: f"define void @{x}(i64 %count, {_POINTERS}) {_WIDE} {{" for x in names}
+        width = program.target.group
+        sizes = {
+            "run_words": program.run_words * width,
+            "record_words": program.record_words * width,
+        }
+        each = [_EACH.format(name=name, pointers=_POINTERS, **sizes) for name in names]
+        # A small setup is quicker to run as it is than to optimize.
+        level = 0 if "setup" in names and program.memory.table_words < 2**15 else 2
+        triple = binding.get_process_triple()
+        machine = llvm.machine(triple, processor.name, processor.features, opt=level, jit=True)
+        module = llvm.optimized("".join([*each, program.text(headers, known)]), machine, level > 0)
+        self._engine = binding.create_mcjit_compiler(module, machine)
+        self._engine.finalize_object()
+        addresses = {name: self._engine.get_function_address(f"each_{name}") for name in names}
+        self._functions = {name: _SIGNATURE(address) for name, address in addresses.items()}
+
+    def __call__(self, name: str, vectors: int = 1, count: int = 0, **regions: np.ndarray) -> None:
+        pointers = (regions[x].ctypes.data if x in regions else None for x in REGIONS)
+        self._functions[name](vectors, count, *pointers)
+
+
+def _aligned(*shape: int) -> np.ndarray:
+    """Words that start on a cache line."""
+    words = np.zeros(math.prod(shape) + 16, np.uint32)
+    return words[-words.ctypes.data % 64 // 4 :][: math.prod(shape)].reshape(shape)
+
+
+def _scratch(program: Program) -> np.ndarray:
+    return _aligned(program.memory.scratch_words * program.target.group)
+
+
+class Tables:
+    """The finished tables of `members`, which are the shared arrays of all groups to come.
+
+    The setup runs on the CPU, whatever the target.
+    """
+
+    def __init__(self, program: Program, members: Sequence[Leaves]) -> None:
+        self._program, self._members = program, members  # held, so that their ids stay theirs
+        self._code = program.cached("setup", lambda: Code(program, host(), ["setup"], {}))
+        self._kept: dict[int, np.ndarray] = {}
+        self.known = program.known(map(self.of, members))
+        self.key = tuple((buffer.offset, x.tobytes()) for buffer, x in self.known.items())
+
+    def of(self, shared: Leaves) -> np.ndarray:
+        if (tables := self._kept.get(id(shared))) is None:
+            assert any(shared is member for member in self._members)
+            tables = self._program.tables(shared)
+            self._code("setup", tables=tables, scratch=_scratch(self._program))
+            if len(self._kept) * tables.nbytes < _KEPT_BYTES:
+                self._kept[id(shared)] = tables
+        return tables
+
+
+def executable(program: Program, members: Sequence[Leaves], processor: Processor) -> Executable:
+    tables, names = Tables(program, members), ["start", "advance"]
+    key = processor, tables.key
+    code = program.cached(key, lambda: Code(program, processor, names, tables.known))
+    return functools.partial(Batch, program, code, tables)
+
+
+class Batch:
+    def __init__(
+        self, program: Program, code: Code, tables: Tables, groups: Sequence[Group]
+    ) -> None:
+        self._program, self._code, scratch = program, code, _scratch(program)
+        self.most_steps = most_steps(program.process, sum(len(x.own[0]) for x in groups))
+        self._groups = []
+        for group in groups:
+            packed = program.pack(group.own, group.state)
+            regions = {"tables": tables.of(group.shared), "runs": _aligned(*packed.shape)}
+            regions["scratch"], regions["runs"][:] = scratch, packed
+            if group.state is None:
+                code("start", len(packed), 0, **regions)
+            self._groups.append((regions, len(group.own[0])))
+
+    def advance(self, edges: np.ndarray) -> list[Leaves]:
+        program, steps, results = self._program, len(edges) - 1, []
+        spans = np.ascontiguousarray(edges, np.int32)
+        for regions, runs in self._groups:
+            vectors = len(regions["runs"])
+            records = _aligned(vectors, steps, program.record_words, program.target.group)
+            self._code("advance", vectors, steps, spans=spans, records=records, **regions)
+            results.append(unpack(records, program.record, runs))
+        return results
+
+    def states(self) -> list[Leaves]:
+        return [unpack(x["runs"], self._program.state, runs) for x, runs in self._groups]
+
+    def close(self) -> None:
+        self._groups.clear()

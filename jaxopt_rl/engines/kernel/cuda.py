@@ -1,0 +1,128 @@
+"""The GPU target: a run in each thread. A block is one warp, which spreads few runs widely."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxopt_rl.engines.contract import Executable, Group, Leaves, most_steps
+from jaxopt_rl.engines.kernel import llvm
+from jaxopt_rl.engines.kernel.codegen import Target
+from jaxopt_rl.engines.kernel.compiler import Known, Program, unpack
+from jaxopt_rl.engines.kernel.cpu import Tables
+from jaxopt_rl.engines.kernel.driver import DriverError, Gpu
+
+WARP, _GLOBAL = 32, "ptr addrspace(1)"
+TARGET = Target(lanes=1, group=WARP, unroll=600, few=8, space=_GLOBAL)
+_NAMES = ["start", "advance"]
+_DECLARATIONS = """
+declare i32 @llvm.nvvm.read.ptx.sreg.tid.x()
+declare i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
+"""
+# `members` says whose tables each warp reads, so the points of a grid share a launch.
+_HEADER = """
+define ptx_kernel void @{name}(i64 %count, {p} noalias readonly %members,
+    {p} noalias readonly %all_tables, {p} noalias readonly %spans, {p} noalias %all_runs,
+    {p} noalias %all_records, {p} noalias %all_scratch) {{
+  %tid = call i32 @llvm.nvvm.read.ptx.sreg.tid.x()
+  %ctaid = call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
+  %lane = zext i32 %tid to i64
+  %warp = zext i32 %ctaid to i64
+  %place = getelementptr i64, {p} %members, i64 %warp
+  %member = load i64, {p} %place
+  %steps = mul i64 %warp, %count
+  %tables = getelementptr [{tables} x i32], {p} %all_tables, i64 %member
+  %runs = getelementptr [{runs} x i32], {p} %all_runs, i64 %warp, i64 %lane
+  %records = getelementptr [{records} x i32], {p} %all_records, i64 %steps, i64 %lane
+  %scratch = getelementptr [{scratch} x i32], {p} %all_scratch, i64 %warp, i64 %lane
+"""
+
+
+def ptx(program: Program, known: Known, capability: int = 8) -> str:
+    """For an old architecture: the driver compiles it for the card."""
+    sizes = {
+        "tables": max(program.memory.table_words, 1),
+        "runs": program.run_words * WARP,
+        "records": program.record_words * WARP,
+        "scratch": program.memory.scratch_words * WARP,
+    }
+    headers = {name: _HEADER.format(name=name, p=_GLOBAL, **sizes) for name in _NAMES}
+    machine = llvm.machine("nvptx64-nvidia-cuda", "sm_80" if capability >= 8 else "sm_60", "+ptx70")
+    module = llvm.optimized(_DECLARATIONS + program.text(headers, known), machine)
+    return machine.emit_assembly(module)
+
+
+def executable(program: Program, members: Sequence[Leaves], gpu: Gpu) -> Executable:
+    tables = Tables(program, members)
+    key = gpu.capability, tables.key
+    text = program.cached(key, lambda: ptx(program, tables.known, gpu.capability))
+    functions = program.cached((gpu, key), lambda: gpu.load(text, _NAMES))
+    return functools.partial(Batch, program, functions, tables, gpu)
+
+
+class Batch:
+    """All groups in one launch. Only records come back, until the states are asked for."""
+
+    def __init__(
+        self,
+        program: Program,
+        functions: dict[str, Any],
+        tables: Tables,
+        gpu: Gpu,
+        groups: Sequence[Group],
+    ) -> None:
+        self._program, self._functions, self._gpu = program, functions, gpu
+        self._sizes = [len(group.own[0]) for group in groups]
+        warps = [-(-size // WARP) for size in self._sizes]
+        self._cuts, self._warps = np.cumsum(warps)[:-1], sum(warps)
+        self.most_steps = most_steps(program.process, threads := self._warps * WARP)
+        self._pointers: dict[str, int] = {}
+        shared = {id(group.shared): group.shared for group in groups}
+        numbers = {key: number for number, key in enumerate(shared)}
+        members = np.repeat([numbers[id(group.shared)] for group in groups], warps)
+        try:
+            self._upload("members", members.astype(np.int64))
+            self._upload("tables", np.stack([tables.of(x) for x in shared.values()]))
+            self._allocate("spans", self.most_steps + 1)
+            self._upload("runs", np.concatenate([program.pack(x.own, x.state) for x in groups]))
+            self._allocate("records", threads * self.most_steps * program.record_words)
+            self._allocate("scratch", threads * program.memory.scratch_words)
+            if groups[0].state is None:
+                self._launch("start", 0)
+        except BaseException:
+            self.close()
+            raise
+
+    def advance(self, edges: np.ndarray) -> list[Leaves]:
+        steps, program = len(edges) - 1, self._program
+        assert 0 < steps <= self.most_steps
+        self._upload("spans", edges.astype(np.int32))
+        self._launch("advance", steps)
+        return self._fetch("records", program.record, steps, program.record_words)
+
+    def states(self) -> list[Leaves]:
+        return self._fetch("runs", self._program.state, self._program.run_words)
+
+    def close(self) -> None:
+        while self._pointers:
+            with contextlib.suppress(DriverError):  # a fault must not be hidden by its echo
+                self._gpu.call("cuMemFree", self._pointers.popitem()[1])
+
+    def _allocate(self, name: str, words: int) -> None:
+        self._pointers[name] = int(self._gpu.call("cuMemAlloc", 4 * max(words, 1)))
+
+    def _upload(self, name: str, array: np.ndarray) -> None:
+        if name not in self._pointers:
+            self._allocate(name, array.nbytes // 4)
+        self._gpu.call("cuMemcpyHtoD", self._pointers[name], array.ctypes.data, array.nbytes)
+
+    def _launch(self, name: str, count: int) -> None:
+        self._gpu.launch(self._functions[name], self._warps, WARP, count, *self._pointers.values())
+
+    def _fetch(self, name: str, fields: Any, *shape: int) -> list[Leaves]:
+        words = np.empty((self._warps, *shape, WARP), np.uint32)
+        self._gpu.call("cuMemcpyDtoH", words.ctypes.data, self._pointers[name], words.nbytes)
+        parts = zip(np.split(words, self._cuts), self._sizes, strict=True)
+        return [unpack(part, fields, size) for part, size in parts]

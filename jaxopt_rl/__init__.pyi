@@ -19,7 +19,10 @@ from .planning.exact import occupancy as occupancy
 from .planning.exact import solve as solve
 from .planning.induction import Plan as Plan
 from .planning.induction import backward_induction as backward_induction
+from .reports.curves import plot as plot
 from .reports.curves import plot_regret as plot_regret
+from .reports.summary import summary as summary
+from .reports.tables import to_latex as to_latex
 from .reports.tuning import best as best
 from .runner.runs import run as run
 from .sweeps.grids import grid as grid

@@ -120,13 +120,39 @@ def sweep(
 
 
 @app.command()
-def report(folder: Annotated[Path, Argument(help="A sweep's --out. Shards are merged.")]) -> None:
+def report(
+    folder: Annotated[Path, Argument(help="A sweep's --out. Shards are merged.")],
+    variable: Annotated[
+        list[str] | None, Option(help="A measure or diagnostic to show. By default, all.")
+    ] = None,
+    over: Annotated[
+        list[str] | None, Option(help="An option to tune. By default, all that were swept.")
+    ] = None,
+    by: Annotated[str, Option(help="The variable that tuning minimizes.")] = "regret",
+    maximize: Annotated[bool, Option("--maximize", help="Tune for its highest mean.")] = False,
+    band: Annotated[str, Option(help="Around each line: mean, quantiles or none.")] = "mean",
+    color: Annotated[
+        list[str] | None, Option(metavar="AGENT=COLOR", help="An agent's colour.")
+    ] = None,
+    label: Annotated[
+        list[str] | None, Option(metavar="AGENT=TEXT", help="Its name, with any $mathematics$.")
+    ] = None,
+    width: Annotated[float | None, Option(help="Of each figure, in inches.")] = None,
+) -> None:
     """Write figures, tables and one HTML page into a results folder."""
+    from jaxopt_rl.reports.names import read_pairs
     from jaxopt_rl.reports.report import write_report
 
     data = jaxopt_rl.load_results(folder)
     folder = folder.parent if folder.is_file() else folder
-    print(write_report(data, folder))
+    options: dict[str, Any] = {
+        "variables": variable or (),
+        "over": over or (),
+        "band": None if band.lower() == "none" else band,
+        "colors": read_pairs("--color", color or (), data),
+        "labels": read_pairs("--label", label or (), data),
+    }
+    print(write_report(data, folder, by=by, maximize=maximize, width=width, **options))
     print(f"\nWrote {folder / 'report.html'}, with its figures and tables beside it.")
 
 

@@ -1,6 +1,8 @@
-"""Regret against episodes, alone or under its bound."""
+"""Any variable against episodes, and regret under its bound."""
 
-from typing import Any
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -9,21 +11,80 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from . import panels
-from .estimates import Estimate, estimate
-from .selections import complete, has_bound, labels
+from .estimates import Band, Spread, describe_band, spread
+from .looks import Looks, Style, plain
+from .selections import array_axes, complete, final, has_bound, labels_of
 from .text import counted
 
 _POINTS = 400  # A curve keeps about one record a pixel, so that files stay small.
 _MARKERS = 5
-_BOUND: dict[str, Any] = {"linestyle": (0, (1, 1.5)), "markerfacecolor": "white"}
+_BOUND: Style = {"linestyle": (0, (1, 2)), "linewidth": 0.9, "markerfacecolor": "none"}
 
 
-def plot_regret(data: xr.Dataset, *, log: bool = False, bound: bool = False) -> Figure:
-    """Cumulative regret, in a panel per environment: the mean over seeds and its 95% t interval.
+def plot(
+    data: xr.Dataset,
+    variable: str = "regret",
+    *,
+    ax: Axes | Sequence[Axes] | None = None,
+    band: Band = "mean",
+    colors: Mapping[str, Any] | None = None,
+    labels: Mapping[str, str] | None = None,
+    log: bool = False,
+) -> Figure:
+    r"""Draw a variable against episodes, with a line for each agent and a panel per environment.
 
-    `data` is the result of `rl.sweep`, or a selection from it. `log` makes both axes
-    logarithmic. `bound` also draws each agent's bound, widths + martingale, which needs a sweep
-    with `diagnostics=True`. A curve stops where any seed is NaN, and the figure says so.
+    An agent keeps its colour, dashes and marker in every figure and selection of one sweep. The
+    points of a numeric grid are shades of one colour, darker for larger values. Fonts, sizes and
+    the colour cycle follow your matplotlib style. A line stops where any seed is NaN, and the
+    figure says so.
+
+    Args:
+        data: the result of `rl.sweep` or `rl.best`, or a selection from it.
+        variable: regret, a diagnostic or a measure. An array is drawn at the last record, against
+            its entries; select one, as in `data.isel(values_0=2)`, to follow it over episodes.
+        ax: your own Axes, or a sequence with one for each environment.
+        band: "mean" draws the mean over seeds in its 95% t interval, "quantiles" the median
+            between the 5% and 95% quantiles, and None the mean alone. The figure says which.
+        colors: matplotlib colours, by agent. A key may leave options out: `"ucbvi"` colours every
+            `ucbvi:...`, in shades.
+        labels: legend texts, with keys as in `colors`. They may hold `$mathematics$`, whereas
+            labels from the data are shown as they are.
+        log: make both axes logarithmic.
+
+    Returns:
+        The matplotlib Figure: a new one, or that of `ax`. Its `savefig` embeds TrueType fonts.
+
+    Example:
+        >>> names = {"ucbvi": "UCB-VI", "ucbvi:scale=0.1": r"UCB-VI, $c = 10^{-1}$"}
+        >>> figure = rl.plot(data, band="quantiles", labels=names)
+        >>> figure.get_suptitle()
+        'Regret (median of 8 seeds, 5-95% quantiles)'
+    """
+    data = complete(data, variable)
+    return draw(data, variable, Looks(data, colors, labels), band, ax=ax, log=log)
+
+
+def plot_regret(
+    data: xr.Dataset,
+    *,
+    ax: Axes | Sequence[Axes] | None = None,
+    band: Band = "mean",
+    colors: Mapping[str, Any] | None = None,
+    labels: Mapping[str, str] | None = None,
+    log: bool = False,
+    bound: bool = False,
+) -> Figure:
+    """Draw cumulative regret as `rl.plot` does, and optionally its bound.
+
+    Args:
+        data: the result of `rl.sweep` or `rl.best`, or a selection from it.
+        ax, band, colors, labels, log: as in `rl.plot`.
+        bound: also draw `widths + martingale`, dotted and with hollow markers. It needs a sweep
+            with `diagnostics=True`. The bound is guaranteed only while `covered` is 1, and often
+            lies far above regret: add `log=True`.
+
+    Returns:
+        The matplotlib Figure: a new one, or that of `ax`.
     """
     data = complete(data)
     if bound and not has_bound(data):
@@ -31,105 +92,179 @@ def plot_regret(data: xr.Dataset, *, log: bool = False, bound: bool = False) -> 
             "bound=True needs the variables 'widths' and 'martingale'. "
             "Run the sweep with diagnostics=True (--diagnostics)."
         )
-    figure, axes = panels.grid(labels(data, "env"))
-    regrets = _estimates(data, "regret")
-    bounds = _estimates(data, "widths", "martingale") if bound else [[] for _ in regrets]
-    looks = [panels.style(agent) for agent in range(data.sizes["agent"])]
-    if bound:
-        looks = [look | {"linestyle": "-"} for look in looks]
-    for panel, regret, above in zip(axes, regrets, bounds, strict=True):
-        _frame(panel, data.episode.values, regret + above, log)
-        _draw(panel, data.episode.values, regret, looks, log)
-        _draw(panel, data.episode.values, above, [look | _BOUND for look in looks], log)
-        panels.alert(panel, _omissions(regret, log))
+    return draw(data, "regret", Looks(data, colors, labels), band, ax=ax, log=log, bound=bound)
+
+
+class _Curve(NamedTuple):
+    x: np.ndarray
+    spread: Spread
+    omitted: list[str]  # Why it is not drawn in full.
+
+
+def draw(
+    data: xr.Dataset,
+    variable: str,
+    looks: Looks,
+    band: Band,
+    *,
+    ax: Axes | Sequence[Axes] | None = None,
+    log: bool = False,
+    bound: bool = False,
+    heading: str | None = None,
+) -> Figure:
+    """`plot` and `plot_regret`, for a complete Dataset."""
+    caption = describe_band(band, data.sizes["seed"])
+    envs, agents = labels_of(data, "env"), labels_of(data, "agent")
+    if ax is None:
+        subject = "Regret" if variable == "regret" else variable
+        heading = heading or subject + (" under its bound" if bound else "")
+        sheet, axes = panels.sheet(envs, f"{heading} ({caption})")
+    else:
+        axes = _users_axes(ax, envs)
+    figure: Any = axes[0].figure.figure  # The root, also from a subfigure.
+    curves = _curves(data, variable, band, log)
+    bounds = _curves(_with_bound(data), "bound", band, log) if bound else [[] for _ in envs]
+    width = panels.letters(figure.get_figwidth() - 0.3)
     entries = [
-        (label + _remarks(regrets, bounds, agent, log), looks[agent])
-        for agent, label in enumerate(labels(data, "agent"))
+        (looks.name(label, width) + _remarks(curves, bounds, i), looks.style(label))
+        for i, label in enumerate(agents)
     ]
+    for panel, own, above in zip(axes, curves, bounds, strict=True):
+        _frame(panel, data, variable, log)
+        _draw_curves(panel, own, entries, log)
+        _draw_curves(panel, above, [("", style | _BOUND) for _, style in entries], log)
+        omitted = Counter(why for curve in own for why in curve.omitted if why != "undefined")
+        notes = [f"{variable} is {why} for {counted(n, 'agent')}" for why, n in omitted.items()]
+        panels.alert(panel, notes)
     if bound:
-        entries.append(("bound: widths + martingale", panels.style(0) | _BOUND | {"color": "k"}))
-    panels.legend(figure, entries)
-    panels.caption(figure, "Regret under its bound" if bound else "Regret", data.sizes["seed"])
+        key = {"color": "0.4", "marker": "o", "markersize": 4.5} | _BOUND
+        entries.append(("bound: widths + martingale", key))
+    if ax is None:
+        sheet.add_legend(entries)
+    else:
+        panels.embed_truetype(figure)
+        panels.legend_for(axes[0], entries, plain(caption))
     return figure
 
 
-def _estimates(data: xr.Dataset, *names: str) -> list[list[Estimate]]:
-    """The curve of the sum of these variables, by environment and then by agent."""
-    return [
-        [
-            estimate(*(data[name].variable[env, agent].values for name in names))
-            for agent in range(data.sizes["agent"])
-        ]
-        for env in range(data.sizes["env"])
-    ]
+def _users_axes(ax: Any, envs: list[str]) -> list[Axes]:
+    axes = list(np.ravel(ax))
+    if not all(isinstance(panel, Axes) for panel in axes):
+        raise ValueError(f"ax must be matplotlib Axes, not a {type(ax).__name__}.")
+    if len(axes) != len(envs):
+        raise ValueError(
+            f"ax has {counted(len(axes), 'panel')} for {counted(len(envs), 'environment')}. Pass "
+            f"one Axes for each, or select one, as in data.sel(env={envs[0]!r})."
+        )
+    for panel, env in zip(axes, envs, strict=True):
+        if len(envs) > 1 and not panel.get_title():
+            panel.set_title(plain(env, panels.letters(panel.bbox.width / panel.figure.dpi)))
+    return axes
 
 
-def _frame(panel: Axes, episodes: np.ndarray, curves: list[Estimate], log: bool) -> None:
-    panel.set_xlabel("episode", fontsize=9)
-    panel.set_ylabel("cumulative regret", fontsize=9)
-    if not log:
-        panel.set_xlim(0, 1.03 * episodes[-1])
-        panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-        if episodes[-1] >= 100_000:
+def _with_bound(data: xr.Dataset) -> xr.Dataset:
+    return data.assign(bound=data.widths + data.martingale)
+
+
+def _curves(data: xr.Dataset, variable: str, band: Band, log: bool) -> list[list[_Curve]]:
+    """By environment, and then by agent."""
+    is_array = bool(array_axes(data, variable))
+    if is_array:
+        values = final(data, variable)
+        values = values.reshape(*values.shape[:3], -1)
+        x, kept = _entries(data, variable), slice(None)
+    else:
+        values, x, kept = data[variable].values, data.episode.values, slice(None)
+        if len(x) > _POINTS:
+            kept = _records_at(np.log(x) if log else x, np.linspace(0, 1, _POINTS))
+
+    def curve(runs: np.ndarray) -> _Curve:
+        line, finite = spread(runs[:, kept], band), np.isfinite(runs)
+        # An array is padded with NaN in environments where it is smaller.
+        expected = finite.any(0) if is_array else True
+        undefined = variable != "regret" and not finite.any()
+        omitted = {
+            "undefined": undefined,
+            "NaN": not undefined and (expected & ~finite.all(0)).any(),
+            "0": log and (line.center == 0).any() and not (line.center > 0).any(),
+            "negative": log and (line.center < 0).any(),
+        }
+        return _Curve(x[kept], line, [why for why, applies in omitted.items() if applies])
+
+    return [[curve(runs) for runs in env] for env in values]
+
+
+def _entries(data: xr.Dataset, variable: str) -> np.ndarray:
+    first, *others = array_axes(data, variable)
+    if others or data[first].dtype.kind not in "iuf":
+        return np.arange(np.prod(data[variable].shape[4:]))
+    return data[first].values
+
+
+def _frame(panel: Axes, data: xr.Dataset, variable: str, log: bool) -> None:
+    axes, last = array_axes(data, variable), int(data.episode[-1])
+    if axes:
+        panel.set_xlabel(plain(", ".join(axes) + (" (flattened)" if axes[1:] else "")))
+        panel.set_ylabel(plain(f"{variable} at episode {last:,}"))
+    else:
+        panel.set_xlabel("episode")
+        panel.set_ylabel("cumulative regret" if variable == "regret" else plain(variable))
+    if log:
+        panel.set_yscale("log")
+    if log and not axes:
+        panel.set_xscale("log")
+    elif panel.get_xscale() == "linear":
+        panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+        if last >= 10_000 and not axes:
             panel.xaxis.set_major_formatter(EngFormatter(sep=""))
-        panel.update_datalim([(0, 0)])
-        return
-    # The means set the limits: an interval that nears zero would stretch the axis without end.
-    means = np.concatenate([curve.mean for curve in curves])
-    shown = means[means > 0] if (means > 0).any() else np.ones(1)
-    panel.set_xlim(episodes[0] / 1.15, episodes[-1] * 1.15)
-    panel.set_ylim(shown.min() / 1.5, shown.max() * 1.5)
-    panel.set(xscale="log", yscale="log")
+        if variable == "regret" and panel.get_yscale() == "linear":
+            panel.update_datalim([(0, 0)])
 
 
-def _draw(
-    panel: Axes,
-    episodes: np.ndarray,
-    curves: list[Estimate],
-    looks: list[dict[str, Any]],
-    log: bool,
-) -> None:
-    position = np.log(episodes) if log else episodes
-    kept = np.arange(len(episodes))
-    if len(kept) > _POINTS:
-        kept = _records_at(position, np.linspace(0, 1, _POINTS))
-    for agent, curve in enumerate(curves):
-        x, mean, margin = episodes[kept], curve.mean[kept], curve.margin[kept]
+def _draw_curves(panel: Axes, curves: list[_Curve], entries: panels.Entries, log: bool) -> None:
+    for i, ((x, (center, low, high), _), (name, style)) in enumerate(
+        zip(curves, entries, strict=False)
+    ):
         if log:
-            mean = np.where(mean > 0, mean, np.nan)
-        # Staggered markers keep curves apart where they coincide.
-        places = (np.arange(_MARKERS) + (agent + 1) / len(curves)) / _MARKERS
-        panel.plot(x, mean, markevery=_records_at(position[kept], places).tolist(), **looks[agent])
-        color = looks[agent]["color"]
-        if len(x) == 1:
-            panel.errorbar(x, mean, margin, color=color, capsize=3, linestyle="none")
-        elif np.isfinite(margin).any():
-            panel.fill_between(x, mean - margin, mean + margin, color=color, alpha=0.18, lw=0)
+            center = np.where(center > 0, center, np.nan)
+            low = np.where(center > 0, low, np.nan)
+        marked = _marked(np.log(x) if panel.get_xscale() == "log" else x, center, i, len(curves))
+        # A legend that the user makes would skip a label that starts with an underscore.
+        label = f" {name}" if name.startswith("_") else name
+        panel.plot(x, center, markevery=marked, label=label, **style)
+        limits, color = panel.dataLim.frozen(), style["color"]
+        if np.isfinite(low).sum() == 1:
+            panel.vlines(x, low, high, color=color, linewidth=style["linewidth"])
+        elif np.isfinite(low).any():
+            panel.fill_between(x, low, high, color=color, alpha=0.18, linewidth=0)
+        if log:
+            # A band that nears zero would stretch the axis without end.
+            panel.dataLim = limits
+            for edge in np.maximum(low, center / 3), high:
+                panel.update_datalim(np.column_stack([x, edge])[center > 0])
+
+
+def _marked(position: np.ndarray, center: np.ndarray, line: int, lines: int) -> list[int]:
+    """Staggered markers keep curves apart where they coincide. A lone point has only its marker."""
+    if len(position) <= 2 * _MARKERS:
+        return list(range(len(position)))
+    staggered = _records_at(position, (np.arange(_MARKERS) + (line + 1) / lines) / _MARKERS)
+    drawn = np.pad(np.isfinite(center), 1)
+    return np.union1d(staggered, np.flatnonzero(drawn[1:-1] & ~drawn[:-2] & ~drawn[2:])).tolist()
 
 
 def _records_at(position: np.ndarray, fractions: np.ndarray) -> np.ndarray:
     """The first records at or after these fractions of the axis."""
     targets = np.interp(fractions, [0, 1], [position[0], position[-1]])
-    return np.unique(np.searchsorted(position, targets))
+    return np.unique(np.searchsorted(position, targets).clip(max=len(position) - 1))
 
 
-def _omissions(curves: list[Estimate], log: bool) -> list[str]:
-    broken = sum(bool(np.isnan(curve.mean).any()) for curve in curves)
-    zero = sum(bool(log and (curve.mean == 0).all()) for curve in curves)
-    found = {"regret is NaN": broken, "regret is 0, off this scale,": zero}
-    return [f"{what} for {counted(count, 'agent')}" for what, count in found.items() if count]
-
-
-def _remarks(
-    regrets: list[list[Estimate]], bounds: list[list[Estimate]], agent: int, log: bool
-) -> str:
-    """What the legend adds to an agent's label, for curves that are missing."""
-    regret = np.array([curves[agent].mean for curves in regrets])
-    missing = np.isnan([curves[agent].mean for curves in bounds if curves])
-    remarks = {
-        "NaN": np.isnan(regret).any(),
-        "regret 0": log and (regret == 0).all(axis=1).any(),
-        "no bound" if missing.all() else "NaN in bound": missing.any(),
-    }
-    found = ", ".join(remark for remark, applies in remarks.items() if applies)
-    return f" [{found}]" if found else ""
+def _remarks(curves: list[list[_Curve]], bounds: list[list[_Curve]], agent: int) -> str:
+    """What the legend adds to an agent's name, for curves that are missing."""
+    words = {"0": "0, off this scale", "negative": "negative, off this scale"}
+    found = [words.get(why, why) for env in curves for why in env[agent].omitted]
+    missing = {why for env in bounds if env for why in env[agent].omitted}
+    found += [
+        x for why, x in (("undefined", "no bound"), ("NaN", "NaN in bound")) if why in missing
+    ]
+    return f" [{', '.join(dict.fromkeys(found))}]" if found else ""

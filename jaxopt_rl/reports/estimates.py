@@ -1,13 +1,19 @@
-"""Means over seeds with their intervals, quantiles, and the growth exponent of a curve."""
+"""Means over seeds with their intervals, quantiles, and the growth exponent of a curve.
 
-from typing import NamedTuple
+Seeds are on the first axis. None is ever dropped: one NaN or infinity makes the result NaN.
+"""
+
+from typing import Literal, NamedTuple
 
 import numpy as np
-import xarray as xr
+import pandas as pd
 from scipy import special
 
+from .text import counted
+
+Band = Literal["mean", "quantiles"] | None
 LEVELS = {"q05": 0.05, "q25": 0.25, "median": 0.5, "q75": 0.75, "q95": 0.95}
-_BLOCK = 2**17  # Entries widened to float64 at a time: one megabyte, which stays in cache.
+_BLOCK = 2**18  # Entries widened to float64 at a time, so that a large sweep is never copied.
 
 
 class Estimate(NamedTuple):
@@ -15,37 +21,55 @@ class Estimate(NamedTuple):
     margin: np.ndarray  # Half the width of the 95% t interval; NaN with one seed.
 
 
-def estimate(*terms: np.ndarray) -> Estimate:
-    """The mean of the sum of `terms` over their first axis, the seeds. A NaN spreads to it."""
-    count, shape = len(terms[0]), terms[0].shape[1:]
-    step = max(1, _BLOCK // terms[0][0].size)
-    total, squares = np.zeros(shape), np.zeros(shape)
-    with np.errstate(invalid="ignore"):
-        # Measuring from one seed avoids cancellation, and gives constant data a margin of zero.
-        origin = sum(term[0].astype(np.float64) for term in terms)
-        for start in range(0, count, step):
-            block = terms[0][start : start + step].astype(np.float64)
-            for term in terms[1:]:
-                block += term[start : start + step]
-            block -= origin
-            total += block.sum(axis=0)
-            squares += np.einsum("i...,i...->...", block, block)
-        variance = np.maximum(squares - total**2 / count, 0) / (count - 1)
-        mean = origin + total / count
+class Spread(NamedTuple):
+    """A line and its band. `low` and `high` are NaN where there is no band."""
+
+    center: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def estimate(samples: np.ndarray) -> Estimate:
+    columns = samples.reshape(len(samples), -1)
+    means, errors = [], []
+    for block in np.array_split(columns, min(columns.shape[1], 1 + columns.size // _BLOCK), 1):
+        runs = pd.DataFrame(_finite(block), copy=False)
+        means.append(runs.mean(skipna=False))
+        # Measuring from one seed gives constant data a margin of exactly zero.
+        errors.append((runs - runs.iloc[0]).sem(skipna=False))
+    mean, error = (np.concatenate(parts).reshape(samples.shape[1:]) for parts in (means, errors))
     # The t quantile, without the slow import of scipy.stats.
-    margin = special.stdtrit(count - 1, 0.975) * np.sqrt(variance / count)
-    return Estimate(np.where(np.isfinite(mean), mean, np.nan), margin)
+    return Estimate(mean, special.stdtrit(len(samples) - 1, 0.975) * error)
 
 
-def final_regret(data: xr.Dataset) -> np.ndarray:
-    """Regret at the last record, as [env, agent, seed]."""
-    return data.regret.isel(episode=-1).values
+def quantiles(samples: np.ndarray) -> dict[str, np.ndarray]:
+    return dict(zip(LEVELS, np.quantile(_finite(samples), list(LEVELS.values()), 0), strict=True))
 
 
-def quantiles(samples: np.ndarray) -> dict[str, float]:
-    if not np.isfinite(samples).all():
-        return dict.fromkeys(LEVELS, np.nan)
-    return dict(zip(LEVELS, np.quantile(samples, list(LEVELS.values())).tolist(), strict=True))
+def _finite(samples: np.ndarray) -> np.ndarray:
+    wide = samples.astype(np.float64)
+    wide[np.isinf(wide)] = np.nan
+    return wide
+
+
+def spread(samples: np.ndarray, band: Band) -> Spread:
+    if band == "quantiles" and len(samples) > 1:
+        levels = quantiles(samples)
+        return Spread(levels["median"], levels["q05"], levels["q95"])
+    mean, margin = estimate(samples)
+    margin = margin if band else np.full_like(mean, np.nan)
+    return Spread(mean, mean - margin, mean + margin)
+
+
+def describe_band(band: Band, seeds: int) -> str:
+    """What `spread` shows, in words. It refuses any other band."""
+    if band not in ("mean", "quantiles", None):
+        raise ValueError(f"band={band!r} is not known. Choose from: 'mean', 'quantiles', None.")
+    if seeds == 1:
+        return "one seed, so no interval"
+    if band == "quantiles":
+        return f"median of {counted(seeds, 'seed')}, 5-95% quantiles"
+    return f"mean of {counted(seeds, 'seed')}{', 95% interval' if band else ''}"
 
 
 def lowest(means: np.ndarray) -> int:

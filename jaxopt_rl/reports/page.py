@@ -4,7 +4,9 @@ import base64
 from collections.abc import Mapping
 from typing import Any
 
-from .text import for_html
+import pandas as pd
+
+from .text import for_html, printable
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -21,9 +23,9 @@ h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccc; }
 p { color: #444; max-width: 50rem; }
 nav a { margin-right: 1rem; color: #005a8e; white-space: nowrap; }
 img { display: block; max-width: 100%; margin: 1.5rem 0; }
-.scroll { overflow-x: auto; margin: 1.2rem 0; }
+.scroll { overflow-x: auto; margin-bottom: 1.2rem; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
-caption { text-align: left; font-weight: 600; padding: 0.3rem 0.7rem; }
+h4 { margin: 1.2rem 0.7rem 0.3rem; overflow-wrap: anywhere; }
 th, td { padding: 0.2rem 0.7rem; text-align: right; white-space: nowrap; }
 th:first-child, td:first-child, .facts td { text-align: left; }
 td:first-child, .facts td { white-space: normal; overflow-wrap: anywhere; min-width: 11rem; }
@@ -36,11 +38,15 @@ tbody tr:nth-child(even) { background: #f3f4f6; }
 
 def page(subtitle: str, sections: Mapping[str, list[str]]) -> str:
     """The whole document. `sections` maps each heading to pieces of HTML."""
-    links = [f'<a href="#s{i}">{for_html(heading)}</a>' for i, heading in enumerate(sections)]
+    links = [f'<a href="#s{i}">{for_html(name)}</a>' for i, name in enumerate(sections)]
     body = ["<h1>Regret report</h1>", paragraph(subtitle), f"<nav>{' '.join(links)}</nav>"]
-    for i, (heading, pieces) in enumerate(sections.items()):
-        body += [f'<h2 id="s{i}">{for_html(heading)}</h2>', *pieces]
+    for i, (name, pieces) in enumerate(sections.items()):
+        body += [f'<h2 id="s{i}">{for_html(name)}</h2>', *pieces]
     return "\n".join([f"{_HEAD}<body>", *body, "</body>\n</html>\n"])
+
+
+def heading(words: str) -> str:
+    return f"<h3>{for_html(words)}</h3>"
 
 
 def paragraph(words: str) -> str:
@@ -53,9 +59,6 @@ def image(png: bytes, description: str, width: int) -> str:
 
 
 def facts(title: str, values: Mapping[Any, Any]) -> str:
-    rows = "".join(
-        f"<tr><td>{for_html(str(name))}</td><td>{for_html(str(value))}</td></tr>"
-        for name, value in values.items()
-    )
-    table = f"<caption>{for_html(title)}</caption><tbody>{rows}</tbody>"
-    return f'<div class="scroll"><table class="facts">{table}</table></div>'
+    rows = pd.DataFrame(values.items()).map(lambda cell: printable(str(cell)))
+    table = rows.to_html(header=False, index=False, border=0, classes="facts")
+    return f'<h4>{for_html(title)}</h4>\n<div class="scroll">{table}</div>'

@@ -1,34 +1,45 @@
-"""What the figures share: a grid of panels, a look for each line, and labels that stay text.
+"""What the figures share: panels that follow the user's style, legends that fit, TrueType fonts.
 
 Figures are built without pyplot, so they leave no state behind and need no display.
 """
 
+import functools
 import io
 import math
-import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+from matplotlib import rc_context, rcParams
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 
-from .text import printable
+from .looks import Style, plain, styled
 
-# Without these, matplotlib would typeset whatever lies between two dollar signs.
-VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
-
-# The three lengths share no factor, so 60 lines differ even without colour.
-_MARKERS = "os^DvP<X>*dh"
-_DASHES = ("-", (0, (5, 2)), (0, (1, 1.2)), (0, (6, 1.5, 1, 1.5)), (0, (2.5, 1.5)))
-_COLORS = (
-    *("#0072b2", "#d55e00", "#009e73", "#222222", "#b5579a", "#c98a00", "#3aa0d8"),
-    *("#882255", "#6b7d1e", "#4b3aa8", "#8c564b", "#707070", "#d62750"),
-)
-_LETTER = 0.075  # Inches that a letter of a label takes.
+Entries = Sequence[tuple[str, Style]]  # A legend's texts, ready for matplotlib, and their lines.
+ALERT: dict[str, Any] = {"color": "#b00020", "fontsize": "small"}
 
 
-class _NotebookFigure(Figure):
+class Sheet(Figure):
+    """A figure of our own, whose legend reflows when it is resized."""
+
+    entries: Entries = ()
+
+    def add_legend(self, entries: Entries) -> None:
+        """A legend under the panels. The figure grows to hold it."""
+        self.entries = entries
+        height = _legend_below(self, entries).get_window_extent().height / self.dpi
+        super().set_size_inches(self.get_figwidth(), self.get_figheight() + height)
+
+    def set_size_inches(self, *size: Any, **options: Any) -> None:
+        width = self.get_figwidth()
+        super().set_size_inches(*size, **options)
+        if self.entries and self.legends and self.get_figwidth() != width:
+            self.legends[0].remove()
+            _legend_below(self, self.entries)
+
     def _repr_png_(self) -> bytes:
         # A notebook draws plain figures only once pyplot has started its backend.
         image = io.BytesIO()
@@ -36,75 +47,109 @@ class _NotebookFigure(Figure):
         return image.getvalue()
 
 
-def style(index: int) -> dict[str, Any]:
-    marker = _MARKERS[index % len(_MARKERS)]
-    return {
-        "color": _COLORS[index % len(_COLORS)],
-        "linestyle": _DASHES[index % len(_DASHES)],
-        "linewidth": 1.4,
-        "marker": marker,
-        "markersize": 8 if marker == "*" else 5.5,
-        "markeredgewidth": 0.6,
-    }
-
-
-def wrapped(label: str, width: int = 48) -> str:
-    return textwrap.fill(printable(label), width, break_on_hyphens=False)
-
-
-def grid(
-    titles: Sequence[str], *, height: float = 3.3, labels: Sequence[str] = ()
-) -> tuple[Figure, list[Axes]]:
-    """A titled panel for each of `titles`, with room on the left for the tick `labels`."""
+def sheet(
+    titles: Sequence[str], heading: str, *, height: float | None = None, margin: float = 0
+) -> tuple[Sheet, list[Axes]]:
+    """A panel for each of `titles`, `height` inches high, with `margin` inches on the left."""
     count = len(titles)
     columns = 2 if count == 4 else min(count, 3)
+    width = styled("figure.figsize", [(6.6 if count == 1 else 4.3 * columns) + margin])[0]
+    columns = max(1, min(columns, int((width - margin) / 2.1)))
     rows = math.ceil(count / columns)
-    width = (6.6 if count == 1 else 4.3 * columns) + _LETTER * _longest(labels)
-    figure = _NotebookFigure(figsize=(width, 0.7 + height * rows), layout="constrained")
+    height = height or min(3.5, 0.6 + 0.5 * width / columns)
+    figure = Sheet(figsize=(width, 0.4 + height * rows), layout="constrained")
+    embed_truetype(figure)
+    figure.suptitle(plain(heading), fontsize=styled("figure.titlesize", "medium"), wrap=True)
     panels = [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
     for panel, title in zip(panels, titles, strict=True):
-        panel.set_title(wrapped(title, 44), fontsize=10, **VERBATIM)
-        panel.spines[["top", "right"]].set_visible(False)
-        panel.tick_params(labelsize=8.5, which="both")
-        panel.grid(color="0.92", linewidth=0.6)
+        size = styled("axes.titlesize", "medium")
+        panel.set_title(plain(title, letters((width - margin) / columns - 0.5)), fontsize=size)
+        for side in "top", "right":
+            panel.spines[side].set_visible(styled(f"axes.spines.{side}", False))
+        panel.tick_params(labelsize=styled("xtick.labelsize", "small"), which="both")
+        panel.grid(alpha=styled("grid.alpha", 0.25), linewidth=styled("grid.linewidth", 0.6))
         panel.set_axisbelow(True)
     return figure, panels
 
 
-def caption(figure: Figure, quantity: str, seeds: int) -> None:
-    detail = "one seed, so no interval" if seeds == 1 else f"mean of {seeds:,} seeds, 95% interval"
-    figure.suptitle(f"{quantity} ({detail})", fontsize=11, **VERBATIM)
+def letters(inches: float) -> int:
+    """About how many letters fit on a line."""
+    return max(8, min(48, int(inches * 72 / (0.52 * rcParams["font.size"]))))
 
 
-def legend(figure: Figure, entries: Sequence[tuple[str, dict[str, Any]]]) -> None:
-    """A legend of (label, style) under the panels. The figure grows to hold it."""
-    names = [wrapped(name) for name, _ in entries]
-    width, height = figure.get_size_inches()
-    columns = max(1, min(len(names), int(width / (0.85 + _LETTER * _longest(names)))))
-    rows = math.ceil(len(names) / columns)
-    lines = sum(sorted(name.count("\n") + 1 for name in names)[-rows:])
-    figure.set_size_inches(width, height + 0.16 * lines + 0.06 * rows + 0.1)
-    # Labels are set afterwards: older matplotlib drops those that start with an underscore.
-    box = figure.legend(
-        [Line2D([], [], **look) for _, look in entries],
-        ["-"] * len(names),
-        loc="outside lower center",
-        ncols=math.ceil(len(names) / rows),
-        fontsize=9,
-        handlelength=3.6,
-        frameon=False,
+def embed_truetype(figure: Any) -> None:
+    """Make this one figure save TrueType fonts: publishers reject matplotlib's default Type 3."""
+    figure.savefig = functools.partial(_save, figure)
+
+
+def _save(figure: Figure, fname: Any, **options: Any) -> None:
+    # PdfPages writes its fonts when it closes, and they must be of the type that its pages used.
+    fonts: Any = {} if isinstance(fname, PdfPages) else {"pdf.fonttype": 42, "ps.fonttype": 42}
+    with rc_context(fonts):
+        type(figure).savefig(figure, fname, **options)
+
+
+def legend_for(panel: Axes, entries: Entries, title: str) -> None:
+    """A legend for a user's axes: inside them if it leaves room for the curves, else below."""
+    figure: Any = panel.figure
+    legends = [*figure.legends, *(axes.get_legend() for axes in figure.axes)]
+    if any(box and _says(box, entries, title) for box in legends):
+        return
+    inside = _legend(panel, entries, title=title)
+    across, up = inside.get_window_extent().size / panel.bbox.size
+    if max(across, up) <= 0.9 and across * up <= 0.3:
+        return
+    inside.remove()
+    if figure.get_constrained_layout() and not figure.legends:
+        _legend_below(figure, entries, title=title)
+        return
+    # The pad, in font sizes, clears the ticks and the axis label.
+    below = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "borderaxespad": 4, "title": title}
+    _in_columns(panel, entries, panel.bbox.width, **below)
+    if not figure.get_constrained_layout() and all(x.get_subplotspec() for x in figure.axes):
+        figure.figure.set_layout_engine("tight")  # Without a layout, the legend would be cut off.
+
+
+def _says(box: Legend, entries: Entries, title: str) -> bool:
+    """Whether a legend already explains these lines, as it may for a neighbouring panel."""
+    shown = [
+        (label.get_text(), line.get_color(), line.get_marker())
+        for label, line in zip(box.get_texts(), box.get_lines(), strict=False)
+    ]
+    wanted = [(name, style["color"], style["marker"]) for name, style in entries]
+    return box.get_title().get_text() == title and repr(shown) == repr(wanted)
+
+
+def _legend_below(figure: Figure, entries: Entries, **options: Any) -> Legend:
+    return _in_columns(figure, entries, figure.bbox.width, loc="outside lower center", **options)
+
+
+def _in_columns(owner: Axes | Figure, entries: Entries, width: float, **options: Any) -> Legend:
+    """A legend in as many columns as fit into `width` pixels."""
+    single = _legend(owner, entries, loc="center")
+    fitting = max(1, int(width / (1.05 * single.get_window_extent().width)))
+    single.remove()
+    rows = math.ceil(len(entries) / fitting)
+    return _legend(owner, entries, ncols=math.ceil(len(entries) / rows), **options)
+
+
+def _legend(owner: Axes | Figure, entries: Entries, **options: Any) -> Legend:
+    ours = {"frameon": False, "handlelength": 2.8, "labelspacing": 0.3, "columnspacing": 1.0}
+    size = styled("legend.fontsize", "small")
+    return owner.legend(
+        [Line2D([], [], **style) for _, style in entries],
+        [name for name, _ in entries],
+        fontsize=size,
+        title_fontsize=styled("legend.title_fontsize", size),
+        **{key: styled(f"legend.{key}", value) for key, value in ours.items()},
+        **options,
     )
-    for label, name in zip(box.get_texts(), names, strict=True):
-        label.set(text=name, **VERBATIM)
 
 
 def alert(panel: Axes, notes: Sequence[str]) -> None:
     """Say in the panel what it could not draw."""
     if notes:
-        backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
-        look: dict[str, Any] = {"va": "top", "color": "#b00020", "fontsize": 8.5, "bbox": backing}
-        panel.text(0.02, 0.98, "\n".join(notes), transform=panel.transAxes, **look, **VERBATIM)
-
-
-def _longest(labels: Sequence[str]) -> int:
-    return max((len(line) for label in labels for line in label.split("\n")), default=0)
+        backing = {"facecolor": panel.get_facecolor(), "edgecolor": "none", "alpha": 0.8, "pad": 1}
+        words = "\n".join(map(plain, notes))
+        place: dict[str, Any] = {"transform": panel.transAxes, "va": "top", "in_layout": False}
+        panel.text(0.02, 0.98, words, bbox=backing, **place, **ALERT)

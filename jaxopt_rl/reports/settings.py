@@ -1,24 +1,37 @@
-"""Which agents, or environments, are one thing at several values of one option."""
+"""Which agents, or environments, are one thing at several values of its options."""
 
+import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import pandas as pd
 import xarray as xr
 
-from .selections import labels
+from .selections import labels_of
+
+
+class Tuning(NamedTuple):
+    """What `rl.best` did to a Dataset, which keeps it as JSON in the attribute `tuning`."""
+
+    over: list[str]
+    members: dict[str, list[str]]  # For each new label, the sweep's labels that it stands for.
+
+
+def tuning_of(data: xr.Dataset) -> Tuning:
+    return Tuning(**json.loads(data.attrs["tuning"])) if "tuning" in data.attrs else Tuning([], {})
 
 
 def settings(data: xr.Dataset, dim: str) -> dict[str, list[Any]]:
-    """Each option's values along `dim`, with None where the option does not apply."""
+    """Each untuned option's values along `dim`, with None where the option does not apply."""
+    tuned = [f"agent_{option}" for option in tuning_of(data).over]
     return {
         str(name).removeprefix(f"{dim}_"): [
             None if pd.isna(value) or value == "" else value for value in coordinate.values.tolist()
         ]
         for name, coordinate in data.coords.items()
-        if str(name).startswith(f"{dim}_") and coordinate.dims == (dim,)
+        if str(name).startswith(f"{dim}_") and coordinate.dims == (dim,) and name not in tuned
     }
 
 
@@ -27,19 +40,20 @@ def swept(data: xr.Dataset, dim: str) -> list[str]:
     return [
         option
         for option in settings(data, dim)
-        if option != "name" and len(families(data, dim, option)) < data.sizes[dim]
+        if option != "name" and len(families(data, dim, [option])) < data.sizes[dim]
     ]
 
 
-def families(data: xr.Dataset, dim: str, option: str) -> dict[str, list[int]]:
-    """The positions along `dim` that differ only in `option`, under a name for each group."""
+def families(data: xr.Dataset, dim: str, options: Sequence[str]) -> dict[str, list[int]]:
+    """The positions along `dim` that differ only in `options`, under a name for each group."""
     others = settings(data, dim)
-    values = others.pop(option)
-    full = labels(data, dim)
-    short = [_without(label, option) for label in full]
+    values = list(zip(*(others.pop(option) for option in options), strict=True))
+    full = labels_of(data, dim)
+    short = [_without(label, options) for label in full]
 
     def identity(i: int) -> Hashable:
-        return i if values[i] is None else tuple(column[i] for column in others.values())
+        applies = any(value is not None for value in values[i])
+        return tuple(column[i] for column in others.values()) if applies else i
 
     groups = _split(range(len(full)), identity)
     # Two members at one value differ in something that no coordinate records, such as a user's
@@ -79,7 +93,9 @@ def _name(group: list[int], short: list[str], functions: list[Any] | None) -> st
     return functions[group[0]] if functions else None
 
 
-def _without(label: str, option: str) -> str:
-    """`label` less its `option=value`, where it has the form NAME:key=value,..."""
-    setting = rf"{re.escape(option)}=[^,]*"
-    return re.sub(rf",{setting}|(?<=:){setting},|:{setting}$", "", label, count=1)
+def _without(label: str, options: Sequence[str]) -> str:
+    """`label` less each `option=value`, where it has the form NAME:key=value,..."""
+    for option in options:
+        setting = rf'{re.escape(option)}=(?:"[^"]*"|[^,]*)'
+        label = re.sub(rf",{setting}|(?<=:){setting},|:{setting}$", "", label, count=1)
+    return label

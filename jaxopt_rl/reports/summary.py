@@ -1,4 +1,4 @@
-"""The numbers of a report: one row for each environment and agent, at the last episode."""
+"""The numbers of a report: one row for each environment and agent, at the last record."""
 
 from typing import Any
 
@@ -6,53 +6,102 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from .estimates import estimate, final_regret, growth_exponent, lowest, quantiles
-from .selections import has_bound, labels
+from .estimates import estimate, growth_exponent, lowest, quantiles
+from .names import known_agents
+from .selections import array_axes, complete, final, has_bound, labels_of
+from .settings import tuning_of
 
 
-def summarize(data: xr.Dataset) -> pd.DataFrame:
-    """The columns of summary.csv, which docs/reports.md lists, from a complete Dataset."""
-    # A slice is a view, where a list of one position would copy every run.
-    envs = [data.isel(env=slice(env, env + 1)) for env in range(data.sizes["env"])]
-    rows = [row for env in envs for row in _rows(env)]
-    return pd.DataFrame(rows).assign(**_setting_columns(data))
+def summary(data: xr.Dataset, variable: str = "regret") -> pd.DataFrame:
+    """A variable at the last record, with a row for each environment and agent.
+
+    This is the table of `jaxopt-rl report`, unrounded. No seed is dropped: one NaN makes its row
+    NaN, and such a row is never the best. Each interval holds for one comparison. None is
+    corrected for the number of agents, or for picking the best on the same seeds: to compare
+    tuned agents, pass the result of `rl.best`.
+
+    Args:
+        data: the result of `rl.sweep` or `rl.best`, or a selection from it.
+        variable: regret, a diagnostic or a measure.
+
+    Returns:
+        A DataFrame with these columns.
+
+        - `env`, `agent`, `episodes`, `seeds`, `variable`: what was run and recorded.
+        - `entry`, if the variable is an array: its index. Each entry has a row.
+        - `nan_seeds`: how many seeds ended NaN or infinite.
+        - `mean`, `mean_margin`: the 95% t interval is `mean ± mean_margin`. One seed has none.
+        - `q05`, `q25`, `median`, `q75`, `q95`: quantiles over seeds.
+        - `env_<option>`, `agent_<option>`: the settings. After `rl.best`, `tuned` names those
+          that were chosen.
+
+        Regret, for which lower is known to be better, also has these.
+
+        - `exponent`: the least-squares slope of log mean regret on log episode, over the second
+          half of the episodes. 1 is linear regret, 0.5 a square root, and 0 no further regret.
+        - `best`: whether this is the environment's lowest mean.
+        - `difference`, `difference_margin`: regret minus the best agent's, paired by seed.
+        - `bound`, `optimism`, `covered`, with diagnostics: the mean bound, and the share of seeds
+          in which optimism held, or the true model lay in the set, in every episode.
+
+    Example:
+        >>> rl.summary(data)[["agent", "seeds", "best"]]
+                       agent  seeds   best
+        0  ucbvi:scale=0.001      8  False
+        1    ucbvi:scale=0.1      8   True
+        2     ucbvi:scale=10      8  False
+    """
+    data = complete(data, variable)
+    axes = array_axes(data, variable)
+    entries = pd.MultiIndex.from_product([data[axis].values for axis in axes] or [[0]])
+    # Seeds come first and the rows after them, in the order env, agent, entry.
+    samples = np.moveaxis(final(data, variable), 2, 0).reshape(data.sizes["seed"], -1)
+    mean, margin = estimate(samples)
+    cells = {
+        "env": np.repeat(labels_of(data, "env"), data.sizes["agent"]),
+        "agent": np.tile(labels_of(data, "agent"), data.sizes["env"]),
+    }
+    columns: dict[str, Any] = {name: x.repeat(len(entries)) for name, x in cells.items()}
+    if axes:
+        indices = entries.to_flat_index() if axes[1:] else entries.get_level_values(0)
+        columns["entry"] = indices.tolist() * len(cells["env"])
+    columns |= {
+        "episodes": int(data.episode[-1]),
+        "seeds": len(samples),
+        "nan_seeds": (~np.isfinite(samples)).sum(0),
+        "mean": mean,
+        "mean_margin": margin,
+        **quantiles(samples),
+        **(_regret_columns(data, samples, mean) if variable == "regret" else {}),
+        **{name: x.repeat(len(entries)) for name, x in _setting_columns(data).items()},
+        "variable": variable,
+    }
+    if tuned := tuning_of(data).over:
+        columns["tuned"] = ",".join(tuned)
+    table = pd.DataFrame(columns)
+    # So that `to_latex` can tell a misspelt name from that of an agent which was left out.
+    table.attrs["agents"] = known_agents(data)
+    return table
 
 
-def _rows(data: xr.Dataset) -> list[dict[str, Any]]:
-    """The rows of one environment."""
-    agents, episodes = labels(data, "agent"), data.episode.values
-    final = final_regret(data)[0]
-    means, margins = estimate(final.T)
-    leader = lowest(means)
-    rows = []
-    for agent, label in enumerate(agents):
-        difference = estimate(final[agent], -final[leader])
-        rows.append(
-            {
-                "env": labels(data, "env")[0],
-                "agent": label,
-                "episodes": int(episodes[-1]),
-                "seeds": data.sizes["seed"],
-                "nan_seeds": int((~np.isfinite(final[agent])).sum()),
-                "mean": means[agent],
-                "mean_margin": margins[agent],
-                **quantiles(final[agent]),
-                "exponent": growth_exponent(episodes, data.regret.variable[0, agent].values),
-                "best": agent == leader and bool(np.isfinite(means[agent])),
-                "difference": float(difference.mean),
-                "difference_margin": float(difference.margin),
-                **_audit(data, agent),
-            }
-        )
-    return rows
+def _regret_columns(data: xr.Dataset, samples: np.ndarray, means: np.ndarray) -> dict[str, Any]:
+    envs, agents, episodes = data.sizes["env"], data.sizes["agent"], data.episode.values
+    winners = [env * agents + lowest(row) for env, row in enumerate(means.reshape(envs, agents))]
+    leaders = np.repeat(winners, agents)
+    difference = estimate(np.subtract(samples, samples[:, leaders], dtype=np.float64))
+    columns = {
+        "exponent": [growth_exponent(episodes, runs) for env in data.regret.values for runs in env],
+        "best": (leaders == np.arange(len(means))) & np.isfinite(means),
+        "difference": difference.mean,
+        "difference_margin": difference.margin,
+    }
 
+    def mean_of(name: str) -> np.ndarray:
+        return estimate(np.moveaxis(final(data, name), 2, 0)).mean.ravel()
 
-def _audit(data: xr.Dataset, agent: int) -> dict[str, float]:
-    def mean(*names: str) -> float:
-        return float(estimate(*(data[n].variable[0, agent, :, -1].values for n in names)).mean)
-
-    bound = {"bound": mean("widths", "martingale")} if has_bound(data) else {}
-    return bound | {name: mean(name) for name in ("optimism", "covered") if name in data}
+    if has_bound(data):
+        columns["bound"] = mean_of("widths") + mean_of("martingale")
+    return columns | {name: mean_of(name) for name in ("optimism", "covered") if name in data}
 
 
 def _setting_columns(data: xr.Dataset) -> dict[str, np.ndarray]:

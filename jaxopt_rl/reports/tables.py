@@ -1,142 +1,233 @@
 """A summary laid out for the terminal, a spreadsheet, LaTeX and HTML."""
 
+import io
 import math
+import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import pandas as pd
+import rich.table
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
 
 from . import text
+from .estimates import LEVELS
+from .names import checked, renamed
 
+Row = dict[Any, Any]
+Column = tuple[str, Callable[[Row], str]]  # A heading, and the cell of a row.
 _WIDTH = 100
-_MEASURED = ["mean", "q05", "q25", "median", "q75", "q95", "difference"]
+_PERCENTS = {"q05": "5%", "median": "median", "q95": "95%"}
 
 
 class Table(NamedTuple):
     """One environment's cells, rounded but not yet escaped. The first column holds labels."""
 
     title: str
-    header: list[str]
-    rows: list[list[str]]
+    cells: pd.DataFrame
 
 
-def regret_tables(summary: pd.DataFrame, *, tuned: str | None = None) -> list[Table]:
-    """Final regret. `tuned` names an option whose chosen value gets a column."""
-    chosen = [tuned] if tuned else []
-    header = ["agent", *chosen, "mean regret", "5%", "median", "95%", "exponent", "above best"]
-    return [
-        Table(title, header, [_regret_cells(row, chosen) for row in rows])
-        for title, rows in _environments(summary)
-    ]
+def to_latex(table: pd.DataFrame, *, labels: Mapping[str, str] | None = None) -> str:
+    r"""A summary as LaTeX, rounded to the precision that its intervals support.
+
+    It shows the agent, any tuned options, the mean with its margin, the 5%, 50% and 95% quantiles,
+    the exponent and the difference to the best agent. Drop columns or rows from `table` to leave
+    them out; `agent` and `mean` must stay. Text from the data is escaped.
+
+    Args:
+        table: the result of `rl.summary`.
+        labels: names for the agents, which may hold `$mathematics$`, as in `rl.plot`.
+
+    Returns:
+        A `tabular` for each environment, under a comment that explains the columns. It needs
+        `\usepackage{booktabs}`.
+
+    Example:
+        >>> table = rl.summary(data).drop(columns=["q05", "q95", "exponent"])
+        >>> print(next(line for line in rl.to_latex(table).splitlines() if "&" in line))
+        agent & mean regret & median & above best \\
+    """
+    if not isinstance(table, pd.DataFrame):
+        raise ValueError(f"Expected the DataFrame from rl.summary, not a {type(table).__name__}.")
+    table = table.reset_index(drop=not any(table.index.names))
+    if missing := [name for name in ("agent", "mean") if name not in table]:
+        raise ValueError(f"This table has no column '{missing[0]}'. Pass the result of rl.summary.")
+    if table.empty:
+        raise ValueError("This table has no rows.")
+    known = [*map(str, table["agent"].unique()), *table.attrs.get("agents", ())]
+    return latex(layout(table), key(table), checked("labels", labels, list(dict.fromkeys(known))))
 
 
-def audit_tables(summary: pd.DataFrame) -> list[Table]:
+def layout(summary: pd.DataFrame) -> list[Table]:
+    """The report's table of each variable and environment, from the columns that are there."""
+    return [_table(part, _columns(part)) for part in _parts(summary)]
+
+
+def audit_layout(summary: pd.DataFrame) -> list[Table]:
     """Final regret beside its bound, and how often the bound's premises held."""
-    header = ["agent", "mean regret", "mean bound", "optimism held", "model in set"]
-    return [
-        Table(title, header, [_audit_cells(row) for row in rows])
-        for title, rows in _environments(summary)
-    ]
 
-
-def _environments(summary: pd.DataFrame) -> Iterator[tuple[str, list[dict[Any, Any]]]]:
-    for env, part in summary.groupby("env", sort=False):
-        rows = part.to_dict("records")
-        episodes = text.counted(rows[0]["episodes"], "episode")
-        yield f"{env}: {episodes}, {text.counted(rows[0]['seeds'], 'seed')}", rows
-
-
-def _regret_cells(row: dict[Any, Any], chosen: list[str]) -> list[str]:
-    mean = text.with_margin(row["mean"], row["mean_margin"])
-    return [
-        row["agent"],
-        *(_or_dash(row[f"agent_{option}"], "g") for option in chosen),
-        f"NaN in {text.counted(row['nan_seeds'], 'seed')}" if row["nan_seeds"] else mean,
-        *(text.number(row[level]) for level in ("q05", "median", "q95")),
-        "NaN" if row["nan_seeds"] else _or_dash(row["exponent"], "z.2f"),
-        "best" if row["best"] else text.with_margin(row["difference"], row["difference_margin"]),
-    ]
-
-
-def _audit_cells(row: dict[Any, Any]) -> list[str]:
-    def share(value: float) -> str:
+    def share(row: Row, name: str) -> str:
         # A count, because a percentage would round a few failures away.
-        return "-" if math.isnan(value) else f"{round(value * row['seeds']):,} of {row['seeds']:,}"
+        held = row.get(name, math.nan) * row["seeds"]
+        return "-" if math.isnan(held) else f"{round(held):,} of {row['seeds']:,}"
 
-    return [
-        row["agent"],
-        text.number(row["mean"]),
-        "-" if math.isnan(row["bound"]) else text.number(row["bound"]),
-        *(share(row.get(name, math.nan)) for name in ("optimism", "covered")),
+    columns: list[Column] = [
+        ("mean regret", lambda row: text.number(row["mean"])),
+        ("mean bound", lambda row: "-" if math.isnan(row["bound"]) else text.number(row["bound"])),
+        ("optimism held", lambda row: share(row, "optimism")),
+        ("model in set", lambda row: share(row, "covered")),
     ]
+    return [_table(part, columns) for part in _parts(summary)]
 
 
-def _or_dash(value: float, form: str) -> str:
-    return "-" if pd.isna(value) or value == "" else format(value, form)
+def _parts(summary: pd.DataFrame) -> list[pd.DataFrame]:
+    keys = [name for name in ("variable", "env", "episodes", "seeds") if name in summary]
+    return [part for _, part in summary.groupby(keys, sort=False)] if keys else [summary]
 
 
-def key(seeds: int) -> str:
-    """What the columns of a regret table mean."""
-    spread = (
-        "One seed gives no interval."
-        if seeds == 1
-        else "± is a 95% t interval; 5%, median and 95% are quantiles over seeds."
+def _table(part: pd.DataFrame, columns: list[Column]) -> Table:
+    rows = part.to_dict("records")
+    sizes = [text.counted(rows[0][f"{x}s"], x) for x in ("episode", "seed") if f"{x}s" in part]
+    title = ": ".join(filter(None, [str(rows[0].get("env", "")), ", ".join(sizes)]))
+    cells = [[str(row["agent"]), *(cell(row) for _, cell in columns)] for row in rows]
+    return Table(title, pd.DataFrame(cells, columns=["agent", *(name for name, _ in columns)]))
+
+
+def _columns(part: pd.DataFrame) -> list[Column]:
+    def shown(name: str, form: str) -> Callable[[Row], str]:
+        return lambda row: _or_dash(row[name], form)
+
+    def level(name: str) -> Callable[[Row], str]:
+        return lambda row: "-" if _undefined(row) else text.number(row[name])
+
+    variable = part["variable"].iloc[0] if "variable" in part else ""
+    columns = {
+        **{f"agent_{x}": (x, shown(f"agent_{x}", "g")) for x in _tuned(part)},
+        **({"entry": ("entry", shown("entry", "g"))} if _filled(part, "entry") else {}),
+        "mean": (f"mean {variable}".strip(), _mean),
+        **{name: (heading, level(name)) for name, heading in _PERCENTS.items()},
+    }
+    if variable in ("regret", ""):
+        columns["exponent"] = "exponent", shown("exponent", "z.2f")
+        columns["difference"] = "above best", _difference
+    return [column for name, column in columns.items() if name in part]
+
+
+def _filled(summary: pd.DataFrame, name: str) -> bool:
+    return name in summary and bool(summary[name].notna().any())
+
+
+def _tuned(summary: pd.DataFrame) -> list[str]:
+    lists = summary["tuned"].dropna().unique() if "tuned" in summary else []
+    return list(dict.fromkeys(option for options in lists for option in options.split(",")))
+
+
+def _undefined(row: Row) -> bool:
+    return row.get("variable", "regret") != "regret" and row.get("nan_seeds", 0) == row.get("seeds")
+
+
+def _mean(row: Row) -> str:
+    if _undefined(row):
+        return "undefined"
+    if row.get("nan_seeds"):
+        return f"NaN in {text.counted(row['nan_seeds'], 'seed')}"
+    return text.with_margin(row["mean"], row.get("mean_margin", math.nan))
+
+
+def _difference(row: Row) -> str:
+    margin = row.get("difference_margin", math.nan)
+    return "best" if row.get("best") else text.with_margin(row["difference"], margin)
+
+
+def _or_dash(value: Any, form: str) -> str:
+    if isinstance(value, str | tuple):
+        return str(value) or "-"
+    return "-" if pd.isna(value) else format(value, form)
+
+
+def key(summary: pd.DataFrame) -> str:
+    """What the columns of a summary's tables mean."""
+    single = "seeds" in summary and bool((summary["seeds"] == 1).all())
+    sentences = {
+        "One seed gives no interval.": single,
+        "± is a 95% t interval.": _filled(summary, "mean_margin"),
+        "5%, median and 95% are quantiles over seeds.": not single and _filled(summary, "median"),
+        "The exponent b fits mean regret ~ episode^b over the second half of the episodes.": (
+            "exponent" in summary
+        ),
+        "Above best is the difference, paired by seed, to the agent with the lowest mean.": (
+            "difference" in summary
+        ),
+        "Tuned options were chosen on other seeds than these.": _filled(summary, "tuned"),
+    }
+    return " ".join(sentence for sentence, applies in sentences.items() if applies)
+
+
+def terminal(tables: list[Table], notes: list[str]) -> str:
+    """Plain text. Labels fold to fit 100 columns, and numbers are never cut."""
+    rows = [[list(map(text.printable, row)) for row in _rows(table)] for table in tables]
+    numbers = max(
+        sum(2 + max(map(cell_len, column)) for column in list(zip(*cells, strict=True))[1:])
+        for cells in rows
     )
-    return (
-        f"{spread} The exponent b fits mean regret ~ episode^b over the second half of the "
-        "episodes. Above best is the difference, paired by seed, to the agent with the lowest mean."
-    )
+    output = io.StringIO()
+    width = max(_WIDTH, numbers + 20)
+    console = Console(file=output, width=width, color_system=None, force_jupyter=False)
+    for table, (header, *body) in zip(tables, rows, strict=True):
+        grid = rich.table.Table(box=None, padding=(0, 0, 0, 2), pad_edge=False)
+        grid.add_column(Text(header[0]), overflow="fold")
+        for heading in header[1:]:
+            grid.add_column(Text(heading), justify="right", no_wrap=True)
+        for row in body:
+            grid.add_row(*map(Text, row))
+        console.print(Text(text.printable(table.title)), grid, "", sep="\n")
+    for note in notes:
+        console.print(Text(text.printable(note)), width=_WIDTH)
+    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
 
 
-def terminal(tables: list[Table], note: str) -> str:
-    """Plain text of at most 100 columns. A label too long for its row gets a line to itself."""
-    cells = [row for table in tables for row in (table.header, *table.rows)]
-    widths = [max(len(row[i]) for row in cells) + 2 for i in range(1, len(cells[0]))]
-    lengths = [len(text.printable(row[0])) for row in cells]
-    room = max((n for n in lengths if n <= _WIDTH - sum(widths)), default=0)
-    lines = []
-    for table in tables:
-        lines += textwrap.wrap(text.printable(table.title), _WIDTH)
-        for label, *numbers in (table.header, *table.rows):
-            label = text.printable(label)
-            if len(label) > room:
-                lines += textwrap.wrap(label, _WIDTH)
-                label = ""
-            lines.append(label.ljust(room) + "".join(map(str.rjust, numbers, widths)))
-        lines.append("")
-    return "\n".join([*lines, *textwrap.wrap(text.printable(note), _WIDTH)])
+def _rows(table: Table) -> Iterator[list[str]]:
+    yield list(table.cells.columns)
+    yield from table.cells.to_numpy().tolist()
 
 
 def csv(summary: pd.DataFrame) -> str:
-    """Every column, unrounded. A cell is empty where undefined, and NaN where regret was."""
+    """Every column, unrounded. A cell is empty where undefined, and NaN where a run was."""
     cells = summary.astype(object).map(
         lambda cell: text.for_spreadsheet(cell) if isinstance(cell, str) else cell
     )
-    cells[_MEASURED] = cells[_MEASURED].where(summary[_MEASURED].notna(), "NaN")
+    measured = summary.columns.intersection(["mean", *LEVELS, "difference"])
+    cells[measured] = cells[measured].where(summary[measured].notna(), "NaN")
     return cells.to_csv(index=False, lineterminator="\n")
 
 
-def latex(tables: list[Table], note: str) -> str:
-    """A booktabs `tabular` for each environment, so that pages can break between them."""
+def latex(tables: list[Table], note: str, labels: Mapping[str, str]) -> str:
+    """A booktabs `tabular` for each table, so that pages can break between them."""
     comment = textwrap.wrap(text.printable(f"Needs \\usepackage{{booktabs}}. {note}"), _WIDTH - 2)
-    body = "\n\n\\medskip\n".join(map(_tabular, tables))
+    body = "\n\n\\medskip\n".join(_tabular(table, labels) for table in tables)
     return "".join(f"% {line}\n" for line in comment) + body + "\n"
 
 
-def _tabular(table: Table) -> str:
-    def line(cells: list[str]) -> str:
-        return " & ".join(map(text.for_latex, cells)) + r" \\"
+def _tabular(table: Table, labels: Mapping[str, str]) -> str:
+    def line(given: str, label: str, *others: str) -> str:
+        cells = [re.sub(r"^-(?=\d)", "$-$", text.for_latex(cell)) for cell in others]
+        return (
+            " & ".join([text.for_latex_with_math(given) + text.for_latex(label), *cells]) + r" \\"
+        )
 
-    columns = len(table.header)
+    header, *body = _rows(table)
+    title = rf"\multicolumn{{{len(header)}}}{{l}}{{{text.for_latex(table.title)}}} \\"
     return "\n".join(
         [
-            rf"\begin{{tabular}}{{l{'r' * (columns - 1)}}}",
+            rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}",
             r"\toprule",
-            rf"\multicolumn{{{columns}}}{{l}}{{{text.for_latex(table.title)}}} \\",
-            line(table.header),
+            *([title] if table.title else []),
+            line("", *header),
             r"\midrule",
-            *map(line, table.rows),
+            *(line(*renamed(label, labels), *others) for label, *others in body),
             r"\bottomrule",
             r"\end{tabular}",
         ]
@@ -144,12 +235,9 @@ def _tabular(table: Table) -> str:
 
 
 def html(tables: list[Table]) -> str:
-    def line(tag: str, cells: list[str]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{text.for_html(cell)}</{tag}>' for cell in cells)}</tr>"
-
     return "\n".join(
-        f'<div class="scroll"><table><caption>{text.for_html(table.title)}</caption>\n'
-        f"<thead>{line('th', table.header)}</thead>\n"
-        f"<tbody>{''.join(line('td', row) for row in table.rows)}</tbody></table></div>"
-        for table in tables
+        f'<h4>{text.for_html(title)}</h4>\n<div class="scroll">'
+        + cells.map(text.printable).rename(columns=text.printable).to_html(index=False, border=0)
+        + "</div>"
+        for title, cells in tables
     )

@@ -1,9 +1,11 @@
 """Numbers as people read them, and users' labels made harmless for each kind of output."""
 
+import difflib
 import html
 import math
 import re
 import unicodedata
+from collections.abc import Iterable
 
 _GREEK = (
     "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi - pi rho "
@@ -38,6 +40,11 @@ def printable(label: str) -> str:
     )
 
 
+def wrapped(label: str, width: int) -> list[str]:
+    """`printable(label)` in lines, which end after a colon, comma or space where they can."""
+    return re.findall(rf".{{1,{width}}}(?:$|(?<=[:, ]))|.{{{width}}}", printable(label))
+
+
 def for_html(label: str) -> str:
     return html.escape(printable(label))
 
@@ -47,10 +54,26 @@ def for_latex(label: str) -> str:
     return re.sub("-(?=-)", "-{}", printable(label).translate(_LATEX))
 
 
+def for_latex_with_math(text: str) -> str:
+    """`for_latex`, except between a pair of dollar signs."""
+    pieces = re.split(r"((?<!\\)\$[^$]+\$)", text)
+    return "".join(
+        piece if i % 2 else for_latex(piece.replace(r"\$", "$")) for i, piece in enumerate(pieces)
+    )
+
+
 def for_spreadsheet(label: str) -> str:
     """`label`, behind an apostrophe if a spreadsheet would run it as a formula."""
     label = printable(label)
     return f"'{label}" if label.lstrip().startswith(("=", "+", "-", "@")) else label
+
+
+def suggestion(word: object, choices: Iterable[str]) -> str:
+    """A sentence that names the closest choice and lists them all."""
+    names = [printable(choice) for choice in choices]
+    close = difflib.get_close_matches(str(word), names, n=1)
+    hint = f"Did you mean '{close[0]}'? " if close else ""
+    return f"{hint}Choose from: {', '.join(names) or '(there are none)'}."
 
 
 def counted(count: int, noun: str) -> str:

@@ -8,21 +8,21 @@ import jaxopt_rl as rl
 
 
 def explored(state: rl.Counts, mdp: rl.MDP) -> dict:
-    """The share of state-action pairs that have been tried at least 100 times."""
-    return {"explored": (state.visits >= 100).mean()}
+    """The share of state-action pairs that have been tried at least 20 times."""
+    return {"explored": (state.visits >= 20).mean()}
 
 
-scales = [0.003, 0.01, 0.03, 0.1, 0.3, 1.0]
+scales = [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0]
 agents = (
     rl.grid(rl.agents.ucbvi, scale=scales, bonus=["hoeffding", "bernstein"])
     | rl.grid(rl.agents.ucrl2, scale=scales, bonus=["exact", "bound"])
-    | rl.grid(rl.agents.chi2_ucrl, scale=scales, bonus=["exact", "bound"])
+    | rl.grid(rl.agents.ucrl2b, scale=scales, bonus=["exact", "bound"])
 )
-envs = {"RiverSwim": rl.envs.river_swim()}
-data = rl.sweep(agents, envs, seeds=64, num_episodes=500, measure=explored)
+envs = {"Garnet": rl.envs.garnet(8, 3, branching=3, horizon=8, reward_noise="bernoulli")}
+data = rl.sweep(agents, envs, seeds=64, num_episodes=400, measure=explored)
 tuned = rl.best(data, over=["scale", "bonus"])  # chosen on 32 seeds, reported on the others
 
-names = {"ucbvi": "UCB-VI", "ucrl2": "UCRL2", "chi2_ucrl": r"$\chi^2$-UCRL"}
+names = {"ucbvi": "UCB-VI", "ucrl2": r"UCRL2 ($\ell_1$)", "ucrl2b": "UCRL2B"}
 plt.rcParams.update({"font.family": "STIXGeneral", "mathtext.fontset": "stix", "font.size": 9})
 figure, (left, right) = plt.subplots(1, 2, figsize=(3.25, 1.9), layout="constrained")
 rl.plot(tuned, ax=left, labels=names)

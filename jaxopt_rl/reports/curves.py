@@ -169,12 +169,13 @@ def _with_bound(data: xr.Dataset) -> xr.Dataset:
 def _curves(data: xr.Dataset, variable: str, band: Band, log: bool) -> list[list[_Curve]]:
     """By environment, and then by agent."""
     is_array = bool(array_axes(data, variable))
+    kept: slice | np.ndarray = slice(None)
     if is_array:
         values = final(data, variable)
         values = values.reshape(*values.shape[:3], -1)
-        x, kept = _entries(data, variable), slice(None)
+        x = _entries(data, variable)
     else:
-        values, x, kept = data[variable].values, data.episode.values, slice(None)
+        values, x = data[variable].values, data.episode.values
         if len(x) > _POINTS:
             kept = _records_at(np.log(x) if log else x, np.linspace(0, 1, _POINTS))
 
@@ -208,7 +209,9 @@ def _frame(panel: Axes, data: xr.Dataset, variable: str, log: bool) -> None:
         panel.set_ylabel(plain(f"{variable} at episode {last:,}"))
     else:
         panel.set_xlabel("episode")
-        panel.set_ylabel("cumulative regret" if variable == "regret" else plain(variable))
+        # A user's axes may be too short for the longer label.
+        in_full = variable == "regret" and isinstance(panel.figure, panels.Sheet)
+        panel.set_ylabel("cumulative regret" if in_full else plain(variable))
     if log:
         panel.set_yscale("log")
     if log and not axes:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
-from matplotlib import cycler, rcParams, rcParamsDefault
+from matplotlib import rcParams, rcParamsDefault
 from matplotlib.colors import is_color_like, to_hex, to_rgb
 
 from . import text
@@ -63,7 +63,8 @@ class Looks:
         places = [self._places[member] for member in self._behind(members or [label])]
         place = min(places, key=lambda place: (place.hue, place.dashes, place.marker))
         shade = place.shade if all(other.shade == place.shade for other in places) else 0.0
-        cycle = styled("axes.prop_cycle", cycler(color=_COLORS)).by_key()
+        cycle = styled("axes.prop_cycle", None)
+        cycle = cycle.by_key() if cycle else {}
         palette, dashes = cycle.get("color", _COLORS), cycle.get("linestyle", _DASHES)
         markers = cycle.get("marker", _MARKERS)
         key = closest_key(label, self._colors)
@@ -105,7 +106,7 @@ def _places(labels: Iterable[str]) -> dict[str, _Place]:
         name, options = parse_label(label)
         numbers = {key: x for key in sorted(options) if math.isfinite(x := _number(options[key]))}
         words = frozenset(item for item in options.items() if item[0] not in numbers)
-        grids[name, words, *numbers][label] = numbers
+        grids[name, words, tuple(numbers)][label] = numbers
     places = {}
     for hue, grid in enumerate(grids.values()):
         points = list(grid.values())
@@ -114,7 +115,7 @@ def _places(labels: Iterable[str]) -> dict[str, _Place]:
         rests = [tuple(x for key, x in point.items() if key != main) for point in points]
         others, count = sorted(set(rests)), len(levels.get(main, [0]))
         # Two shades need less contrast, and stay closer to the hue.
-        shades = np.linspace(-0.55, 0.45, count) * min(1, 0.6 * (count - 1))
+        shades = np.linspace(-0.55, 0.55, count) * min(1, 0.6 * (count - 1))
         for i, (label, point) in enumerate(grid.items()):
             level = levels[main].index(point[main]) if main else 0
             dashes = hue + others.index(rests[i]) + level // len(_MARKERS)
@@ -130,5 +131,6 @@ def _number(value: str) -> float:
 
 
 def _shaded(color: Any, shade: float) -> str:
+    shade = min(shade, 0.8 * shade)  # Dark shades lose their hue sooner than light ones.
     mixed = (1 - abs(shade)) * np.array(to_rgb(color)) + max(-shade, 0)
     return to_hex(tuple(mixed.clip(0, 1)))

@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib import rc_context, rcParams
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_pdf import PdfPages
@@ -96,7 +97,7 @@ def legend_for(panel: Axes, entries: Entries, title: str) -> None:
     if any(box and _says(box, entries, title) for box in legends):
         return
     inside = _legend(panel, entries, title=title)
-    across, up = inside.get_window_extent().size / panel.bbox.size
+    across, up = np.divide(inside.get_window_extent().size, panel.bbox.size)
     if max(across, up) <= 0.9 and across * up <= 0.3:
         return
     inside.remove()
@@ -107,7 +108,8 @@ def legend_for(panel: Axes, entries: Entries, title: str) -> None:
     below = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "borderaxespad": 4, "title": title}
     _in_columns(panel, entries, panel.bbox.width, **below)
     if not figure.get_constrained_layout() and all(x.get_subplotspec() for x in figure.axes):
-        figure.figure.set_layout_engine("tight")  # Without a layout, the legend would be cut off.
+        # Without a layout, the legend would be cut off.
+        figure.figure.set_layout_engine("tight", pad=0.4)
 
 
 def _says(box: Legend, entries: Entries, title: str) -> bool:

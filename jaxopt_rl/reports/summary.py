@@ -53,7 +53,7 @@ def summary(data: xr.Dataset, variable: str = "regret") -> pd.DataFrame:
     """
     data = complete(data, variable)
     axes = array_axes(data, variable)
-    entries = pd.MultiIndex.from_product([data[axis].values for axis in axes] or [[0]])
+    entries = pd.MultiIndex.from_product([data[axis].values for axis in axes] or [np.zeros(1)])
     # Seeds come first and the rows after them, in the order env, agent, entry.
     samples = np.moveaxis(final(data, variable), 2, 0).reshape(data.sizes["seed"], -1)
     mean, margin = estimate(samples)
@@ -88,7 +88,8 @@ def _regret_columns(data: xr.Dataset, samples: np.ndarray, means: np.ndarray) ->
     envs, agents, episodes = data.sizes["env"], data.sizes["agent"], data.episode.values
     winners = [env * agents + lowest(row) for env, row in enumerate(means.reshape(envs, agents))]
     leaders = np.repeat(winners, agents)
-    difference = estimate(np.subtract(samples, samples[:, leaders], dtype=np.float64))
+    with np.errstate(invalid="ignore"):
+        difference = estimate(np.subtract(samples, samples[:, leaders], dtype=np.float64))
     columns = {
         "exponent": [growth_exponent(episodes, runs) for env in data.regret.values for runs in env],
         "best": (leaders == np.arange(len(means))) & np.isfinite(means),

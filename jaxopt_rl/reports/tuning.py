@@ -75,7 +75,9 @@ def tune(
 def _check(data: xr.Dataset, whole: xr.Dataset, over: list[str], by: str) -> None:
     require_scalar(whole, by)
     options = [option for option in settings(whole, "agent") if option != "name"]
-    for option in over or [[]]:
+    if not over:
+        raise ValueError(f"over=[] names no option. {suggestion('', options)}")
+    for option in over:
         if option not in options:
             raise ValueError(
                 f"over={option!r} is not a setting that these agents can be compared on. "

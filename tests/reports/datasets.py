@@ -1,5 +1,8 @@
 """Small Datasets in the form that a sweep returns."""
 
+import itertools
+import json
+
 import numpy as np
 import xarray as xr
 
@@ -18,7 +21,20 @@ def dataset(regret, *, agents=None, envs=None, episodes=None, **settings):
     }
     coords |= {name: (name.split("_")[0], values) for name, values in settings.items()}
     variables = {"regret": (DIMS, regret), "optimal_value": ("env", np.ones(num_envs))}
-    return xr.Dataset(variables, coords, attrs={"format_version": 1, "device": "cpu"})
+    names = settings.get("agent_name", coords["agent"])
+    agents = {
+        x: {"settings": {"name": name}} for x, name in zip(coords["agent"], names, strict=True)
+    }
+    attrs = {"format_version": 1, "device": "cpu", "settings": json.dumps({"agents": agents})}
+    return xr.Dataset(variables, coords, attrs)
+
+
+def grid(name, **options):
+    """The keywords of `dataset` for one agent at each combination of the options."""
+    points = [dict(zip(options, x, strict=True)) for x in itertools.product(*options.values())]
+    labels = [f"{name}:{','.join(f'{k}={v}' for k, v in point.items())}" for point in points]
+    columns = {f"agent_{key}": [point[key] for point in points] for key in options}
+    return {"agents": labels, "agent_name": [name] * len(points), **columns}
 
 
 def finals(values, **options):
@@ -34,3 +50,10 @@ def with_diagnostics(data):
     """The bound is 3 regret - 1, except for the last agent, which has none."""
     ones = xr.ones_like(data.regret).where(data.agent != data.agent.values[-1])
     return data.assign(widths=3 * data.regret * ones, martingale=-ones, optimism=ones, covered=ones)
+
+
+def with_array(data, name="values"):
+    """Entry i is (i + 1) regret. The first environment has two entries, and the others three."""
+    values = data.regret * xr.DataArray([1, 2, 3], dims=f"{name}_0")
+    values[0, ..., 2] = np.nan
+    return data.assign({name: values})

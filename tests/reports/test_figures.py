@@ -5,17 +5,40 @@ import sys
 import matplotlib
 import numpy as np
 import pytest
+from matplotlib.backends.backend_pdf import PdfPages
+from matplotlib.figure import Figure
+from matplotlib.text import Text
 from scipy import stats
 
 import jaxopt_rl as rl
-from jaxopt_rl.reports.finals import plot_distribution, plot_option
-from jaxopt_rl.reports.panels import style
+from jaxopt_rl.reports import finals as final_figures
+from jaxopt_rl.reports.looks import Looks
 from jaxopt_rl.reports.text import printable
-from tests.reports.datasets import AWKWARD, dataset, finals, noisy, with_diagnostics
+from tests.reports.datasets import AWKWARD, dataset, finals, noisy, with_array, with_diagnostics
+
+SIX = [f"{name}:scale=0.1" for name in ("ucbvi", "ucrl2", "ucrl2b", "chi2_ucrl")]
+SIX += ["kl_ucrl:scale=0.1,bonus=bound", "forward_kl_ucrl:scale=0.1,bonus=bound"]
+
+
+def plot_distribution(data):
+    return final_figures.plot_distribution(data, Looks(data))
+
+
+def plot_option(data, dim, option):
+    return final_figures.plot_option(data, dim, option, "regret", Looks(data), "mean")
+
+
+def legends(figure):
+    return [*figure.legends, *(panel.get_legend() for panel in figure.axes if panel.get_legend())]
 
 
 def legend(figure):
-    return [label.get_text() for label in figure.legends[0].get_texts()]
+    return [label.get_text() for label in legends(figure)[0].get_texts()]
+
+
+def band_at(panel, line, episode):
+    x, y = panel.collections[line].get_paths()[0].vertices.T
+    return y[x == episode].min(), y[x == episode].max()
 
 
 def notes(panel):
@@ -29,13 +52,48 @@ def test_each_panel_shows_its_means_and_t_intervals():
     assert legend(figure) == ["agent0", "agent1", "agent2"]
     runs, panel = data.regret.values[1, 2], figure.axes[1]
     np.testing.assert_allclose(panel.lines[2].get_ydata(), runs.mean(axis=0), rtol=1e-6)
-    x, y = panel.collections[2].get_paths()[0].vertices.T
     expected = stats.ttest_1samp(runs[:, -1], 0).confidence_interval()
-    np.testing.assert_allclose([y[x == 4].min(), y[x == 4].max()], expected, rtol=1e-5)
+    np.testing.assert_allclose(band_at(panel, 2, 4), expected, rtol=1e-5)
 
 
-def test_one_seed_says_that_it_has_no_interval():
-    figure = rl.plot_regret(noisy(1, 1, 1, 4))
+def test_quantiles_surround_the_median_of_a_measure():
+    data = dataset(np.ones((1, 1, 21, 2)))
+    data["error"] = data.regret * (data.seed - 5) ** 3
+    figure = rl.plot(data, "error", band="quantiles")
+    (panel,) = figure.axes
+    assert panel.lines[0].get_ydata().tolist() == [5**3] * 2
+    assert band_at(panel, 0, 2) == (-(4**3), 14**3)
+    assert figure.get_suptitle() == "error (median of 21 seeds, 5-95% quantiles)"
+    bare = rl.plot(data, "error", band=None)
+    assert bare.get_suptitle() == "error (mean of 21 seeds)" and not bare.axes[0].collections
+    assert bare.axes[0].lines[0].get_ydata()[0] == pytest.approx(data.error.mean().item())
+
+
+def test_an_array_is_drawn_against_its_entries_and_padding_is_no_alarm():
+    data = with_array(dataset([[[[0, 1], [0, 3]]]] * 2))
+    figure = rl.plot(data, "values")
+    np.testing.assert_array_equal(figure.axes[0].lines[0].get_ydata(), [2, 4, np.nan])
+    assert figure.axes[1].lines[0].get_xydata().tolist() == [[0, 2], [1, 4], [2, 6]]
+    assert legend(figure) == ["agent0"] and not notes(figure.axes[0])
+    followed = rl.plot(data.isel(values_0=1), "values").axes[0].lines[0]
+    assert followed.get_xydata().tolist() == [[1, 0], [2, 4]]
+
+
+def test_a_measure_says_where_it_is_undefined_or_off_the_scale():
+    figure = rl.plot(with_diagnostics(noisy(1, 2, 3, 4)), "martingale", log=True)
+    assert legend(figure) == ["agent0 [negative, off this scale]", "agent1 [undefined]"]
+    figure.draw_without_rendering()
+
+
+def test_a_band_through_zero_does_not_stretch_a_log_axis():
+    panel = rl.plot(dataset([[[[0, 0], [0, 0], [30, 60]]]]), log=True).axes[0]
+    low, high = panel.get_ylim()
+    assert 1 < low < 10 and high > band_at(panel, 0, 2)[1]
+
+
+@pytest.mark.parametrize("band", ["mean", "quantiles"])
+def test_one_seed_says_that_it_has_no_interval(band):
+    figure = rl.plot_regret(noisy(1, 1, 1, 4), band=band)
     assert "no interval" in figure.get_suptitle()
     assert not figure.axes[0].collections
 
@@ -52,7 +110,7 @@ def test_what_cannot_be_drawn_is_named():
     data.regret[1, 0, 2, 3:] = np.nan
     data.regret[0, 1] = 0
     figure = rl.plot_regret(data, log=True)
-    assert legend(figure) == ["agent0 [NaN]", "agent1 [regret 0]", "agent2"]
+    assert legend(figure) == ["agent0 [NaN]", "agent1 [0, off this scale]", "agent2"]
     assert "regret is 0" in notes(figure.axes[0]) and "NaN" not in notes(figure.axes[0])
     assert "NaN for 1 agent" in notes(figure.axes[1])
     assert (figure.axes[0].get_xscale(), figure.axes[0].get_yscale()) == ("log", "log")
@@ -90,6 +148,104 @@ def test_refusals(change, cause):
         rl.plot_regret(change(noisy(1, 2, 3, 4)), bound=True)
 
 
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"band": "std"}, "'mean', 'quantiles', None"),
+        ({"labels": {"agnt0": "A"}}, "Did you mean 'agent0'"),
+        ({"labels": ["A", "B"]}, "must be a dict"),
+        ({"colors": {"agent0": "bleu"}}, "'bleu'"),
+        ({"ax": Figure().subplots()}, r"1 panel for 2 environments.*sel\(env='env0'\)"),
+        ({"ax": Figure()}, "not a Figure"),
+    ],
+)
+def test_bad_options_are_named(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        rl.plot(noisy(2, 2, 2, 2), **options)
+
+
+def test_the_users_axes_keep_their_content_and_share_a_legend_that_names_the_band():
+    data, figure = with_diagnostics(noisy(2, 1, 3, 4)), Figure()
+    top, bottom = figure.subplots(2, 2)
+    top[0].plot([1, 4], [-50, 100])
+    top[0].set_title("mine")
+    assert rl.plot(data, ax=top) is figure
+    rl.plot_regret(data, ax=bottom)
+    assert [panel.get_title() for panel in top] == ["mine", "env1"]
+    assert top[0].get_ylim()[0] < -50 and top[0].spines["top"].get_visible()
+    np.testing.assert_allclose(top[1].lines[0].get_ydata(), data.regret[1, 0].mean("seed"), 1e-6)
+    rl.plot(data.sel(env="env1"), ax=bottom[1], band="quantiles")
+    titles = [box.get_title().get_text() for box in legends(figure)]
+    assert titles == ["mean of 3 seeds, 95% interval", "median of 3 seeds, 5-95% quantiles"]
+
+
+def test_the_users_style_is_followed():
+    style = {
+        "font.size": 7,
+        "lines.linewidth": 3,
+        "figure.figsize": (3.25, 2),
+        "legend.fontsize": 5,
+    }
+    with matplotlib.rc_context(style | {"axes.prop_cycle": matplotlib.cycler(color="rg")}):
+        figure = rl.plot(noisy(1, 2, 2, 2))
+    (panel,) = figure.axes
+    assert [(line.get_color(), line.get_linewidth()) for line in panel.lines] == [
+        ("r", 3),
+        ("g", 3),
+    ]
+    assert (figure.get_figwidth(), panel.xaxis.label.get_size()) == (3.25, 7)
+    assert figure.legends[0].get_texts()[0].get_size() == 5
+
+
+@pytest.mark.parametrize("layout", ["ours", "resized", "constrained", "tight", None])
+def test_six_agents_are_legible_at_column_width(layout):
+    data = noisy(1, 6, 3, 4, agents=SIX)
+    if layout == "ours":
+        with matplotlib.rc_context({"figure.figsize": (3.25, 2)}):
+            figure = rl.plot(data)
+    elif layout == "resized":
+        (figure := rl.plot(data)).set_size_inches(3.25, 3.25)
+    else:
+        figure = rl.plot(data, ax=Figure((3.25, 3), layout=layout).subplots())
+    figure.draw_without_rendering()
+    (box,), (panel,) = legends(figure), figure.axes
+    assert legend(figure) == SIX
+    for part in box, panel.xaxis.label, panel.yaxis.label, *figure.texts:
+        extent = part.get_window_extent()
+        assert figure.bbox.contains(*extent.min) and figure.bbox.contains(*extent.max)
+    assert box.get_window_extent().y1 <= panel.xaxis.label.get_window_extent().y0
+    assert min(panel.bbox.size / figure.dpi) > 1.1
+    assert min(words.get_size() for words in figure.findobj(Text) if words.get_text()) >= 8
+
+
+@pytest.mark.parametrize("own_axes", [False, True])
+def test_pdfs_embed_truetype_fonts(own_axes):
+    figure = rl.plot(noisy(1, 1, 2, 2), ax=Figure().subplots() if own_axes else None)
+    figure.savefig(pdf := io.BytesIO(), format="pdf")
+    assert b"/FontFile2" in pdf.getvalue() and b"/Type3" not in pdf.getvalue()
+
+
+def test_pdfpages_keeps_one_type_of_font_for_all_its_pages():
+    def saved(figure):
+        with PdfPages(pdf := io.BytesIO(), metadata={"CreationDate": None}) as pages:
+            pages.savefig(figure)
+        return pdf.getvalue()
+
+    figure = rl.plot(noisy(1, 1, 2, 2), ax=Figure().subplots())
+    ours = saved(figure)
+    del figure.savefig
+    assert ours == saved(figure)
+
+
+def test_only_given_labels_are_mathematics():
+    def widths(figure):
+        return [label.get_window_extent().width for label in figure.legends[0].get_texts()]
+
+    data = noisy(1, 2, 2, 2, agents=[r"$\varepsilon$", "b"])
+    verbatim, typeset = widths(rl.plot(data, labels={"b": r"$\varepsilon$"}))
+    assert verbatim > 8 * typeset
+
+
 def test_labels_stay_text():
     # Typesetting $\nope$ as mathematics would raise when the figure is drawn.
     shared = {"agents": AWKWARD, "envs": [r"$\nope$"], "agent_word": AWKWARD}
@@ -97,11 +253,13 @@ def test_labels_stay_text():
     curves = rl.plot_regret(data)
     for figure in (curves, plot_distribution(data), plot_option(data, "agent", "word")):
         figure.draw_without_rendering()
-    assert legend(curves) == [printable(label) for label in AWKWARD]
+    assert [x.replace(r"\$", "$") for x in legend(curves)] == list(map(printable, AWKWARD))
+    # A legend that the user makes from the lines is as safe, and as complete.
+    assert len(curves.axes[0].legend().get_texts()) == len(AWKWARD)
+    curves.draw_without_rendering()
 
 
-def test_dozens_of_agents_differ_without_colour_and_the_legend_fits():
-    assert len({(style(i)["marker"], style(i)["linestyle"]) for i in range(60)}) == 60
+def test_the_legend_of_dozens_of_agents_fits():
     agents = [f"ucbvi:scale={i},bonus=bernstein{',ties=first' * (i % 7)}" for i in range(36)]
     figure = rl.plot_regret(noisy(1, 36, 2, 3, agents=agents))
     figure.draw_without_rendering()

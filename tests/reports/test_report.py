@@ -5,18 +5,34 @@ import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from typer.testing import CliRunner
 
+import jaxopt_rl as rl
+from jaxopt_rl.cli.commands import app
+from jaxopt_rl.reports import report as reporting
 from jaxopt_rl.reports import tables, text
 from jaxopt_rl.reports.report import write_report, write_summary
-from tests.reports.datasets import AWKWARD, dataset, finals, noisy, with_diagnostics
+from tests.reports.datasets import (
+    AWKWARD,
+    dataset,
+    finals,
+    grid,
+    noisy,
+    with_array,
+    with_diagnostics,
+)
 
+RELEASED = Path(__file__).parents[1] / "released"
 FIGURES = ["regret", "regret_log", "regret_tuned", "regret_bound", "distribution", "by_agent_scale"]
+FIGURES += ["measure_widths", "measure_..%2F%3Cb%3E%24x%24"]
+TABLES = ["summary", "tuned", "measures", "tuned_measures"]
 
 
 class Page(HTMLParser):
@@ -47,14 +63,33 @@ def report(tmp_path_factory):
     data.regret[0, 0, 0, -1] = np.nan
     data.attrs["note"] = "<script>"
     folder = tmp_path_factory.mktemp("report") / "new"
-    return folder, write_report(data, folder)
+    name = "../<b>$x$"
+    return folder, write_report(with_array(data, name), folder, variables=["widths", name])
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    """Keeps a report's figures by name in place of rendering them, which is slow."""
+    kept = {}
+
+    def keep(self, figure, name):
+        kept[name] = figure
+        self.files[f"{name}.png"] = name.encode()
+        return ""
+
+    monkeypatch.setattr(reporting._Report, "figure", keep)
+    return kept
+
+
+def names(folder):
+    return {path.name for path in folder.iterdir()} - {".report.json"}
 
 
 def test_every_file_is_written(report):
     folder, _ = report
     expected = {f"{name}.{suffix}" for name in FIGURES for suffix in ("png", "pdf")}
-    expected |= {"summary.csv", "summary.tex", "tuned.csv", "tuned.tex", "report.html"}
-    assert {path.name for path in folder.iterdir()} == expected
+    expected |= {f"{name}.{suffix}" for name in TABLES for suffix in ("csv", "tex")}
+    assert names(folder) == expected | {"report.html"}
     pdf = (folder / "regret.pdf").read_bytes()
     assert pdf.startswith(b"%PDF") and b"/Type3" not in pdf
 
@@ -83,6 +118,139 @@ def test_the_best_scale_is_reported_on_held_out_seeds_with_its_nan(report):
     assert row["mean"] == pytest.approx(noisy(1, 10, 4, 3).regret[0, 1, 2:, -1].mean().item())
     assert "NaN in 1 seed" in printed and "\x1b" not in printed
     assert "NaN for a:scale=0.1" in " ".join(printed.split())
+    assert "extend it to larger values" in (folder / "report.html").read_text(encoding="utf-8")
+
+
+def test_measures_are_tabulated(report):
+    table = pd.read_csv(report[0] / "measures.csv").query("agent == 'a:scale=1'")
+    mean = noisy(1, 10, 4, 3).regret[0, 1, :, -1].mean().item()
+    np.testing.assert_allclose(table["mean"], [3 * mean, mean, 2 * mean, np.nan], rtol=1e-6)
+    assert "mean widths" in Page((report[0] / "report.html").read_text(encoding="utf-8")).texts
+
+
+def test_every_swept_option_is_tuned_unless_some_are_named(tmp_path, figures):
+    means = np.array([4, 2, 1, 3])[None, :, None].repeat(2, -1)
+    data = finals(means, **grid("a", delta=[1, 2], bonus=["x", "y"]))
+    write_report(data, tmp_path)
+    tuned = pd.read_csv(tmp_path / "tuned.csv")
+    assert tuned[["agent", "agent_delta", "agent_bonus"]].values.tolist() == [["a", 2, "x"]]
+    write_report(data, tmp_path, over=["bonus"])
+    assert pd.read_csv(tmp_path / "tuned.csv")["agent_bonus"].tolist() == ["y", "x"]
+
+
+def test_algorithms_under_labels_of_their_own_are_not_tuned_into_one(tmp_path, figures):
+    data = noisy(1, 2, 2, 1, agents=["L1", "KL"], agent_name=["U", "U"], agent_set=["l1", "kl"])
+    write_report(data, tmp_path)
+    assert "tuned.csv" not in names(tmp_path)
+
+
+def test_the_commands_flags(tmp_path, figures, monkeypatch):
+    data = finals([[[1, 10, 1, 10], [2, 20, 2, 20]]], **grid("a", scale=[1, 2]))
+    data = data.assign(gain=2 * data.regret, other=data.regret, third=data.regret)
+    monkeypatch.setattr(rl, "load_results", lambda folder: data)
+    flags = "--by gain --maximize --over scale --variable other --band quantiles --width 3.25"
+    arguments = ["report", str(tmp_path), *flags.split(), "--label=a=$A$", "--color=a=red"]
+    printed = CliRunner().invoke(app, arguments, catch_exceptions=False).output
+    assert "highest mean gain on 2 seeds" in printed
+    assert pd.read_csv(tmp_path / "tuned_measures.csv")["mean"].tolist() == [11, 22]
+    assert "\n$A$ & 2 & " in (tmp_path / "tuned.tex").read_text(encoding="utf-8")
+    assert {figure.get_figwidth() for figure in figures.values()} == {3.25}
+    assert "measure_third" not in figures and "median" in figures["measure_gain"].get_suptitle()
+    line = figures["regret_tuned"].axes[0].lines[0]
+    assert (line.get_label(), line.get_color()) == ("$A$", "red")
+    assert figures["by_agent_scale"].axes[0].lines[0].get_ydata().tolist() == [11, 22]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"by": "gain"}, "no 'gain'"),
+        ({"by": "values"}, "extra dimension"),
+        ({"variables": ["gain"]}, "no 'gain'"),
+        ({"over": ["scael"]}, "Did you mean 'scale'"),
+        ({"band": "std"}, "band='std'"),
+        ({"width": np.nan}, "from 2 to 40"),
+    ],
+)
+def test_a_refused_report_writes_nothing(tmp_path, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        write_report(with_array(noisy(1, 2, 2, 2, **grid("a", scale=[1, 2]))), tmp_path, **options)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["paused", "finished", "every_agent"])
+def test_what_the_first_release_stored_still_reports(name, tmp_path, figures):
+    data = rl.load_results(RELEASED / name)
+    write_report(data, tmp_path)
+    expected = data.regret.values[..., -1].mean(-1).ravel()
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "summary.csv")["mean"], expected, rtol=1e-5)
+
+
+def test_an_earlier_report_goes_and_the_users_files_stay(tmp_path, figures):
+    write_report(noisy(1, 4, 2, 2, **grid("a", scale=[1, 2], delta=[1, 2])), tmp_path)
+    shutil.copy(tmp_path / "by_agent_scale.png", tmp_path / "by_agent_scale_old.png")
+    (tmp_path / "tuned.tex").write_text("edited")
+    (tmp_path / "notes.png").write_text("mine")
+    with pytest.warns(UserWarning, match=r"holds by_agent_scale_old\.png, tuned\.tex: not part"):
+        write_report(noisy(1, 1, 2, 2), tmp_path)
+    new = {"regret.png", "regret_log.png", "distribution.png", "summary.csv", "summary.tex"}
+    users = {"by_agent_scale_old.png", "tuned.tex", "notes.png"}
+    assert names(tmp_path) == new | users | {"report.html"}
+
+
+def test_a_run_removes_the_report_only_if_the_results_changed(tmp_path, figures):
+    data = noisy(1, 1, 2, 2)
+    write_report(data, tmp_path)
+    before = names(tmp_path)
+    write_summary(data, tmp_path)
+    assert names(tmp_path) == before
+    write_summary(data.assign(regret=2 * data.regret), tmp_path)
+    assert names(tmp_path) == {"summary.csv", "regret.png"}
+
+
+@pytest.mark.parametrize("record", ["", "[]", '{"results": 1, "files": 2}'])
+def test_a_damaged_record_removes_nothing(tmp_path, figures, record):
+    (tmp_path / ".report.json").write_text(record)
+    (tmp_path / "tuned.csv").write_text("whose?")
+    with pytest.warns(UserWarning, match="left in place"):
+        write_report(noisy(1, 1, 2, 2), tmp_path)
+    assert (tmp_path / "tuned.csv").read_text() == "whose?"
+
+
+def test_latex_worked_by_hand():
+    data = finals([[[11, 22, 33], [10, 20, 30]]], agents=["a_1", "b:k=1%"], episodes=[2000])
+    table = rl.summary(data).drop(columns=["q05", "q95", "exponent"])
+    lines = rl.to_latex(table, labels={"b": r"$\chi^2$ & co"}).splitlines()
+    assert [line for line in lines if not line.startswith("%")] == [
+        r"\begin{tabular}{lrrr}",
+        r"\toprule",
+        r"\multicolumn{4}{l}{env0: 2,000 episodes, 3 seeds} \\",
+        r"agent & mean regret & median & above best \\",
+        r"\midrule",
+        r"a\_1 & 22 $\pm$ 27 & 22.0 & 2.0 $\pm$ 2.5 \\",
+        r"$\chi^2$ \& co, k=1\% & 20 $\pm$ 25 & 20.0 & best \\",
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    assert rl.to_latex(table.set_index(["env", "agent"])) == rl.to_latex(table)
+    assert "a\\_1 & 22.0 \\\\" in rl.to_latex(table[["agent", "mean"]][:1], labels={"b": "B"})
+
+
+def test_latex_tells_undefined_from_broken_and_writes_a_minus_sign():
+    data = with_diagnostics(finals([[[1, 2], [1, np.nan], [1, 2]]]))
+    rows = rl.to_latex(rl.summary(data, "martingale")).splitlines()[-5:-2]
+    expected = ["$-$1.00 $\\pm$ 0", "NaN in 1 seed", "undefined"]
+    assert [row.split(" & ")[1] for row in rows] == expected
+
+
+def test_latex_refusals():
+    data = noisy(1, 2, 2, 2)
+    table = rl.summary(data)
+    for bad, cause in (data, "not a Dataset"), (table[:0], "no rows"), (table[["mean"]], "'agent'"):
+        with pytest.raises(ValueError, match=cause):
+            rl.to_latex(bad)
+    with pytest.raises(ValueError, match="Did you mean 'agent1'"):
+        rl.to_latex(table, labels={"agnt1": "A"})
 
 
 def test_latex_escapes(report):
@@ -93,9 +261,7 @@ def test_latex_escapes(report):
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_latex_compiles(report, tmp_path):
-    body = "\n".join(
-        (report[0] / name).read_text(encoding="utf-8") for name in ("summary.tex", "tuned.tex")
-    )
+    body = "\n".join((report[0] / f"{name}.tex").read_text(encoding="utf-8") for name in TABLES)
     preamble = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
     (tmp_path / "paper.tex").write_text(f"{preamble}\n{body}\\end{{document}}", encoding="utf-8")
     command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-draftmode", "paper"]
@@ -137,7 +303,7 @@ def test_the_summary_worked_by_hand(tmp_path):
         ["slow", "22 ± 27", "12.1", "22.0", "31.9", "-", "2.0 ± 2.5"],
         ["fast", "20 ± 25", "11.0", "20.0", "29.0", "-", "best"],
     ]
-    assert {path.name for path in tmp_path.iterdir()} == {"summary.csv", "regret.png"}
+    assert names(tmp_path) == {"summary.csv", "regret.png"}
     assert pd.read_csv(tmp_path / "summary.csv")["mean"].tolist() == [22, 20]
 
 
@@ -145,12 +311,12 @@ def test_the_summary_worked_by_hand(tmp_path):
 @given(st.lists(st.text(max_size=150) | st.text("ab", min_size=70, max_size=150), min_size=1))
 def test_any_label_fits_the_terminal_and_stays_text(labels):
     rows = [[label, "1,234,567 ± 12,345"] for label in labels]
-    table = tables.Table(labels[0], ["agent", "mean"], rows)
-    lines = tables.terminal([table], "").split("\n")
+    table = tables.Table(labels[0], pd.DataFrame(rows, columns=["agent", "mean"]))
+    lines = tables.terminal([table], []).split("\n")
     assert max(map(len, lines)) <= 100
     assert sum(line.endswith("1,234,567 ± 12,345") for line in lines) == len(labels)
     tags = Page(tables.html([table])).tags
-    assert tags == {"div", "table", "caption", "thead", "tbody", "tr", "th", "td"}
+    assert tags == {"div", "table", "h4", "thead", "tbody", "tr", "th", "td"}
 
 
 @pytest.mark.parametrize(

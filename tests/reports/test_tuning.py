@@ -1,3 +1,6 @@
+import re
+import warnings
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -5,7 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxopt_rl as rl
-from tests.reports.datasets import DIMS, finals, noisy, with_diagnostics
+from tests.reports.datasets import DIMS, finals, grid, noisy, with_array, with_diagnostics
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*edge of the grid")
 
 GRID = {
     "agents": ["a:scale=0.1,bonus=x", "b:scale=0.1", "a:scale=1,bonus=x", "psrl", "b:scale=1"],
@@ -14,6 +19,12 @@ GRID = {
     "agent_bonus": ["x", "", "x", "", ""],
 }
 PAIR = {"agents": ["a:scale=1", "a:scale=2"], "agent_scale": [1.0, 2.0]}
+
+
+def best_with_notices(data, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        return rl.best(data, **options), [str(warning.message) for warning in caught]
 
 
 def test_the_choice_never_sees_the_seeds_that_are_returned():
@@ -46,7 +57,7 @@ def test_other_variables_and_settings_follow_the_choice():
     first = tuned.isel(agent=0)
     np.testing.assert_array_equal(first.widths, 3 * first.regret)
     assert tuned.agent_bonus.values.tolist() == ["x", "", ""]
-    assert tuned.optimal_value.dims == ("env",) and tuned.attrs == data.attrs
+    assert tuned.optimal_value.dims == ("env",) and tuned.attrs.items() >= data.attrs.items()
     xr.testing.assert_identical(rl.best(data.sel(env="env1")), tuned.sel(env="env1"))
     assert len(rl.plot_regret(first).axes) == 2
 
@@ -73,10 +84,85 @@ def test_only_one_agent_at_several_scales_is_merged(agents, names, scales, expec
     assert rl.best(data).agent.values.tolist() == expected
 
 
-def test_a_nan_is_not_chosen_and_not_hidden():
-    with pytest.warns(UserWarning, match="NaN for a:scale=1;"):
-        tuned = rl.best(finals([[[np.nan, 0], [5, 6]]], **PAIR))
-    assert tuned.regret.item() == 6
+@pytest.mark.parametrize("broken", [[np.nan, 0], [0, np.nan], [-np.inf, 0]])
+@pytest.mark.parametrize("by", ["regret", "cost"])
+def test_a_broken_agent_is_not_chosen_and_not_hidden(broken, by):
+    data = finals([[broken, [5, 6]]], **PAIR)
+    data["cost"] = data.regret.dims, np.array([0, 0, 1, 1]).reshape(1, 2, 2, 1)
+    tuned, notices = best_with_notices(data, by=by)
+    assert tuned.regret.item() == 6 and "NaN for a:scale=1;" in notices[0]
+
+
+def test_a_variable_that_an_agent_lacks_matters_only_if_there_is_a_choice():
+    data = noisy(1, 5, 2, 1, **GRID)
+    data["widths"] = data.regret.where(data.agent_name == "a")
+    said = " ".join(best_with_notices(data, by="widths")[1])
+    assert "b is not tuned" in said and "psrl" not in said
+
+
+@given(st.integers(0, 10**6), st.booleans())
+def test_several_options_are_chosen_jointly_by_any_variable(seed, maximize):
+    scales, bonuses = [1, 2, 3], ["x", "y"]
+    data = noisy(2, 12, 4, 2, **grid("a", scale=scales, ties=["p", "q"], bonus=bonuses))
+    cost = np.random.default_rng(seed).normal(size=data.regret.shape)
+    data["cost"] = DIMS, cost
+    tuned = rl.best(with_array(data), ["bonus", "scale"], "cost", maximize=maximize)
+    assert tuned.agent.values.tolist() == ["a:ties=p", "a:ties=q"]
+    assert tuned["values"].dims == (*DIMS, "values_0")
+    means = cost[:, :, :2, -1].mean(-1).reshape(2, 3, 2, 2) * (-1 if maximize else 1)
+    for env, ties in np.ndindex(2, 2):
+        scale, bonus = divmod(means[env, :, ties].argmin(), 2)
+        found = tuned.isel(env=env, agent=ties)
+        assert (found.agent_scale, found.agent_bonus) == (scales[scale], bonuses[bonus])
+        np.testing.assert_array_equal(found.cost, cost[env, 4 * scale + 2 * ties + bonus, 2:])
+
+
+def test_each_agent_is_tuned_over_the_options_that_it_has():
+    options = {"agent_scale": [1, 2, np.nan, np.nan], "agent_epsilon": [np.nan, np.nan, 0.1, 0.2]}
+    agents = ["u:scale=1", "u:scale=2", "e:epsilon=0.1", "e:epsilon=0.2"]
+    data = finals(
+        [[[2, 20], [1, 10], [3, 30], [4, 40]]], agents=agents, agent_name=list("uuee"), **options
+    )
+    tuned = rl.best(data, ["scale", "epsilon"])
+    assert tuned.regret.squeeze().to_series().to_dict() == {"u": 10, "e": 30}
+
+
+def test_tuning_one_option_after_another():
+    means = np.array([4, 2, 1, 3])[None, :, None].repeat(4, -1)
+    data = finals(means, **grid("a", scale=[1, 2], bonus=["x", "y"])).isel(env=0)
+    twice = rl.best(rl.best(data, "scale"), "bonus")
+    assert (twice.agent.item(), twice.agent_scale.item(), twice.agent_bonus.item()) == ("a", 2, "x")
+    assert twice.seed.item() == 3
+
+
+@pytest.mark.parametrize(
+    ("scales", "means", "expected"),
+    [
+        ([1, 0.1, 10], [2, 1, 3], "the best scale, 0.1, is at the edge.*smaller"),
+        ([1, 10, 0.1], [2, 1, 3], "the best scale, 10, is at the edge.*larger"),
+        ([1, 0.1, 10], [1, 2, 3], None),
+        ([0, 1, 2], [1, 2, 3], None),
+        ([5], [1], None),
+        ([1, 2, 3], [7, 7, 7], "scale does equally well at both edges of the grid, 1 and 3"),
+    ],
+)
+def test_a_winner_at_the_edge_warns_with_the_direction(scales, means, expected):
+    # The reported seed ranks the scales the other way round.
+    values = np.column_stack([means, np.negative(means)])
+    notices = best_with_notices(finals([values, values], **grid("a", scale=scales)))[1]
+    assert len(notices) == bool(expected)
+    assert all(re.match(f"a in env0, env1: {expected}", notice) for notice in notices)
+
+
+def test_the_edge_is_that_of_the_winning_words_own_grid():
+    data = finals(
+        np.array([3, 2, 1, 4, 5, 6])[None, :, None].repeat(2, -1),
+        agent_scale=[1, 2, 3, 3, 4, 5],
+        agent_bonus=list("xxxyyy"),
+        agent_name=list("aaaaaa"),
+    )
+    (notice,) = best_with_notices(data, over=["scale", "bonus"])[1]
+    assert "scale, 3, is at the edge of the grid; extend it to larger" in notice
 
 
 def test_refusals():
@@ -87,3 +173,11 @@ def test_refusals():
         rl.best(data.sel(seed=0))
     with pytest.raises(ValueError, match="one agent"):
         rl.best(data.sel(agent="psrl"))
+    with pytest.raises(ValueError, match="twice"):
+        rl.best(data.sel(seed=[0, 0]))
+    with pytest.raises(ValueError, match=r"over=\[\]"):
+        rl.best(data, over=[])
+    with pytest.raises(ValueError, match="Did you mean 'regret'"):
+        rl.best(data, by="regert")
+    with pytest.raises(ValueError, match=r"isel\(values_0=0\)"):
+        rl.best(with_array(data), by="values")

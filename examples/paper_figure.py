@@ -12,14 +12,14 @@ def explored(state: rl.Counts, mdp: rl.MDP) -> dict:
     return {"explored": (state.visits >= 20).mean()}
 
 
-scales = [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0]
+bonuses = ["exact", "bound"]
 agents = (
-    rl.grid(rl.agents.ucbvi, scale=scales, bonus=["hoeffding", "bernstein"])
-    | rl.grid(rl.agents.ucrl2, scale=scales, bonus=["exact", "bound"])
-    | rl.grid(rl.agents.ucrl2b, scale=scales, bonus=["exact", "bound"])
+    rl.grid(rl.agents.ucbvi, scale=[0.0003, 0.003, 0.03, 0.3], bonus=["hoeffding", "bernstein"])
+    | rl.grid(rl.agents.ucrl2, scale=[0.01, 0.1, 0.3, 1.0], bonus=bonuses)
+    | rl.grid(rl.agents.ucrl2b, scale=[0.01, 0.1, 0.3, 1.0], bonus=bonuses)
 )
 envs = {"Garnet": rl.envs.garnet(8, 3, branching=3, horizon=8, reward_noise="bernoulli")}
-data = rl.sweep(agents, envs, seeds=64, num_episodes=400, measure=explored)
+data = rl.sweep(agents, envs, seeds=64, num_episodes=500, measure=explored)
 tuned = rl.best(data, over=["scale", "bonus"])  # chosen on 32 seeds, reported on the others
 
 names = {"ucbvi": "UCB-VI", "ucrl2": r"UCRL2 ($\ell_1$)", "ucrl2b": "UCRL2B"}

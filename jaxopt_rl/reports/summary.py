@@ -47,8 +47,8 @@ def summary(data: xr.Dataset, variable: str = "regret") -> pd.DataFrame:
     Example:
         >>> rl.summary(data)[["agent", "seeds", "best"]]
                        agent  seeds   best
-        0  ucbvi:scale=0.001      8  False
-        1    ucbvi:scale=0.1      8   True
+        0  ucbvi:scale=0.001      8   True
+        1    ucbvi:scale=0.1      8  False
         2     ucbvi:scale=10      8  False
     """
     data = complete(data, variable)

@@ -46,9 +46,13 @@ def best(
             message says in which direction to extend the grid.
 
     Example:
-        >>> tuned = rl.best(data)
+        >>> import warnings
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     tuned = rl.best(data)
         >>> tuned.agent.item(), tuned.agent_scale.item(), tuned.seed.values.tolist()
-        ('ucbvi', 0.1, [4, 5, 6, 7])
+        ('ucbvi', 0.001, [4, 5, 6, 7])
+        >>> str(caught[0].message).split("; ")[1]
+        'extend it to smaller values.'
     """
     tuned, notices = tune(data, [over] if isinstance(over, str) else list(over), by, maximize)
     for notice in notices:

@@ -125,6 +125,7 @@ def draw(
     curves = _curves(data, variable, band, log)
     bounds = _curves(_with_bound(data), "bound", band, log) if bound else [[] for _ in envs]
     width = panels.letters(figure.get_figwidth() - 0.3)
+    earlier = axes[0].get_legend_handles_labels()
     entries = [
         (looks.name(label, width) + _remarks(curves, bounds, i), looks.style(label))
         for i, label in enumerate(agents)
@@ -143,7 +144,7 @@ def draw(
         sheet.add_legend(entries)
     else:
         panels.embed_truetype(figure)
-        panels.legend_for(axes[0], entries, plain(caption))
+        panels.legend_for(axes[0], entries, plain(caption), earlier)
     return figure
 
 

@@ -31,15 +31,20 @@ class Spread(NamedTuple):
 
 def estimate(samples: np.ndarray) -> Estimate:
     columns = samples.reshape(len(samples), -1)
-    means, errors = [], []
-    for block in np.array_split(columns, min(columns.shape[1], 1 + columns.size // _BLOCK), 1):
-        runs = pd.DataFrame(_finite(block), copy=False)
-        means.append(runs.mean(skipna=False))
+    step = max(8, _BLOCK // len(samples))  # Fewer columns would waste most of each cache line.
+    blocks = (columns[:, start : start + step] for start in range(0, columns.shape[1], step))
+    with np.errstate(invalid="ignore"):
         # Measuring from one seed gives constant data a margin of exactly zero.
-        errors.append((runs - runs.iloc[0]).sem(skipna=False))
-    mean, error = (np.concatenate(parts).reshape(samples.shape[1:]) for parts in (means, errors))
+        offsets = (np.subtract(block, block[0], dtype=np.float64, order="F") for block in blocks)
+        errors = np.concatenate([pd.DataFrame(x, copy=False).sem(skipna=False) for x in offsets])
     # The t quantile, without the slow import of scipy.stats.
-    return Estimate(mean, special.stdtrit(len(samples) - 1, 0.975) * error)
+    margin = special.stdtrit(len(samples) - 1, 0.975) * errors
+    return Estimate(average(samples), margin.reshape(samples.shape[1:]))
+
+
+def average(samples: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return _finite(samples.mean(0, dtype=np.float64))
 
 
 def quantiles(samples: np.ndarray) -> dict[str, np.ndarray]:
@@ -47,9 +52,7 @@ def quantiles(samples: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def _finite(samples: np.ndarray) -> np.ndarray:
-    wide = samples.astype(np.float64)
-    wide[np.isinf(wide)] = np.nan
-    return wide
+    return np.where(np.isinf(samples), np.nan, samples).astype(np.float64, copy=False)
 
 
 def spread(samples: np.ndarray, band: Band) -> Spread:
@@ -85,7 +88,7 @@ def growth_exponent(episodes: np.ndarray, regret: np.ndarray) -> float:
     """
     start = max(episodes[-1] / 2, episodes[0])
     first = np.searchsorted(episodes, start, side="right") - 1
-    mean = estimate(regret[:, first:]).mean
+    mean = average(regret[:, first:])
     if len(mean) < 2 or not (mean > 0).all():
         return np.nan
     # Resampling evenly in log episode makes the fit independent of how records are spaced.

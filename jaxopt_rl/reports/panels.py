@@ -17,9 +17,10 @@ from matplotlib.figure import Figure
 from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 
-from .looks import Style, plain, styled
+from .looks import plain, styled
 
-Entries = Sequence[tuple[str, Style]]  # A legend's texts, ready for matplotlib, and their lines.
+# A legend's texts, ready for matplotlib, each with the `Style` of a line or with a user's artist.
+Entries = Sequence[tuple[str, Any]]
 ALERT: dict[str, Any] = {"color": "#b00020", "fontsize": "small"}
 
 
@@ -90,12 +91,19 @@ def _save(figure: Figure, fname: Any, **options: Any) -> None:
         type(figure).savefig(figure, fname, **options)
 
 
-def legend_for(panel: Axes, entries: Entries, title: str) -> None:
-    """A legend for a user's axes: inside them if it leaves room for the curves, else below."""
+def legend_for(panel: Axes, entries: Entries, title: str, earlier: tuple[list, list]) -> None:
+    """A legend for a user's axes: inside them if it leaves room for the curves, else below.
+
+    It also lists what `earlier` handles and labels of theirs the figure's legends do not.
+    """
     figure: Any = panel.figure
     legends = [*figure.legends, *(axes.get_legend() for axes in figure.axes)]
-    if any(box and _says(box, entries, title) for box in legends):
+    if not earlier[0] and any(box and _says(box, entries, title) for box in legends):
         return
+    listed = {label.get_text() for box in figure.legends for label in box.get_texts()}
+    entries = [*((x, line) for line, x in zip(*earlier, strict=True) if x not in listed), *entries]
+    if replaced := panel.get_legend():
+        title = "\n".join(dict.fromkeys([*replaced.get_title().get_text().splitlines(), title]))
     inside = _legend(panel, entries, title=title)
     across, up = np.divide(inside.get_window_extent().size, panel.bbox.size)
     if max(across, up) <= 0.9 and across * up <= 0.3:
@@ -139,7 +147,7 @@ def _legend(owner: Axes | Figure, entries: Entries, **options: Any) -> Legend:
     ours = {"frameon": False, "handlelength": 2.8, "labelspacing": 0.3, "columnspacing": 1.0}
     size = styled("legend.fontsize", "small")
     return owner.legend(
-        [Line2D([], [], **style) for _, style in entries],
+        [Line2D([], [], **line) if isinstance(line, dict) else line for _, line in entries],
         [name for name, _ in entries],
         fontsize=size,
         title_fontsize=styled("legend.title_fontsize", size),

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from .estimates import estimate, growth_exponent, lowest, quantiles
+from .estimates import average, estimate, growth_exponent, lowest, quantiles
 from .names import known_agents
 from .selections import array_axes, complete, final, has_bound, labels_of
 from .settings import tuning_of
@@ -98,7 +98,7 @@ def _regret_columns(data: xr.Dataset, samples: np.ndarray, means: np.ndarray) ->
     }
 
     def mean_of(name: str) -> np.ndarray:
-        return estimate(np.moveaxis(final(data, name), 2, 0)).mean.ravel()
+        return average(np.moveaxis(final(data, name), 2, 0)).ravel()
 
     if has_bound(data):
         columns["bound"] = mean_of("widths") + mean_of("martingale")

@@ -20,6 +20,7 @@ from .names import checked, renamed
 Row = dict[Any, Any]
 Column = tuple[str, Callable[[Row], str]]  # A heading, and the cell of a row.
 _WIDTH = 100
+_KEYS = ("variable", "env", "episodes", "seeds")  # Rows that agree in these share a table.
 _PERCENTS = {"q05": "5%", "median": "median", "q95": "95%"}
 
 
@@ -57,6 +58,8 @@ def to_latex(table: pd.DataFrame, *, labels: Mapping[str, str] | None = None) ->
         raise ValueError(f"This table has no column '{missing[0]}'. Pass the result of rl.summary.")
     if table.empty:
         raise ValueError("This table has no rows.")
+    if table.duplicated(list(table.columns.intersection([*_KEYS, "agent", "entry"]))).any():
+        raise ValueError("An agent has rows that nothing tells apart. Keep 'env' and 'entry'.")
     known = [*map(str, table["agent"].unique()), *table.attrs.get("agents", ())]
     return latex(layout(table), key(table), checked("labels", labels, list(dict.fromkeys(known))))
 
@@ -84,7 +87,7 @@ def audit_layout(summary: pd.DataFrame) -> list[Table]:
 
 
 def _parts(summary: pd.DataFrame) -> list[pd.DataFrame]:
-    keys = [name for name in ("variable", "env", "episodes", "seeds") if name in summary]
+    keys = [name for name in _KEYS if name in summary]
     return [part for _, part in summary.groupby(keys, sort=False)] if keys else [summary]
 
 

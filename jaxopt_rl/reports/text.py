@@ -93,8 +93,11 @@ def with_margin(mean: float, margin: float) -> str:
     """`mean ± margin`, rounded to two digits of the margin."""
     if not math.isfinite(mean) or not math.isfinite(margin):
         return number(mean)
+    if margin == 0:
+        return f"{number(mean)} ± 0"
     if not 1e-4 <= margin < 1e9:
-        return f"{number(mean)} ± {margin:.1g}"
+        digits = min(12, max(2, _magnitude(mean or margin) - _magnitude(margin) + 2))
+        return f"{mean:#.{digits}g} ± {margin:.1e}"
     decimals = max(0, 1 - _magnitude(margin))
     return f"{mean:z,.{decimals}f} ± {margin:,.{decimals}f}"
 

@@ -3,13 +3,13 @@
 import json
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from .estimates import estimate, lowest
+from .estimates import average, lowest
 from .selections import DIMS, complete, final, labels_of, require_scalar
 from .settings import families, settings, tuning_of
 from .text import printable, suggestion
@@ -54,7 +54,8 @@ def best(
         >>> str(caught[0].message).split("; ")[1]
         'extend it to smaller values.'
     """
-    tuned, notices = tune(data, [over] if isinstance(over, str) else list(over), by, maximize)
+    options = [over] if isinstance(over, str) or not isinstance(over, Iterable) else list(over)
+    tuned, notices = tune(data, options, by, maximize)
     for notice in notices:
         warnings.warn(notice, stacklevel=2)
     return tuned
@@ -69,7 +70,7 @@ def tune(
     groups = families(whole, "agent", over)
     choosing, reporting = np.split(np.argsort(whole.seed.values), [whole.sizes["seed"] // 2])
     finals = final(whole, by)
-    losses = estimate(np.moveaxis(finals, -1, 0)[choosing]).mean * (-1 if maximize else 1)
+    losses = average(np.moveaxis(finals, -1, 0)[choosing]) * (-1 if maximize else 1)
     losses[~np.isfinite(finals).all(-1)] = np.nan
     choices = [[group[lowest(env[group])] for group in groups.values()] for env in losses]
     notices = [*_nan_notices(whole, groups, by), *_edge_notices(whole, over, groups, losses)]

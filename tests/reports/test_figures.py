@@ -179,6 +179,16 @@ def test_the_users_axes_keep_their_content_and_share_a_legend_that_names_the_ban
     assert titles == ["mean of 3 seeds, 95% interval", "median of 3 seeds, 5-95% quantiles"]
 
 
+def test_the_legend_keeps_what_the_axes_already_show():
+    data, panel = noisy(1, 2, 4, 3), Figure().subplots()
+    panel.plot([1, 3], [0, 2], label="theory")
+    rl.plot(data.isel(agent=0), ax=panel)
+    figure = rl.plot(data.isel(agent=1, seed=[2, 3]), ax=panel, band=None)
+    assert legend(figure) == ["theory", "agent0", "agent1"]
+    title = panel.get_legend().get_title().get_text()
+    assert title.splitlines() == ["mean of 4 seeds, 95% interval", "mean of 2 seeds"]
+
+
 def test_the_users_style_is_followed():
     style = {
         "font.size": 7,

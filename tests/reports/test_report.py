@@ -249,6 +249,8 @@ def test_latex_refusals():
     for bad, cause in (data, "not a Dataset"), (table[:0], "no rows"), (table[["mean"]], "'agent'"):
         with pytest.raises(ValueError, match=cause):
             rl.to_latex(bad)
+    with pytest.raises(ValueError, match="Keep 'env'"):
+        rl.to_latex(rl.summary(noisy(2, 1, 2, 2))[["agent", "mean"]])
     with pytest.raises(ValueError, match="Did you mean 'agent1'"):
         rl.to_latex(table, labels={"agnt1": "A"})
 
@@ -325,7 +327,8 @@ def test_any_label_fits_the_terminal_and_stays_text(labels):
         (2240.123, 0.044, "2,240.123 ± 0.044"),
         (1234567.8, 321.4, "1,234,568 ± 321"),
         (605.4, 0, "605 ± 0"),
-        (2e-7, 3e-8, "2e-07 ± 3e-08"),
+        (2e-7, 3e-8, "2.00e-07 ± 3.0e-08"),
+        (0.98765432, 2e-6, "0.9876543 ± 2.0e-06"),
         (3.14159, np.nan, "3.14"),
     ],
 )

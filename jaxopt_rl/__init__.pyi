@@ -7,6 +7,7 @@ from .agents.base import Agent as Agent
 from .agents.certificate import certify as certify
 from .agents.counts import Counts as Counts
 from .files.gym import from_gymnasium as from_gymnasium
+from .files.gym import to_gymnasium as to_gymnasium
 from .files.models import load_mdp as load_mdp
 from .files.models import save_mdp as save_mdp
 from .mdp.interface import Spec as Spec
@@ -14,6 +15,7 @@ from .mdp.interface import Trajectory as Trajectory
 from .mdp.model import MDP as MDP
 from .mdp.simulation import rollout as rollout
 from .mdp.stacking import stack_mdps as stack_mdps
+from .planning.description import describe as describe
 from .planning.exact import evaluate as evaluate
 from .planning.exact import occupancy as occupancy
 from .planning.exact import solve as solve

@@ -25,8 +25,19 @@ app = typer.Typer(
 
 Horizon = Annotated[int | None, Option(help="For every environment without a horizon= of its own.")]
 Initial = Annotated[str | None, Option(help="The start state of a model file, by its label.")]
-Layout = Annotated[str | None, Option(help="The axes of a file's transitions: sas, ass, ssa, ...")]
+Layout = Annotated[str | None, Option(help="The axes of a file's transitions: sas, ass, nas, ...")]
 RewardLayout = Annotated[str | None, Option(help="The axes of a file's rewards: sa, hsa, sas, ...")]
+Names = Annotated[
+    list[str] | None,
+    Option("--names", help="A file's own keys, as transitions=tx_mat, or its columns in order."),
+]
+Rewards = Annotated[str | None, Option(metavar="FILE", help="A second file, with the rewards.")]
+Costs = Annotated[bool, Option("--costs", help="A file holds costs. Values come out negated.")]
+Where = Annotated[list[str] | None, Option(help="Keep only these rows of a table, as idoutcome=1.")]
+Available = Annotated[str | None, Option(help="nonzero: a row of zeros is an unavailable action.")]
+TerminalRewards = Annotated[
+    list[str] | None, Option(help="Paid after the last step: 0,5,1 or by label, as sold=5.")
+]
 Out = Annotated[Path | None, Option(help="A folder for results and checkpoints. Rerun to resume.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Discard what the folder holds.")]
 Shard = Annotated[str | None, Option(metavar="I/N", help="Run part I of N, counted from 0.")]
@@ -66,6 +77,12 @@ def run(
     initial: Initial = None,
     layout: Layout = None,
     reward_layout: RewardLayout = None,
+    own_names: Names = None,
+    rewards: Rewards = None,
+    costs: Costs = False,
+    where: Where = None,
+    available: Available = None,
+    terminal_rewards: TerminalRewards = None,
     diagnostics: Diagnostics = False,
     tile_size: TileSize = None,
     out: Out = None,
@@ -80,6 +97,8 @@ def run(
 
     launch.start_jax(distributed)
     defaults = _given(horizon=horizon, initial=initial, layout=layout, reward_layout=reward_layout)
+    defaults |= names.flags(names=own_names, where=where, terminal_rewards=terminal_rewards)
+    defaults |= _given(rewards=rewards, costs=costs or None, available=available)
     job = {
         "agents": names.merge(names.agents(*names.parse(text)) for text in agent),
         "envs": names.environments(envs, defaults),
@@ -137,19 +156,31 @@ def solve(
     initial: Initial = None,
     layout: Layout = None,
     reward_layout: RewardLayout = None,
+    own_names: Names = None,
+    rewards: Rewards = None,
+    costs: Costs = False,
+    where: Where = None,
+    available: Available = None,
+    terminal_rewards: TerminalRewards = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, with the whole policy.")] = False,
 ) -> None:
     """Show what was read, the optimal value and policy, and how hard the MDP is."""
+    import dataclasses
     import json
 
     from jaxopt_rl.cli import describe, names
 
     defaults = _given(horizon=horizon, initial=initial, layout=layout, reward_layout=reward_layout)
-    mdp, *others = names.environments([env], defaults).values()
+    defaults |= names.flags(names=own_names, where=where, terminal_rewards=terminal_rewards)
+    defaults |= _given(rewards=rewards, costs=costs or None, available=available)
+    (label, mdp), *others = names.environments([env], defaults).items()
     if others:
         raise ValueError(f"solve takes one MDP, but {env} is a grid of {len(others) + 1}.")
-    description = describe.describe(mdp)
-    print(json.dumps(description) if as_json else describe.render(description))
+    found, negated = jaxopt_rl.describe(mdp), names.has_costs(label)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(found) | ({"costs": True} if negated else {})))
+    else:
+        print(describe.render(found, negated))
 
 
 @app.command("list")

@@ -106,6 +106,7 @@ def _entry(entry: Any, build: Callable[..., dict[str, Any]]) -> dict[str, Any]:
         return built
     if not (isinstance(entry["label"], str) and entry["label"].strip()):
         raise ValueError(f"label must be text, not {entry['label']!r}.")
+    options = names.with_whole_lists(entry["name"], options)
     swept = [key for key, value in options.items() if isinstance(value, list)]
     return {_relabel(entry["label"], label, swept): made for label, made in built.items()}
 

@@ -5,13 +5,14 @@ import inspect
 import pkgutil
 import sys
 import textwrap
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import jaxopt_rl as rl
-from jaxopt_rl.cli.grammar import parse
+from jaxopt_rl.cli.grammar import parse, parse_collection
 from jaxopt_rl.core import checks
 from jaxopt_rl.files.gym import gymnasium
 from jaxopt_rl.files.models import SUFFIXES, load_mdp
@@ -19,6 +20,8 @@ from jaxopt_rl.runner.runs import check_agent, check_mdp
 from jaxopt_rl.sweeps.grids import labelled
 
 HERE = Path()
+_COLLECTIONS = ("names", "where", "terminal_rewards")  # options of a file that are tables or lists
+_GYMNASIUM_LISTS = ("desc", "reward_schedule")
 
 
 def imported(path: str, folder: Path = HERE) -> Any:
@@ -55,12 +58,55 @@ def environment(
 ) -> dict[str, Any]:
     """`defaults` are flags such as --horizon, which an environment's own options override."""
     function = _source(name, folder)
-    taken = inspect.signature(function).parameters
-    unspoken = {key: value for key, value in defaults.items() if key in taken or key == "horizon"}
+    taken = set(inspect.signature(function).parameters)
     if not _is_file(name):
-        unspoken.pop("layout", None)  # a grid's layout is its map
-    built = labelled(name, function, options, unspoken)
+        taken &= {"initial", "reward_layout"}  # a grid's layout is its map
+    defaults = {key: value for key, value in defaults.items() if key in taken or key == "horizon"}
+    options, tables = with_whole_lists(name, options), {}
+
+    def spell(value: Any) -> Any:
+        """A table as a word, so that labels tell two of them apart."""
+        if not isinstance(value, dict):
+            return [spell(entry) for entry in value] if isinstance(value, list) else value
+        word = "{" + ",".join(f"{key}:{entry}" for key, entry in value.items()) + "}"
+        tables[word] = value
+        return word
+
+    def resolve(key: str, value: Any) -> Any:
+        if _is_file(name) and key == "rewards" and value is not None:
+            return folder / Path(str(value)).expanduser()
+        return tables.get(value, value) if isinstance(value, str) else value
+
+    if _is_file(name):
+        options |= {key: spell(options[key]) for key in _COLLECTIONS if key in options}
+        defaults |= {key: spell(defaults[key]) for key in _COLLECTIONS if key in defaults}
+    built = labelled(name, function, options, defaults, resolve)
+    if any(map(has_costs, built)):
+        warnings.warn(
+            f"{name} holds costs, so values are costs negated. Regret is the extra cost.",
+            stacklevel=2,
+        )
     return {label: check_mdp(mdp) for label, mdp in built.items()}
+
+
+def has_costs(label: Any) -> bool:
+    """Whether an environment was loaded with `costs`."""
+    return _is_file(label.settings["name"]) and label.settings.get("costs") == "true"
+
+
+def with_whole_lists(name: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Where an option's one value is a list, only a list of lists or of tables is a grid."""
+    listed = _COLLECTIONS if _is_file(name) else _GYMNASIUM_LISTS if name == "gymnasium" else ()
+
+    def flat(value: Any) -> bool:
+        return isinstance(value, list) and not any(isinstance(x, list | dict) for x in value)
+
+    return {key: tuple(x) if key in listed and flat(x) else x for key, x in options.items()}
+
+
+def flags(**given: list[str] | None) -> dict[str, Any]:
+    """The flags that take a table or a list, and may be repeated, as options."""
+    return {key: parse_collection(",".join(texts)) for key, texts in given.items() if texts}
 
 
 def environments(texts: list[str], defaults: dict[str, Any]) -> dict[str, Any]:

@@ -17,5 +17,5 @@ def from_lists(successors: Any, probabilities: Any, rewards: np.ndarray, **optio
     """An MDP from next states and their probabilities, each [S, A, G]. Repeats add up."""
     successors, probabilities = np.broadcast_arrays(successors, probabilities)
     states, actions, _ = np.indices(successors.shape).reshape(3, -1)
-    outcomes = Outcomes(rewards.shape, (states, actions), successors.ravel(), probabilities.ravel())
-    return from_outcomes(outcomes, rewards, **options)
+    listed = (states, actions), successors.ravel(), probabilities.ravel()
+    return from_outcomes(Outcomes(rewards.shape, *listed, means=rewards), **options)

@@ -1,22 +1,34 @@
 """Our own .npz format, which keeps any MDP bit for bit. docs/your-mdp.md lists its arrays.
 
 Cumulative tables are stored, because they were summed before rounding: rebuilding them from the
-rounded probabilities would change some draws.
+rounded probabilities would change some draws. Compiled code trusts every shape and index that
+passes the checks here.
 """
 
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_rl.files import archive_checks, labels
-from jaxopt_rl.files.containers import Npz, scalar
-from jaxopt_rl.mdp import parts
+from jaxopt_rl.core import checks
+from jaxopt_rl.files import labels
+from jaxopt_rl.files.containers import Variables, scalar
+from jaxopt_rl.files.options import Options
+from jaxopt_rl.mdp import factors, parts
 from jaxopt_rl.mdp.dynamics import Factored, Sparse, cumulate
+from jaxopt_rl.mdp.limits import MAX_HORIZON, check_size
 from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.mdp.outcomes import EXACT, name_row
 
 MARKER, VERSION = "jaxopt_rl_format", 1
+Arrays = dict[str, Any]
+_STAGED_RANKS = {"rewards": 3, "available": 3, "probabilities": 4, "factors": 4}
+_SLACK = 10 * EXACT
 
 # Keys in the file, and the fields that they hold. The keys are a promise; the fields are not.
 _SPARSE = {
@@ -51,7 +63,8 @@ def write(path: Path, mdp: MDP) -> None:
         stored |= _take(kernel, _SPARSE)
     arrays: dict[str, Any] = {key: np.asarray(value) for key, value in stored.items()}
     # An MDP edited with `replace` may be inconsistent; say so now, not when it is loaded.
-    archive_checks.check(arrays)
+    _check_shapes(arrays, mdp.horizon)
+    _check_entries(arrays.__getitem__, set(arrays), mdp.horizon)
     with path.open("wb") as file:
         np.savez_compressed(file, **arrays)
 
@@ -61,13 +74,22 @@ def _take(source: Any, fields: dict[str, str]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def read(file: Npz, horizon: int | None, initial: Any) -> MDP:
-    _check_version(scalar(MARKER, file.read(MARKER)))
-    keys = *_SPARSE, *_FACTORED, *_TABLES, *_SETTINGS, "mixing"
-    arrays = {key: file.read(key) for key in keys if key in file.shapes}
-    archive_checks.check(arrays)
-    if horizon is not None:
-        arrays["horizon"] = archive_checks.new_horizon(arrays, horizon)
+def read(variables: Variables, options: Options) -> MDP:
+    """Every shape is judged from the headers, before any table is unpacked."""
+    unused = (field.name for field in dataclasses.fields(options))
+    options.refuse("a file from save_mdp", *(x for x in unused if x not in ("horizon", "initial")))
+    _check_shape(variables, MARKER, (), "biufU")
+    _check_version(scalar(MARKER, variables[MARKER].read()))
+    _check_shape(variables, "horizon", (), "iu")
+    horizon = checks.integer("horizon", variables["horizon"].read().item(), 1, MAX_HORIZON)
+    _check_shapes(variables, horizon)
+    stored = horizon
+    if options.horizon is not None:
+        horizon = _new_horizon(variables, stored, options.horizon)
+    keys = {*_SPARSE, *_FACTORED, *_TABLES, *_SETTINGS, "mixing"} & set(variables)
+    load = functools.cache(lambda key: variables[key].read())
+    _check_entries(load, keys, stored)
+    arrays, initial = {key: load(key) for key in keys}, options.initial
     states, actions = (
         parts.labels(key, arrays.get(key), count)
         for key, count in zip(
@@ -80,7 +102,7 @@ def read(file: Npz, horizon: int | None, initial: Any) -> MDP:
     return MDP(
         dynamics=_kernel(arrays),
         **_give(arrays, _TABLES),
-        horizon=int(arrays["horizon"]),
+        horizon=horizon,
         reward_noise=str(arrays["reward_noise"]) if "reward_noise" in arrays else None,
         state_names=states,
         action_names=actions,
@@ -113,3 +135,138 @@ def _kernel(arrays: dict[str, Any]) -> Sparse | Factored:
         return linear
     other = Sparse(**_give(arrays, _SPARSE))
     return linear.replace(other=other, mixing=jnp.asarray(arrays["mixing"], float))
+
+
+def _new_horizon(arrays: Arrays, stored: int, horizon: Any) -> int:
+    """Another horizon, if no table depends on the stage."""
+    horizon = checks.integer("horizon", horizon, 1, MAX_HORIZON)
+    staged = any(key in arrays and len(arrays[key].shape) == n for key, n in _STAGED_RANKS.items())
+    if staged and horizon != stored:
+        raise ValueError(f"The MDP has {stored} stages, but the horizon is {horizon}.")
+    check_size("Planning in this MDP", horizon, *arrays["rewards"].shape[-2:])
+    return horizon
+
+
+def _check_shape(
+    arrays: Arrays, key: str, shape: tuple[int | None, ...], kinds: str = "f", horizon: int = 0
+) -> tuple[int, ...]:
+    """An array's shape, if it is this one (None is any size), perhaps after a `horizon`."""
+    if key not in arrays:
+        raise ValueError(f"The array {key} is missing.")
+    found, dtype = arrays[key].shape, np.dtype(arrays[key].dtype)
+    wanted = (horizon, *shape) if horizon and len(found) > len(shape) else shape
+    if not (
+        math.prod(found)
+        and len(found) == len(wanted)
+        and all(size in (None, own) for size, own in zip(wanted, found, strict=True))
+    ):
+        expected = str(wanted).replace("None", "any")
+        raise ValueError(f"{key} has shape {found}; expected {expected}.")
+    if dtype.kind not in kinds or (not shape and dtype.itemsize > 100):
+        raise ValueError(f"{key} cannot have the type {dtype}.")
+    check_size(key, *found)
+    return found
+
+
+def _check_shapes(arrays: Arrays, horizon: int) -> None:
+    """Of arrays or of their headers: only `shape` and `dtype` are looked at."""
+    check = functools.partial(_check_shape, arrays)
+    *_, num_states, num_actions = check("rewards", (None, None), horizon=horizon)
+    check_size("Planning in this MDP", horizon, num_states, num_actions)
+    check("available", (num_states, num_actions), "b", horizon)
+    check("initial_cdf", check("initial", (num_states,)))
+    check("reward_range", (2,))
+    check("reward_std", ())
+    optional: dict[str, tuple[tuple[int | None, ...], str]] = {
+        "reward_noise": ((), "U"),
+        "state_names": ((num_states,), "U"),
+        "action_names": ((num_actions,), "U"),
+    }
+    if "features" in arrays:
+        rows = (num_states, num_actions)[: 1 + (len(arrays["features"].shape) > 2)]
+        check("features", (*rows, None), "biuf")
+    if "observations" in arrays:
+        rest = [None] * max(len(arrays["observations"].shape) - 1, 1)
+        check("observations", (num_states, *rest), "biuf")
+    if "factors" in arrays:
+        left = check("factor_features", (num_states, None, None))
+        right = check("factors", (None, left[-1], num_states), horizon=horizon)
+        check("factors_cdf", right)
+        if {left[1], right[-3], 1} != {num_actions, 1}:
+            raise ValueError(
+                f"factor_features {left} and factors {right} do not fit {num_actions} actions."
+            )
+    if "factors" not in arrays or {"mixing", "probabilities"} & set(arrays):
+        width = None if "successors" in arrays else num_states
+        slots = check("probabilities", (num_states, num_actions, width), horizon=horizon)
+        if slots[-1] > num_states:
+            raise ValueError(f"probabilities has shape {slots}: more successors than states.")
+        check("probabilities_cdf", slots)
+        optional |= {"successors": (slots, "iu"), "successor_rewards": (slots, "f")}
+        if "factors" in arrays:
+            check("mixing", ())
+    for key in optional.keys() & set(arrays):
+        check(key, *optional[key])
+
+
+def _check_entries(load: Callable[[str], Any], keys: set[str], horizon: int) -> None:
+    """The small tables first, and each large one only when the one before it has passed."""
+
+    def table(key: str) -> np.ndarray:
+        return checks.numbers(key, load(key))
+
+    num_states, num_actions = load("available").shape[-2:]
+    parts.mask(load("available"), horizon, num_states, num_actions)
+    _check_distributions(load, "initial")
+    span = tuple(table("reward_range").tolist())
+    parts.bounds(span, *parts.extremes(table("rewards"), load("available")))
+    checks.number("reward_std", table("reward_std").item(), 0)
+    if "reward_noise" in keys:
+        checks.choice("reward_noise", load("reward_noise").item(), ("bernoulli", "gaussian"))
+    if "factors" in keys:
+        _check_close("factors_cdf", table("factors_cdf"), table("factors").cumsum(-1), "factors")
+        factors.check_rows(table("factor_features"), table("factors"))
+    if "probabilities" in keys:
+        _check_distributions(load, "probabilities")
+        if "successors" in keys:
+            states = load("successors")
+            ordered = (states[..., 1:] > states[..., :-1]).all()
+            if not ordered or states.min() < 0 or states.max() >= num_states:
+                raise ValueError(
+                    f"successors must increase along each row, in 0..{num_states - 1}."
+                )
+        if "factors" in keys:
+            checks.number("mixing", table("mixing").item(), 0, 1)
+        elif "successor_rewards" in keys:
+            _check_payoffs(table, span)
+    if "features" in keys:
+        parts.feature_table(load("features"), num_states, num_actions)
+    if "observations" in keys:
+        parts.observation_table(load("observations"), num_states)
+    for key, count in ("state_names", num_states), ("action_names", num_actions):
+        if key in keys:
+            parts.labels(key, list(load(key)), count)
+
+
+def _check_distributions(load: Callable[[str], Any], key: str) -> None:
+    mass = load(key)
+    wrong = ~((mass.min(axis=-1) >= 0) & (np.abs(mass.sum(-1, np.float64) - 1) <= _SLACK))
+    if wrong.any():
+        place = f" in {name_row(*np.argwhere(wrong)[0])}" if wrong.ndim else ""
+        raise ValueError(f"{key} is not a distribution{place}.")
+    edges = checks.numbers(f"{key}_cdf", load(f"{key}_cdf"))
+    _check_close(f"{key}_cdf", edges, np.cumsum(mass, axis=-1, dtype=np.float64), key)
+
+
+def _check_close(key: str, table: np.ndarray, expected: np.ndarray, source: str) -> None:
+    if np.abs(table - expected).max() > _SLACK * max(np.abs(expected).max(), 1):
+        raise ValueError(f"{key} does not agree with {source}.")
+
+
+def _check_payoffs(table: Callable[[str], np.ndarray], span: tuple[float, ...]) -> None:
+    mass, payoffs, allowed = map(table, ("probabilities", "successor_rewards", "available"))
+    parts.bounds(span, *parts.extremes(payoffs, (mass > 0) & (allowed[..., None] > 0)))
+    # Large rewards may cancel in a mean, so rounding is measured against the range.
+    unit = max(map(abs, span))
+    means = (mass * payoffs).sum(axis=-1) * allowed / unit
+    _check_close("rewards", table("rewards") * allowed / unit, means, "successor_rewards")

@@ -1,138 +1,153 @@
-"""Transition and reward arrays that other tools saved in .npz and .mat files."""
+"""Models that other tools saved as named arrays."""
 
+import contextlib
 import dataclasses
 import math
-import warnings
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.files import labels
-from jaxopt_rl.files.containers import Mat, Npz, scalar
-from jaxopt_rl.mdp.layouts import LAYOUTS, read_arrays
-from jaxopt_rl.mdp.limits import MAX_HORIZON, check_size
-from jaxopt_rl.mdp.model import MDP, from_outcomes
-from jaxopt_rl.mdp.outcomes import name_row
-
-_KEYS = {
-    "transitions": ("P", "T", "transitions"),
-    "rewards": ("R", "rewards"),
-    "horizon": ("H", "horizon"),
-    "initial": ("initial",),
-    "available": ("available",),
-}
+from jaxopt_rl.files import keys, rewards
+from jaxopt_rl.files.containers import Variable, Variables, open_arrays, scalar
+from jaxopt_rl.files.options import Options, build
+from jaxopt_rl.mdp import layouts, parts
+from jaxopt_rl.mdp.limits import MAX_HORIZON
+from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.mdp.outcomes import Outcomes, name_row, spell_option
 
 
-def read(
-    file: Npz | Mat, horizon: int | None, initial: Any, layout: Any, reward_layout: Any
-) -> MDP:
-    found = {role: file.read(key) for role, key in _choose(file.shapes).items()}
-    transitions, rewards = _unpack(found["transitions"]), _unpack(found["rewards"])
-    layout, sizes = _axes(transitions, layout)
-    if horizon is None:
-        horizon = scalar("horizon", found["horizon"]) if "horizon" in found else sizes.get("h")
-    if horizon is None:
+def read(variables: Variables, options: Options, first: int) -> MDP:
+    """The MDP in these variables, whose language counts states and actions from `first`."""
+    tabled = rewards.is_table(options.rewards)
+    options.refuse("a file of arrays", *(["reward_layout"] if tabled else ["where"]))
+    names = options.renamed([*(rewards.ROLES if tabled else ()), *keys.USUAL])
+    with contextlib.ExitStack() as stack:
+        found: Variables = {}
+        if options.rewards and not tabled:
+            with rewards.naming(options.rewards):
+                second = stack.enter_context(open_arrays(options.rewards))
+                found, left = keys.choose(second, ["rewards"], names, options)
+            variables = left | variables
+        roles = [role for role in keys.USUAL if role != "rewards" or not options.rewards]
+        own, left = keys.choose(variables, roles, names, options)
+        found |= own
+        if {"states", "actions"} & set(found):
+            options, outcomes = _read_pairs(found, options, first)
+        else:
+            options, outcomes = _read_arrays(found, options, first)
+        left |= keys.pop_misfits(found, names, outcomes.shape[-2])
+        options = _with_stored(options, found, *outcomes.shape[-2:])
+    states, actions = ([str(first + i) for i in range(size)] for size in outcomes.shape[-2:])
+    outcomes = dataclasses.replace(outcomes, describe=lambda *i: name_row(*np.add(i, first)))
+    if tabled:
+        outcomes = outcomes.with_loops(~outcomes.possible(), probability=0)
+        paid = rewards.from_table(outcomes, states, actions, None, options, names)
+        outcomes = dataclasses.replace(outcomes, rewards=paid, means=None)
+    mdp = build(outcomes, states, actions, options, start=states[0])
+    keys.notice_ignored(left, len(states) if options.initial is None else None)
+    return mdp
+
+
+def _with_horizon(options: Options, found: Variables, stages: int | None = None) -> Options:
+    horizon = _single("horizon", found["horizon"]) if "horizon" in found else options.horizon
+    if horizon is None and stages is None:
         raise ValueError("The file does not give a horizon, so it needs one (--horizon).")
-    horizon = checks.integer("horizon", horizon, 1, MAX_HORIZON)
-    check_size("Planning in this MDP", horizon, sizes["s"], sizes["a"])
-    # MATLAB has no vectors, only thin matrices.
-    thin = getattr(rewards, "shape", None) in ((sizes["s"], 1), (1, sizes["s"]))
-    if isinstance(file, Mat) and thin and sizes["a"] > 1:
-        rewards = rewards.ravel()
-    outcomes, means = read_arrays(transitions, rewards, horizon, layout, reward_layout)
-    first = file.first_label
-    return from_outcomes(
-        dataclasses.replace(outcomes, describe=lambda *row: name_row(*(first + i for i in row))),
-        means,
-        horizon=horizon,
-        available=found.get("available"),
-        **_labelled(first, sizes, initial, found.get("initial")),
-    )
+    horizon = checks.integer("horizon", stages if horizon is None else horizon, 1, MAX_HORIZON)
+    return dataclasses.replace(options, horizon=horizon)
 
 
-def _choose(shapes: dict[str, tuple[int, ...]]) -> dict[str, str]:
-    """The key for each role."""
-    chosen = {}
-    for role, usual in _KEYS.items():
-        keys = [key for key in shapes if key.lower() in map(str.lower, usual)]
-        if len(keys) > 1:
-            # Beside P, a lone number T is a time and no rival.
-            keys = [key for key in keys if math.prod(shapes[key]) > 1] or keys
-        if len(keys) > 1:
-            raise ValueError(f"Both {keys[0]} and {keys[1]} could be the {role}; keep one.")
-        if keys:
-            chosen[role] = keys[0]
-        elif role in ("transitions", "rewards"):
-            raise ValueError(
-                f"The {role} must be saved as {' or '.join(usual)}, but the file holds "
-                f"{', '.join(shapes) or 'nothing'}."
-            )
-    ignored = [key for key in shapes if key not in chosen.values()]
-    if ignored:
-        warnings.warn(
-            f"Ignored {', '.join(ignored)} in the file; only {', '.join(_KEYS)} are read.",
-            stacklevel=2,
+def _single(role: str, variable: Variable) -> Any:
+    _check_entries(role, variable, 1)
+    return scalar(role, variable.read())
+
+
+def _check_entries(role: str, variable: Variable, *counts: int) -> None:
+    if math.prod(variable.shape) not in counts:
+        raise ValueError(
+            f"{variable.name} has shape {variable.shape}, but as the {role} it must have "
+            f"{' or '.join(f'{count:,}' for count in counts)} entries."
         )
-    return chosen
 
 
-def _unpack(value: np.ndarray) -> Any:
-    """A MATLAB cell array as a list of sparse matrices, one for each action."""
-    if value.dtype != object:
-        return value
-    cells = list(value.ravel())
-    if not cells or len(cells) != max(value.shape) or not all(map(_is_matrix, cells)):
-        raise ValueError("A cell array must be one row of matrices [S, S], one for each action.")
-    return [cell if scipy.sparse.issparse(cell) else scipy.sparse.coo_array(cell) for cell in cells]
+def _read_pairs(found: Variables, options: Options, first: int) -> tuple[Options, Outcomes]:
+    options.refuse("a list of state-action pairs", "layout", "reward_layout")
+    count = (*found["transitions"].shape, 0)[0]
+    for role in "states", "actions":
+        if role not in found:
+            raise ValueError(
+                f"A list of state-action pairs also needs its {role}, as {keys.USUAL[role][0]} or "
+                f"under {spell_option('names', {role: 'KEY'})}."
+            )
+    for role in {"states", "actions", "rewards"} & set(found):
+        _check_entries(role, found[role], count)
+    options, transitions = _with_horizon(options, found), found["transitions"].read_nonzero()
+    paid = found["rewards"].read() if "rewards" in found else np.zeros(count)
+    indices = found["states"].read(), found["actions"].read()
+    return options, layouts.read_pairs(*indices, transitions, paid, first)
 
 
-def _is_matrix(cell: Any) -> bool:
-    return cell.ndim == 2 and cell.dtype.kind in "biuf"
-
-
-def _axes(transitions: Any, layout: Any) -> tuple[str, dict[str, int]]:
-    """The layout, and the size of each of its axes."""
-    if not isinstance(transitions, list):
-        layout = _layout(transitions.shape, layout)
-        return layout, dict(zip(layout, transitions.shape, strict=True))
-    if layout not in (None, "ass"):
+def _read_arrays(found: Variables, options: Options, first: int) -> tuple[Options, Outcomes]:
+    """Shapes are judged from the headers, before any large array is unpacked."""
+    stored, paid = found["transitions"], found.get("rewards")
+    stored.check()
+    transitions = keys.matrices(stored) if stored.kind == "cell" else None
+    if transitions is None:
+        layout, shape = _layout(stored.shape, options.layout), stored.shape
+    elif (layout := options.layout or "ass") in ("ass", "asn", "ans"):
+        shape = len(transitions), *transitions[0].shape[:1] * 2
+    else:
         raise ValueError(f"A cell array has a matrix for each action: drop layout={layout!r}.")
-    shapes, num_states = {matrix.shape for matrix in transitions}, transitions[0].shape[0]
-    if shapes != {(num_states, num_states)} or not num_states:
-        raise ValueError(f"The transitions' cells must all be [S, S], not {sorted(shapes)}.")
-    return "ass", {"a": len(transitions), "s": num_states}
+    options = _with_horizon(options, found, shape[0] if layout[0] == "h" else None)
+    assert options.horizon is not None
+    sizes = layouts.axis_sizes(shape, layout, options.horizon)
+    axes = "sa" if paid is None else options.reward_layout
+    if paid is not None:
+        with rewards.naming(f"Beside {stored.name} of shape {shape}, read as {layout}"):
+            axes = keys.reward_axes(paid, sizes, layout, axes)
+    if transitions is None:
+        transitions = stored.read_nonzero() if len(shape) > 2 else stored.read()
+    if len(shape) > 2 and getattr(transitions, "nnz", 1) == 0:
+        raise ValueError(f"{stored.name} holds only zeros.")
+    table = np.zeros((sizes["s"], sizes["a"])) if paid is None else keys.rewards(paid, sizes)
+    # Left out, the layout of two axes is checked against their entries.
+    given = layout if len(shape) > 2 else options.layout
+    return options, layouts.read_arrays(transitions, table, options.horizon, given, axes, first)
 
 
-def _layout(shape: tuple[int, ...], layout: Any) -> str:
-    fits = [
-        name
-        for name in LAYOUTS
-        if len(name) == len(shape) and shape[name.index("s")] == shape[name.rindex("s")]
-    ]
-    if not fits or 0 in shape:
+def _layout(shape: tuple[int, ...], layout: str | None) -> str:
+    fits = [name for name in (*layouts.CURRENT_FIRST, "sa") if layouts.fits(shape, name)]
+    if not fits:
         raise ValueError(
             f"The transitions have shape {shape}; expected [S, A, S], [A, S, S] or [S, S, A], "
-            "optionally with a leading H."
+            "optionally with a leading H, or next states [S, A]."
         )
     if layout is None and len(fits) > 1:
         raise ValueError(
             f"Transitions of shape {shape} fit more than one order of the axes. Say which with "
             f"layout (--layout): {', '.join(fits)}. The first s is the current state."
         )
-    if layout is not None and checks.choice("layout", layout, LAYOUTS) not in fits:
+    if layout and not layouts.fits(shape, checks.choice("layout", layout, layouts.LAYOUTS)):
         raise ValueError(f"Transitions of shape {shape} fit {' or '.join(fits)}, not {layout}.")
     return layout or fits[0]
 
 
-def _labelled(first: int, sizes: dict[str, int], initial: Any, stored: Any) -> dict[str, Any]:
-    """The names and the start, counted as the file's own language counts."""
-    states, actions = ([str(first + i) for i in range(sizes[axis])] for axis in "sa")
-    if initial is None and stored is not None:
-        initial = scalar("initial", stored) if stored.size == 1 else stored.squeeze()
-    return {
-        "initial": 0 if initial is None else labels.start(initial, states),
-        "state_names": labels.names(states),
-        "action_names": labels.names(actions),
+def _with_stored(options: Options, found: Variables, num_states: int, num_actions: int) -> Options:
+    """With the start, the mask and the terminal rewards that the file holds."""
+    pairs, stored = num_states * num_actions, {}
+    counts = {
+        "initial": (1, num_states),
+        "available": (pairs, (options.horizon or 1) * pairs),
+        "terminal_rewards": (num_states,),
     }
+    for role in counts.keys() & found.keys():
+        _check_entries(role, found[role], *counts[role])
+        if role == "initial" and math.prod(found[role].shape) == 1:
+            stored[role] = _single(role, found[role])
+        else:
+            table = layouts.dense(role, found[role].read())
+            stored[role] = table if role == "available" else table.ravel()
+        if role == "initial" and np.ndim(stored[role]):
+            with rewards.naming(f"{found[role].name} is read as the start"):
+                parts.start(stored[role], num_states)
+    return dataclasses.replace(options, **stored)

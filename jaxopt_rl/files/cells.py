@@ -1,30 +1,19 @@
-"""From a CSV or TSV file to the columns of a transition table, each cell with its line."""
+"""The cells of a table: labels, numbers and flags, as people and spreadsheets write them."""
 
-import array
-import csv
 import dataclasses
-import itertools
 import re
 import unicodedata
-import warnings
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
 
-MAX_BYTES = 2**28
-REQUIRED = ("state", "action", "next_state", "probability", "reward")
-_TITLE_LINES = 100  # the header is among this many lines
-_SPELLINGS = {
-    "state": ("state", "idstatefrom", "fromstate"),
-    "action": ("action", "idaction"),
-    "next_state": ("nextstate", "idstateto", "tostate"),
-    "probability": ("probability", "prob"),
-    "reward": ("reward",),
-    "stage": ("stage",),
-    "done": ("done", "terminated"),
+from jaxopt_rl.mdp import parts
+
+_GROUPED = re.compile(r"\W?[1-9]\d{0,2}[.,]\d{3}")  # 1,250 or 1.250: a thousand, or about one?
+_FLAGS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1,0"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "0,0", ""), False),
 }
-_ROLES = {word: role for role, words in _SPELLINGS.items() for word in words}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,93 +36,57 @@ def clean(text: str) -> str:
     return unicodedata.normalize("NFC", text).replace("\0", "").strip()
 
 
-def read_columns(path: Path) -> tuple[dict[str, Column], str]:
-    """The known columns by their usual names, and the separator."""
-    size = path.stat().st_size
-    if size > MAX_BYTES:
-        raise ValueError(f"The table has {size:,} bytes; the limit is {MAX_BYTES:,}.")
+def number(text: str) -> float:
+    """The number that a cell spells, with a point or a comma, or else NaN."""
+    text = text.replace("\N{MINUS SIGN}", "-").replace("\N{INFINITY}", "inf").replace(",", ".")
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            line, separator, header = _find_header(file)
-            return _collect(_rows(file, line, separator), header), separator
-    except UnicodeDecodeError:
-        raise ValueError("The file is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-    except csv.Error as error:
-        raise ValueError(f"The file is not a CSV or TSV table: {error}.") from None
+        above, slash, below = text.removesuffix("%").partition("/")
+        value = float(above) / float(below) if slash else float(above)
+    except (ValueError, ZeroDivisionError):
+        return np.nan
+    overflow = np.isinf(value) and "inf" not in text.lower()
+    return np.nan if overflow else value / 100 if text.endswith("%") else value
 
 
-def _role(title: str) -> str | None:
-    return _ROLES.get(re.sub(r"[\W_]", "", title).lower())
-
-
-def _find_header(file: Iterator[str]) -> tuple[int, str, list[str]]:
-    """The first line that names the required columns. It also settles the separator."""
-    fewest, closest = list(REQUIRED), 0
-    for line, text in enumerate(itertools.islice(file, _TITLE_LINES), 1):
-        for separator in ",;\t":
-            header = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
-            roles = set(map(_role, header))
-            missing = [name for name in REQUIRED if name not in roles]
-            if not missing:
-                return line, separator, [clean(title) for title in header]
-            if len(missing) < len(fewest):
-                fewest, closest = missing, line
-    found = f"The header on line {closest} lacks {', '.join(fewest)}" if closest else "No header"
-    raise ValueError(
-        f"{found}. A transition table needs the columns {', '.join(REQUIRED)}, separated by "
-        "commas, semicolons or tabs."
-    )
-
-
-def _rows(file: Iterator[str], above: int, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold data, with their first lines."""
-    # Without `strict`, a quote left open would swallow the rows below it.
-    reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
-    line = above + 1
-    try:
-        for row in reader:
-            if "".join(row[1:]).strip() or (row and row[0].strip()[:1] not in ("", "#")):
-                yield line, row
-            line = above + reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"Line {line} cannot be read ({error}). Check its quotes.") from None
-
-
-def _places(header: list[str]) -> dict[str, int]:
-    places: dict[str, int] = {}
-    for place, title in enumerate(header):
-        role = _role(title)
-        if role is not None and places.setdefault(role, place) != place:
-            raise ValueError(f"Two columns hold the {role}: {header[places[role]]!r}, {title!r}.")
-    ignored = [title for title in header if title and _role(title) is None]
-    if ignored:
-        warnings.warn(
-            f"Ignored the column(s) {', '.join(map(repr, ignored))}; a transition table has "
-            f"{', '.join(_SPELLINGS)}.",
-            stacklevel=2,
-        )
-    return places
-
-
-def _collect(rows: Iterator[tuple[int, list[str]]], header: list[str]) -> dict[str, Column]:
-    places = _places(header)
-    width = max(place for place, title in enumerate(header) if title) + 1
-    seen: dict[str, dict[str, int]] = {name: {} for name in places}
-    codes = {name: array.array("i") for name in places}
-    lines = array.array("i")
-    for line, row in rows:
-        if "".join(row[width:]).strip():
+def numbers(columns: Sequence[Column], separator: str) -> list[np.ndarray]:
+    """Each row's number in columns that share a decimal mark. Only a reward may be infinite."""
+    found = []
+    for column in columns:
+        values = np.array([number(text) for text in column.texts])
+        bad = ~(parts.finite(values) | (np.isinf(values) & (column.name == "reward")))
+        if bad.any():
             raise ValueError(
-                f"Line {line} has more cells than the header's {width}. A cell that contains "
-                "the separator, as in a decimal comma, needs quotes."
+                f"The {column.cite(int(bad.argmax()))} is not a finite number such as -1250.5, "
+                "2e-3, 1/3 or 25%."
             )
-        row += [""] * (width - len(row))
-        lines.append(line)
-        for name, place in places.items():
-            codes[name].append(seen[name].setdefault(row[place], len(seen[name])))
-    if not lines:
-        raise ValueError("The table has a header but no rows.")
-    return {
-        name: Column(name, list(map(clean, seen[name])), np.array(codes[name]), np.array(lines))
-        for name in places
+        found.append(values[column.codes])
+    _check_decimal_mark(columns, separator)
+    return found
+
+
+def _check_decimal_mark(columns: Sequence[Column], separator: str) -> None:
+    """Refuse a table in which a point or a comma might separate thousands."""
+    marked = {
+        mark: [(c, code) for c in columns for code, text in enumerate(c.texts) if mark in text]
+        for mark in ".,"
     }
+    first = [column.cite(code) for cells in marked.values() for column, code in cells[:1]]
+    if len(first) == 2:
+        raise ValueError(
+            f"The {first[0]} has a point, but the {first[1]} has a comma. Use one decimal mark, "
+            "and no separator of thousands."
+        )
+    # Semicolons come from places where a point separates thousands.
+    doubtful = marked[","] or (marked["."] if separator == ";" else [])
+    if doubtful and all(c.name == "reward" and _GROUPED.fullmatch(c.texts[i]) for c, i in doubtful):
+        raise ValueError(
+            f"The {first[0]} could have decimals or a separator of thousands. Remove the "
+            "separator, or add a fourth decimal."
+        )
+
+
+def flags(column: Column) -> np.ndarray:
+    for code, text in enumerate(column.texts):
+        if text.lower() not in _FLAGS:
+            raise ValueError(f"The {column.cite(code)} must be true or false, or 1 or 0.")
+    return np.array([_FLAGS[text.lower()] for text in column.texts])[column.codes]

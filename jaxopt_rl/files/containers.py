@@ -1,11 +1,14 @@
-"""Named arrays in .npz and .mat files. Sizes are checked first, and nothing is unpickled."""
+"""Named arrays in NumPy and MATLAB files. Sizes are known first, and nothing is unpickled."""
 
 import contextlib
+import dataclasses
+import functools
+import io
 import math
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,10 +17,99 @@ import scipy.io
 import scipy.sparse
 from numpy.lib import format as npy
 
-from jaxopt_rl.mdp.limits import MAX_ENTRIES, check_size
+from jaxopt_rl.mdp.limits import MAX_ENTRIES, check_outcomes, check_size
 
+SUFFIXES = (".npz", ".npy", ".mat")
 _MAX_BYTES = 8 * MAX_ENTRIES + 1024  # of one variable: the largest table in float64, and a header
-_MAT_HEADER, _MAT_COMPRESSED = 128, 15
+_BLOCK = 2**20  # entries unpacked at once
+_MAT_HEADER, _MAT_COMPRESSED, _MAT_OBJECT = 128, 15, 17
+_NUMERIC = ("double", "single", "logical", "sparse", "int", "uint")
+_NOT_NUMPY = "The file is damaged, or is not in NumPy's format"
+_NOT_MATLAB = "The file is damaged, or is not in a format of MATLAB's save -v7 or -v7.3"
+
+
+@dataclasses.dataclass(frozen=True)
+class Variable:
+    """What a file's header says about a variable, and how to load it."""
+
+    name: str
+    shape: tuple[int, ...]
+    kind: str  # "array", "sparse", "cell", "struct", or what else it holds
+    size: int  # in bytes, unpacked
+    load: Callable[[], Any]  # a struct loads as a dict of Variables
+    dtype: Any = None  # known only in NumPy's files, as are the
+    blocks: Callable[[], Iterator[np.ndarray]] | None = None  # entries, in the order of `order`
+    order: Any = "C"
+
+    def read(self) -> Any:
+        self.check()
+        return self.load()
+
+    def read_nonzero(self) -> Any:
+        """The array, sparse if it can be read so: a small archive may hold a vast one."""
+        if self.blocks is None or self.dtype.kind not in "biuf":
+            return self.read()
+        self.check()
+        check_outcomes("The transitions", sum(map(np.count_nonzero, self.blocks())))
+        found = [
+            (i * _BLOCK + np.flatnonzero(block), block[block != 0].astype(float))
+            for i, block in enumerate(self.blocks())
+        ]
+        places, values = map(np.concatenate, zip(*found, strict=True))
+        coords = np.unravel_index(places, self.shape, self.order)
+        return scipy.sparse.coo_array((values, coords), shape=self.shape)
+
+    def check(self) -> None:
+        """Refuse what cannot be read, or is too large."""
+        if self.kind == "pickle":
+            raise ValueError(
+                f"{self.name} holds pickled Python objects, which could run code and are never "
+                "loaded. Save plain arrays, or pass sparse matrices to MDP.from_arrays and use "
+                "save_mdp."
+            )
+        if self.kind not in ("array", "sparse", "cell", "struct"):
+            raise ValueError(f"{self.name} is a MATLAB {self.kind}, not an array of numbers.")
+        if self.kind != "sparse" or len(self.shape) > 2:
+            check_size(self.name, *self.shape)
+        if self.size > _MAX_BYTES:
+            raise ValueError(
+                f"{self.name} would unpack to {self.size:,} bytes; the limit is {_MAX_BYTES:,}."
+            )
+
+
+Variables = dict[str, Variable]
+
+
+@contextlib.contextmanager
+def open_arrays(path: Path) -> Iterator[Variables]:
+    """The variables of a file, which can be read while it is open."""
+    suffix = path.suffix.lower()
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(path.open("rb"))
+        with _parsing(_NOT_MATLAB if suffix == ".mat" else _NOT_NUMPY):
+            if suffix == ".npy":
+                variables = [_npy(path.stem, functools.partial(path.open, "rb"))]
+            elif suffix == ".npz":
+                archive = zipfile.ZipFile(file)
+                members = [name for name in archive.namelist() if name.endswith(".npy")]
+                variables = [_npy(x[:-4], functools.partial(archive.open, x)) for x in members]
+            elif (version := scipy.io.matlab.matfile_version(file)[0]) == 2:
+                import h5py
+
+                variables = list(_hdf5_fields(stack.enter_context(h5py.File(file))).values())
+            elif version == 1:
+                variables = list(_mat_variables(file))
+            else:
+                raise ValueError("version 4 and text are not read")
+        yield {variable.name: variable for variable in variables}
+
+
+def scalar(key: str, value: Any) -> Any:
+    """A stored number or word as a Python value. MATLAB keeps whole numbers as floats."""
+    if np.size(value) != 1:
+        raise ValueError(f"{key} must be a single value, but has shape {np.shape(value)}.")
+    item = np.asarray(value).item()
+    return int(item) if isinstance(item, float) and item.is_integer() else item
 
 
 @contextlib.contextmanager
@@ -29,86 +121,110 @@ def _parsing(problem: str) -> Iterator[None]:
         raise ValueError(f"{problem} ({str(error).rstrip('.')}).") from None
 
 
-def _check_bytes(what: str, size: int) -> None:
-    if size > _MAX_BYTES:
-        raise ValueError(f"{what} would unpack to {size:,} bytes; the limit is {_MAX_BYTES:,}.")
+def _npy(name: str, reopen: Callable[[], Any]) -> Variable:
+    with reopen() as stream:
+        short = npy.read_magic(stream) == (1, 0)
+        header = npy.read_array_header_1_0 if short else npy.read_array_header_2_0
+        (shape, fortran, dtype), start = header(stream), stream.tell()
+    count = math.prod(shape)
 
-
-class Npz:
-    """A NumPy archive. `shapes` lists its arrays, and `read` loads one."""
-
-    first_label = 0
-    _PROBLEM = "The file is damaged, or is not a .npz archive"
-
-    def __init__(self, file: BinaryIO) -> None:
-        with _parsing(self._PROBLEM):
-            self._archive = zipfile.ZipFile(file)
-            members = [name for name in self._archive.namelist() if name.endswith(".npy")]
-            self._headers = {name[:-4]: self._header(name) for name in members}
-        self.shapes: dict[str, tuple[int, ...]] = {k: h[0] for k, h in self._headers.items()}
-
-    def _header(self, member: str) -> Any:
-        with self._archive.open(member) as stream:
-            short = npy.read_magic(stream) == (1, 0)
-            return (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(stream)
-
-    def read(self, key: str) -> Any:
-        shape, _, dtype = self._headers[key]
-        if dtype.hasobject:
-            raise ValueError(
-                f"{key} holds pickled Python objects, which could run code and are never loaded. "
-                "Save plain arrays, or pass sparse matrices to MDP.from_arrays and use save_mdp."
-            )
-        check_size(key, *shape)
-        _check_bytes(key, math.prod(shape) * dtype.itemsize)
-        with _parsing(self._PROBLEM), self._archive.open(f"{key}.npy") as stream:
+    def load() -> np.ndarray:
+        with _parsing(_NOT_NUMPY), reopen() as stream:
             return npy.read_array(stream, allow_pickle=False)
 
+    def blocks() -> Iterator[np.ndarray]:
+        with _parsing(_NOT_NUMPY), reopen() as stream:
+            stream.read(start)
+            for first in range(0, count, _BLOCK):
+                length = min(_BLOCK, count - first)
+                yield np.frombuffer(stream.read(length * dtype.itemsize), dtype, length)
 
-class Mat:
-    """A MATLAB file, with the interface of `Npz`."""
-
-    first_label = 1
-    _PROBLEM = "The file is damaged, or is not in the format of MATLAB's save -v7"
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        with _parsing(self._PROBLEM):
-            if scipy.io.matlab.matfile_version(file)[0] != 1:
-                raise ValueError("versions 4 and 7.3 are not read")
-            listed = scipy.io.whosmat(file)
-            self._bytes = {entry[0]: n for entry, n in zip(listed, self._sizes(), strict=True)}
-        self.shapes: dict[str, tuple[int, ...]] = {name: shape for name, shape, _ in listed}
-
-    def _sizes(self) -> Iterator[int]:
-        """Each variable's unpacked size. A cell array's shape says nothing about it."""
-        self._file.seek(_MAT_HEADER - 2)
-        tag = struct.Struct("<II" if self._file.read(2) == b"IM" else ">II")
-        while head := self._file.read(tag.size):
-            kind, size = tag.unpack(head)
-            end = self._file.tell() + size
-            if kind == _MAT_COMPRESSED:
-                _, size = tag.unpack(zlib.decompressobj().decompress(self._file.read(4096), 8))
-            yield size
-            self._file.seek(end)
-
-    def read(self, key: str) -> Any:
-        check_size(key, *self.shapes[key])
-        _check_bytes(key, self._bytes[key])
-        with _parsing(self._PROBLEM):
-            value = scipy.io.loadmat(self._file, variable_names=[key], spmatrix=False)[key]
-            return value.toarray() if scipy.sparse.issparse(value) else value
+    kind, order = "pickle" if dtype.hasobject else "array", "F" if fortran else "C"
+    return Variable(name, shape, kind, count * dtype.itemsize, load, dtype, blocks, order)
 
 
-@contextlib.contextmanager
-def open_arrays(path: Path) -> Iterator[Npz | Mat]:
-    with path.open("rb") as file:
-        yield Npz(file) if path.suffix.lower() == ".npz" else Mat(file)
+def _kind(matlab_class: str) -> str:
+    if matlab_class in ("sparse", "logical"):  # a sparse logical is listed as logical
+        return "sparse"
+    return "array" if matlab_class.startswith(_NUMERIC) else matlab_class
 
 
-def scalar(key: str, value: Any) -> Any:
-    """A stored number or word as a Python value. MATLAB keeps whole numbers as floats."""
-    if np.size(value) != 1:
-        raise ValueError(f"{key} must be a single value, but has shape {np.shape(value)}.")
-    item = np.asarray(value).item()
-    return int(item) if isinstance(item, float) and item.is_integer() else item
+def _mat_variables(file: BinaryIO) -> Iterator[Variable]:
+    """One variable at a time: SciPy lists no sizes, and fails on objects such as strings."""
+
+    def load(name: str) -> Any:
+        with _parsing(_NOT_MATLAB):
+            value = scipy.io.loadmat(file, variable_names=[name], spmatrix=False)[name]
+        return _mat_fields(name, value) if value.dtype.names else value
+
+    file.seek(0)
+    header = file.read(_MAT_HEADER)
+    tag = struct.Struct("<II" if header.endswith(b"IM") else ">II")
+    while head := file.read(tag.size):
+        kind, size = tag.unpack(head)
+        end, body = file.tell() + size, file.read(min(size, 4096))
+        head = (
+            zlib.decompressobj().decompress(body, 4096) if kind == _MAT_COMPRESSED else head + body
+        )
+        if tag.unpack_from(head, 16)[0] & 0xFF != _MAT_OBJECT:
+            name, shape, matlab_class = scipy.io.whosmat(io.BytesIO(header + head))[0]
+            if name != "__function_workspace__":
+                unpacked, reader = tag.unpack_from(head)[1], functools.partial(load, name)
+                yield Variable(name, shape, _kind(matlab_class), unpacked, reader)
+        file.seek(end)
+
+
+def _mat_fields(name: str, record: np.ndarray) -> Variables:
+    """The fields of a struct that is already in memory. Of several structs, none is the model."""
+    fields = {}
+    for field in (record.dtype.names or ()) if record.size == 1 else ():
+        value, key = record[field].item(), f"{name}.{field}"
+        if type(value) is not np.ndarray and not scipy.sparse.issparse(value):
+            continue
+        kinds = {"O": "cell", "V": "struct", "U": "char"}
+        kind = kinds.get(value.dtype.kind, "sparse" if scipy.sparse.issparse(value) else "array")
+        held = _mat_fields(key, value) if kind == "struct" else value
+        fields[key] = Variable(key, value.shape, kind, 0, functools.partial(lambda x: x, held))
+    return fields
+
+
+def _hdf5_fields(group: Any, prefix: str = "") -> Variables:
+    """The variables of a version 7.3 file, or the fields of a struct in it."""
+    import h5py
+
+    names = [x for x in group if x[0] != "#" and type(group.get(x, getlink=True)) is h5py.HardLink]
+    return {prefix + name: _hdf5_variable(prefix + name, group[name]) for name in names}
+
+
+def _hdf5_variable(name: str, node: Any) -> Variable:
+    """HDF5 holds a MATLAB array with its axes reversed, and a sparse one by columns."""
+    kind = _kind(np.asarray(node.attrs.get("MATLAB_class", "object"), str).item())
+    load: Callable[[], Any]
+    if "MATLAB_sparse" in node.attrs:
+        shape = int(node.attrs["MATLAB_sparse"]), len(node["jc"]) - 1
+        size = sum(part.nbytes for part in node.values())
+        load = functools.partial(_hdf5_sparse, node, shape)
+    elif not hasattr(node, "shape"):
+        shape, size, load = (1, 1), 0, functools.partial(_hdf5_fields, node, f"{name}.")
+    elif "MATLAB_empty" in node.attrs:
+        shape, size, load = (0, 0), 0, functools.partial(np.zeros, (0, 0))
+    elif kind == "cell":
+        shape, size, load = node.shape[::-1], node.nbytes, functools.partial(_hdf5_cell, name, node)
+    else:
+        shape, size, load = node.shape[::-1], node.nbytes, lambda: node[()].T
+    return Variable(name, shape, kind, size, _parsing(_NOT_MATLAB)(load) if size else load)
+
+
+def _hdf5_sparse(node: Any, shape: tuple[int, int]) -> Any:
+    parts = tuple(np.asarray(node.get(key, [])) for key in ("data", "ir", "jc"))
+    matrix = scipy.sparse.csc_array(parts, shape=shape)
+    matrix.check_format()
+    return matrix
+
+
+def _hdf5_cell(name: str, node: Any) -> np.ndarray:
+    members = [_hdf5_variable(name, node.file[link]) for link in node[()].T.ravel()]
+    if (size := sum(member.size for member in members)) > _MAX_BYTES:
+        raise ValueError(f"{name} would unpack to {size:,} bytes; the limit is {_MAX_BYTES:,}")
+    matrices = (x.read() if x.kind in ("array", "sparse") else None for x in members)
+    return np.fromiter(matrices, object).reshape(node.shape[::-1])

@@ -1,15 +1,25 @@
-"""Gymnasium environments that publish their model as `P[state][action]`."""
+"""From and to Gymnasium, whose small environments publish their model as `P[state][action]`."""
 
 import contextlib
+import inspect
+import types
+import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.files import labels
 from jaxopt_rl.files.listing import Listing
+from jaxopt_rl.files.options import Options
+from jaxopt_rl.mdp import layouts
+from jaxopt_rl.mdp.limits import MAX_HORIZON
 from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.mdp.outcomes import END
+
+if TYPE_CHECKING:
+    from gymnasium import Env
 
 # Any other wrapper may change what `P` says.
 _PASSIVE_WRAPPERS = (
@@ -23,37 +33,91 @@ _PASSIVE_WRAPPERS = (
 )
 
 
-def from_gymnasium(env: Any, *, horizon: int, initial: Any = None) -> MDP:
-    """The MDP of an environment with outcome lists `P`, such as FrozenLake, CliffWalking or Taxi.
+def from_gymnasium(env: Any, *, horizon: int | None = None, initial: Any = None) -> MDP:
+    """The MDP of an environment that lists its outcomes, such as FrozenLake, CliffWalking or Taxi.
 
-    Nothing is paid after termination. If it leads to a state that would go on moving or paying,
-    one terminal state named "end" is added. `initial` replaces the environment's start
-    distribution, `initial_state_distrib`.
+    `P[state][action]` is a list of `(probability, next_state, reward, terminated)`. Nothing is paid
+    after termination. If it leads to a state that would go on moving or paying, one terminal state
+    named "end" is added.
+
+    Args:
+        env: an environment or a wrapper that holds `P`, or `P` itself. Wrappers around the holder
+            are refused, except those that only limit time, check, record or render.
+        horizon: by default the environment's time limit. A longer one earns a notice.
+        initial: a state, a dict from states to probabilities, or a distribution. By default the
+            environment's `initial_state_distrib`.
+
+    Returns:
+        The MDP.
+
+    Example:
+        >>> P = {0: {0: [(0.5, 0, 1.0, False), (0.5, 0, 0.0, True)]}}
+        >>> float(rl.solve(rl.from_gymnasium(P, horizon=2, initial=0)).value)
+        0.75
     """
-    core = _unwrap(env)
-    if not isinstance(getattr(core, "P", None), Mapping | list | tuple):
+    if isinstance(env, Mapping | list | tuple):
+        env = types.SimpleNamespace(P=env)
+    layers = _layers(env)
+    holder = _holder(layers)
+    mdp = _own(holder, "played_mdp")  # from `to_gymnasium`, with what P cannot hold
+    if mdp is None and not isinstance(getattr(holder, "P", None), Mapping | list | tuple):
         raise ValueError(
-            f"{type(core).__name__} does not list its outcomes as P[state][action], as the "
+            f"{type(holder).__name__} does not list its outcomes as P[state][action], as the "
             "environments FrozenLake, CliffWalking and Taxi do."
         )
-    if getattr(core, "fickle_passenger", False):
+    horizon = _horizon(layers, horizon)
+    if mdp is not None:
+        states = mdp.state_names or [str(state) for state in range(mdp.num_states)]
+        changes = {} if initial is None else {"initial": labels.start(initial, states)}
+        return mdp.replace(horizon=horizon, **changes)
+    if getattr(layers[-1], "fickle_passenger", False):
         raise ValueError("Taxi's table P leaves out the fickle passenger: turn that option off.")
-    listing = _listing(core.P)
-    if initial is None:
-        initial = getattr(core, "initial_state_distrib", getattr(core, "isd", None))
-    if initial is None:
-        raise ValueError(f"{type(core).__name__} has no initial_state_distrib: pass initial.")
-    return listing.to_mdp(horizon, labels.start(initial, listing.states))
+    listing = _listing(holder.P)
+    start = initial if initial is not None else _start(layers[layers.index(holder) :])
+    return listing.to_mdp(Options(horizon=horizon), start)
 
 
-def gymnasium(*, id: str, horizon: int | None = None, initial: Any = None, **options: Any) -> MDP:
-    """The MDP of `gymnasium.make(id, **options)`. The horizon defaults to its step limit."""
+def to_gymnasium(mdp: MDP) -> "Env[Any, Any]":
+    """A Gymnasium environment that plays this MDP, for agents from other libraries.
+
+    Observations are states and actions are indices, both `Discrete`. Rewards are in the MDP's own
+    units. An episode terminates after `horizon` steps, and never before. `info` holds the `stage`
+    and the `action_mask`; an unavailable action acts as the first available one. If the MDP is the
+    same at every stage, `P` lists its outcomes with their mean rewards.
+
+    Args:
+        mdp: one MDP, not a stack.
+
+    Returns:
+        A `gymnasium.Env`, from which `from_gymnasium` gives the MDP back.
+
+    Example:
+        >>> env = rl.to_gymnasium(rl.envs.river_swim(small_reward=0.25))
+        >>> state, info = env.reset(seed=0)
+        >>> env.step(0)[:3]
+        (0, 0.25, False)
+    """
+    if not isinstance(mdp, MDP) or mdp.initial.ndim != 1:
+        raise ValueError("to_gymnasium takes one MDP.")
+    _import_gymnasium()
+    from jaxopt_rl.files.gym_env import MDPEnv
+
+    return MDPEnv(mdp)
+
+
+def _import_gymnasium() -> Any:
     try:
-        import gymnasium as gym
+        import gymnasium
     except ImportError:
         raise ValueError(
             "Gymnasium is not installed. In the checkout, run: pip install '.[gymnasium]'"
         ) from None
+    return gymnasium
+
+
+def gymnasium(*, id: str, horizon: int | None = None, initial: Any = None, **options: Any) -> MDP:
+    """The MDP of `gymnasium.make(id, **options)`. The horizon defaults to its step limit."""
+    gym = _import_gymnasium()
     for name, value in options.items():
         # The environment would take the word "False" as true.
         if isinstance(value, str) and value.lower() in ("true", "false", "yes", "no", "on", "off"):
@@ -64,23 +128,62 @@ def gymnasium(*, id: str, horizon: int | None = None, initial: Any = None, **opt
         cause = f"{type(error).__name__}: {error}"
         raise ValueError(f"Gymnasium could not make {id!r} with {options}. {cause}") from error
     with contextlib.closing(env):
-        if horizon is None and env.spec is not None:
-            horizon = env.spec.max_episode_steps
-        if horizon is None:
-            raise ValueError(f"{id} has no step limit, so it needs a horizon (--horizon).")
         return from_gymnasium(env, horizon=horizon, initial=initial)
 
 
-def _unwrap(env: Any) -> Any:
-    core = getattr(env, "unwrapped", env)
-    while env is not core:
-        if type(env).__name__ not in _PASSIVE_WRAPPERS:
+def _layers(env: Any) -> list[Any]:
+    """The wrappers from the outside in, then the environment."""
+    layers, core = [env], getattr(env, "unwrapped", env)
+    while layers[-1] is not core:
+        layers.append(layers[-1].env)
+    return layers
+
+
+def _own(layer: Any, name: str) -> Any:
+    """An attribute that a layer has itself, and does not pass on from the one inside it."""
+    return None if inspect.getattr_static(layer, name, None) is None else getattr(layer, name, None)
+
+
+def _holder(layers: list[Any]) -> Any:
+    for layer in layers[:-1]:
+        # A wrapper that has a step of its own, but the inner table, does not describe itself.
+        steps = type(layer).step.__qualname__ != "Wrapper.step" if hasattr(layer, "step") else False
+        model = _own(layer, "P")
+        if model is not None and not (steps and model is getattr(layers[-1], "P", None)):
+            return layer
+        if type(layer).__name__ not in _PASSIVE_WRAPPERS:
             raise ValueError(
-                f"The wrapper {type(env).__name__} may change the environment, but not its table "
+                f"The wrapper {type(layer).__name__} may change the environment, but not its table "
                 "P. Pass env.unwrapped to read the model without it."
             )
-        env = env.env
-    return core
+    return layers[-1]
+
+
+def _horizon(layers: list[Any], horizon: int | None) -> int:
+    limits = [_own(layer, "_max_episode_steps") for layer in layers]
+    limits += [getattr(getattr(layers[0], "spec", None), "max_episode_steps", None)]
+    limit = min(filter(None, limits), default=None)
+    if horizon is None and limit is None:
+        raise ValueError("The environment has no step limit, so it needs a horizon (--horizon).")
+    horizon = checks.integer("horizon", limit if horizon is None else horizon, 1, MAX_HORIZON)
+    if limit is not None and horizon > limit:
+        warnings.warn(
+            f"The horizon of {horizon:,} is beyond the environment's time limit of {limit:,} "
+            "steps, so these values cannot be earned in it. Set max_episode_steps to match.",
+            stacklevel=3,
+        )
+    return horizon
+
+
+def _start(layers: list[Any]) -> Any:
+    """The holder's start, or that of an environment inside it that has the same states."""
+    for layer in layers:
+        for name in "initial_state_distrib", "isd", "initial_state_distribution":
+            if (start := _own(layer, name)) is not None:
+                return start
+        if _own(layer, "observation") or _own(layer, "_observation_space") is not None:
+            break
+    raise ValueError("P comes with no initial_state_distrib: pass initial, as in initial=0.")
 
 
 def _items(table: Any) -> Iterable[tuple[Any, Any]]:
@@ -88,10 +191,13 @@ def _items(table: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def _listing(model: Any) -> Listing:
+    def place(following: Any, done: Any) -> int:
+        return states.get(following, END) if done else states[following]
+
     try:
         states = {state: place for place, (state, _) in enumerate(_items(model))}
         outcomes = [
-            (states[state], action, states[following], chance, reward, bool(done))
+            (states[state], action, place(following, done), chance, reward, bool(done))
             for state, row in _items(model)
             for action, listed in _items(row)
             for chance, following, reward, done in listed
@@ -111,6 +217,6 @@ def _listing(model: Any) -> Listing:
         rows=(np.array(sources), np.array([actions[move] for move in moves])),
         next_states=np.array(targets),
         probabilities=checks.numbers("P's probabilities", chances),
-        rewards=checks.numbers("P's rewards", rewards),
+        rewards=layouts.dense("P's rewards", rewards).astype(float),
         done=np.array(done),
     )

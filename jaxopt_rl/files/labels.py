@@ -122,17 +122,45 @@ def start(initial: Any, states: Sequence[str]) -> np.ndarray:
     places = {label: place for place, label in enumerate(states)}
     mass = np.zeros(len(states))
     for label, chance in initial.items():
-        mass[_find(str(label), places)] += checks.number(f"initial[{label!r}]", chance, 0, 1)
+        mass[_find(str(label), places, f"initial={str(label)!r}")] += checks.number(
+            f"initial[{label!r}]", chance, 0, 1
+        )
     return parts.start(mass, len(states))
 
 
-def _find(label: str, places: dict[str, int]) -> int:
-    number = whole(label)
-    for spelling in (label, clean(label), label if number is None else str(number)):
-        if spelling in places:
-            return places[spelling]
-    states = list(places)
-    close = difflib.get_close_matches(label, states, n=1) if number is None else []
+def by_state(values: Any, states: Sequence[str]) -> Any:
+    """Terminal rewards as a vector. A dict from labels leaves the other states at 0."""
+    if not isinstance(values, Mapping):
+        return values
+    places, vector = {label: place for place, label in enumerate(states)}, np.zeros(len(states))
+    for label, value in values.items():
+        name = f"terminal_rewards[{label!r}]"
+        vector[_find(str(label), places, name)] = checks.number(name, value)
+    return vector
+
+
+def find(column: Column, known: Sequence[str]) -> np.ndarray:
+    """Each row's index among the labels of another file."""
+    places = {label: place for place, label in enumerate(known)}
+    kind = column.name.removeprefix("next_")
+    found = [_place(_unescape(text), places) for text in column.texts]
+    if None in found:
+        code = found.index(None)
+        _find(column.texts[code], places, f"The {column.cite(code)}", kind)
+    return np.array(found)[column.codes]
+
+
+def _place(label: str, places: dict[str, int]) -> int | None:
+    spellings = label, clean(label), label if (number := whole(label)) is None else str(number)
+    return next((places[spelling] for spelling in spellings if spelling in places), None)
+
+
+def _find(label: str, places: dict[str, int], what: str, kind: str = "state") -> int:
+    if (place := _place(label, places)) is not None:
+        return place
+    known = list(places)
+    close = difflib.get_close_matches(label, known, n=1) if whole(label) is None else []
     hint = f"Did you mean {close[0]!r}? " if close else ""
-    shown = states if len(states) <= 10 else [*states[:5], "...", states[-1]]
-    raise ValueError(f"initial={label!r} is not a state. {hint}The states are {', '.join(shown)}.")
+    shown = known if len(known) <= 10 else [*known[:5], "...", known[-1]]
+    article = "an" if kind == "action" else "a"
+    raise ValueError(f"{what} is not {article} {kind}. {hint}The {kind}s are {', '.join(shown)}.")

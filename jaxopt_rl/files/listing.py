@@ -1,15 +1,16 @@
 """An MDP from labelled outcomes that may end the episode, as tables and Gymnasium list them."""
 
 import dataclasses
-from typing import Self
+from typing import Any
 
 import numpy as np
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.files import labels
+from jaxopt_rl.files.options import Options, build
 from jaxopt_rl.mdp.limits import MAX_HORIZON, check_size
-from jaxopt_rl.mdp.model import MDP, from_outcomes
-from jaxopt_rl.mdp.outcomes import Outcomes
+from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.mdp.outcomes import END, Outcomes
 
 _LINES_SHOWN = 6
 
@@ -27,55 +28,42 @@ class Listing:
     rewards: np.ndarray
     done: np.ndarray
     lines: np.ndarray | None = None  # in the file, if there is one
+    advice: str = ""  # for a row that is no distribution
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(len(axis) for axis in (self.stages, self.states, self.actions) if axis)
 
-    def to_mdp(self, horizon: int, start: np.ndarray) -> MDP:
+    def outcomes(self, horizon: Any) -> Outcomes:
         """Unlisted actions are unavailable, and a state with none stays put and pays 0."""
         horizon = checks.integer("horizon", horizon, 1, MAX_HORIZON)
         check_size("Planning in this MDP", horizon, *self.shape[-2:])
-        return self._with_ending()._compile(horizon, start)
+        listed = np.zeros(self.shape, bool)
+        listed[self.rows] = True
+        return Outcomes(
+            *(self.shape, self.rows, self.next_states, self.probabilities, self.rewards),
+            listed=listed,
+            describe=self._describe,
+            advise=lambda: self.advice,
+        )
 
-    def _with_ending(self) -> Self:
-        """Send `done` outcomes to a new terminal state, unless they lead to one already."""
+    def to_mdp(self, options: Options, start: Any) -> MDP:
+        """The MDP. `done` leads to an added terminal state, unless it leads to one already."""
+        outcomes = self.outcomes(options.horizon)
+        if self.stages:
+            initial = labels.start(
+                start if options.initial is None else options.initial, self.states
+            )
+            self._check_stages(np.asarray(np.asarray(outcomes.listed).any(axis=-1)), initial > 0)
         states, possible = self.rows[-2], self.probabilities != 0
         live = np.zeros(len(self.states), bool)
         live[states[possible & ((self.next_states != states) | (self.rewards != 0))]] = True
-        cut = possible & self.done & live[self.next_states]
-        if not cut.any():
-            return self
-        name = "end"
-        while name in self.states:
-            name += "_"
-        next_states = np.where(cut, len(self.states), self.next_states)
-        return dataclasses.replace(self, states=[*self.states, name], next_states=next_states)
-
-    def _compile(self, horizon: int, start: np.ndarray) -> MDP:
-        start = np.pad(start, (0, len(self.states) - len(start)))
-        listed = np.zeros(self.shape, bool)
-        listed[self.rows] = True
-        if self.stages:
-            self._check_stages(np.asarray(listed.any(axis=-1)), start > 0)
-        resting = np.broadcast_to(~listed.any(axis=-1, keepdims=True), self.shape)
-        loops = np.nonzero(resting)
-        outcomes = Outcomes(
-            self.shape,
-            tuple(np.concatenate(pair) for pair in zip(self.rows, loops, strict=True)),
-            np.concatenate([self.next_states, loops[-2]]),
-            np.concatenate([self.probabilities, np.ones(len(loops[0]))]),
-            np.concatenate([self.rewards, np.zeros(len(loops[0]))]),
-            self._describe,
-        )
-        return from_outcomes(
-            outcomes,
-            horizon=horizon,
-            initial=start,
-            available=listed | resting,
-            state_names=labels.names(self.states),
-            action_names=labels.names(self.actions),
-        )
+        final = labels.by_state(options.terminal_rewards, self.states)
+        if np.shape(final) == live.shape:
+            live |= np.asarray(final) != 0
+        next_states = np.where(self.done & live[self.next_states], END, self.next_states)
+        outcomes = dataclasses.replace(outcomes, next_states=next_states)
+        return build(outcomes, self.states, self.actions, options, start)
 
     def _check_stages(self, listed: np.ndarray, reached: np.ndarray) -> None:
         """A state may skip a stage only if no episode can be there then."""

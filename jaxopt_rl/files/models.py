@@ -3,15 +3,18 @@
 import os
 import tempfile
 import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxopt_rl.files import archive, arrays, table
-from jaxopt_rl.files.containers import Npz, open_arrays
+from jaxopt_rl.core import checks
+from jaxopt_rl.files import archive, arrays, containers, table
+from jaxopt_rl.files.options import Options
+from jaxopt_rl.files.rewards import naming
+from jaxopt_rl.files.sheets import SEPARATORS
 from jaxopt_rl.mdp.model import MDP
 
-_SEPARATORS = {".csv": ",", ".tsv": "\t"}
-SUFFIXES = (*_SEPARATORS, ".npz", ".mat")
+SUFFIXES = (*SEPARATORS, *containers.SUFFIXES)
 
 
 def load_mdp(
@@ -21,48 +24,94 @@ def load_mdp(
     initial: Any = None,
     layout: str | None = None,
     reward_layout: str | None = None,
+    names: Mapping[str, str] | Sequence[str] | None = None,
+    rewards: str | os.PathLike[str] | None = None,
+    costs: bool | None = None,
+    where: Mapping[str, Any] | None = None,
+    available: Any = None,
+    terminal_rewards: Any = None,
 ) -> MDP:
-    """An MDP from a transition table (.csv, .tsv), arrays (.npz, .mat) or `save_mdp`.
+    """An MDP from a transition table, from NumPy or MATLAB arrays, or from `save_mdp`.
+
+    Nothing is guessed: if the file leaves its meaning open, the error spells out the option that
+    settles it. A reward of -inf forbids an action.
 
     Args:
+        path: a .csv, .tsv, .npz, .npy or .mat file.
         horizon: needed unless the file gives one, which it then replaces.
         initial: the start state's label in the file (MATLAB counts from 1), a dict from labels to
             probabilities, or a distribution. By default the file's own start, or its first state.
-        layout: the axes of a transition array, as in `MDP.from_arrays`. It is needed only where
-            several orders fit the shape.
+        layout: the axes of a transition array, as in `MDP.from_arrays`. It is needed where several
+            orders fit the shape, or the next state's axis comes before the current one's.
         reward_layout: the same for a reward array.
+        names: the file's own keys or headers, as in `{"transitions": "tx_mat"}` or
+            `{"reward": "value"}`. A list names the columns of a table with no header, with "_" for
+            one to skip.
+        rewards: a second file, with rewards by state, by state and action, or by outcome.
+        costs: whether the numbers are costs. They are negated, and so are all values.
+        where: keeps only the rows of a table that have these values, as in `{"idoutcome": 1}`.
+        available: "nonzero" if a row of zeros is an unavailable action. Arrays also take a mask.
+        terminal_rewards: paid in the state reached after the last step: a vector [S], or a dict
+            from labels, which leaves the other states at 0.
+
+    Returns:
+        The MDP.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "walk.csv")
+        ...     _ = path.write_text("home,walk,shop,1,3\\nhome,ride,shop,1,2\\n")
+        ...     columns = ["state", "action", "next_state", "probability", "cost"]
+        ...     mdp = rl.load_mdp(path, horizon=5, names=columns, costs=True)
+        >>> float(rl.solve(mdp).value)
+        -2.0
     """
     path = Path(path).expanduser()
-    try:
-        if _suffix(path, SUFFIXES) in _SEPARATORS:
-            _refuse_layouts("a table", layout, reward_layout)
-            return table.read(path, horizon, initial)
-        with open_arrays(path) as file:
-            if isinstance(file, Npz) and archive.MARKER in file.shapes:
-                _refuse_layouts("a file from save_mdp", layout, reward_layout)
-                return archive.read(file, horizon, initial)
-            return arrays.read(file, horizon, initial, layout, reward_layout)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+    with naming(path):
+        suffix = _suffix(path, SUFFIXES)
+        if not isinstance(rewards, str | os.PathLike | None):
+            raise ValueError(f"rewards must be the path of a file, not {type(rewards).__name__}.")
+        if second := None if rewards is None else Path(rewards).expanduser():
+            with naming(second):
+                _suffix(second, SUFFIXES)
+        if not isinstance(where, Mapping | None):
+            raise ValueError(f"where must map a column to the value to keep, not be {where!r}.")
+        costs = costs is not None and checks.flag("costs", costs)
+        given = names, second, costs, where, available, terminal_rewards
+        options = Options(horizon, initial, layout, reward_layout, *given)
+        if suffix in SEPARATORS:
+            return table.read(path, options)
+        with containers.open_arrays(path) as variables:
+            if archive.MARKER in variables:
+                return archive.read(variables, options)
+            return arrays.read(variables, options, first=int(suffix == ".mat"))
 
 
 def save_mdp(path: str | os.PathLike[str], mdp: MDP) -> None:
-    """Save an MDP: whole in .npz, or as a table (.csv, .tsv) with a warning of what is left out.
+    """Save an MDP. A file that is already there is replaced only once the new one is complete.
 
-    A file that is already there is replaced only once the new one is complete.
+    A .npz file keeps any MDP bit for bit, if it is loaded in the precision in which it was saved.
+    A table keeps transitions, mean rewards, availability, labels and stages, and a notice lists
+    what else the MDP loses. A label that a spreadsheet would run as a formula gets a leading `'`,
+    which loading removes.
+
+    Args:
+        path: a .npz, .csv or .tsv file. Its folder is created if need be.
+        mdp: one MDP, not a stack.
     """
     if not isinstance(mdp, MDP):
         raise ValueError(f"save_mdp takes a path and then an MDP, not {type(mdp).__name__}.")
     if mdp.initial.ndim != 1:
         raise ValueError("This is a stack of MDPs. Save them one at a time.")
     path = Path(path).expanduser()
-    suffix = _suffix(path, (*_SEPARATORS, ".npz"))
+    suffix = _suffix(path, (*SEPARATORS, ".npz"))
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
         if suffix == ".npz":
             archive.write(draft, mdp)
-        elif lost := table.write(draft, mdp, _SEPARATORS[suffix]):
+        elif lost := table.write(draft, mdp, SEPARATORS[suffix]):
             warnings.warn(
                 f"{path}: a table does not hold {'; '.join(lost)}. A .npz file keeps everything.",
                 stacklevel=2,
@@ -72,10 +121,8 @@ def save_mdp(path: str | os.PathLike[str], mdp: MDP) -> None:
 
 def _suffix(path: Path, known: tuple[str, ...]) -> str:
     if path.suffix.lower() not in known:
-        raise ValueError(f"The file's name must end in one of {', '.join(known)}.")
+        raise ValueError(
+            f"The file's name must end in one of {', '.join(known)}. A .csv or .tsv file lists "
+            "state, action, next_state, probability and reward, one row for each outcome."
+        )
     return path.suffix.lower()
-
-
-def _refuse_layouts(what: str, *layouts: str | None) -> None:
-    if any(layout is not None for layout in layouts):
-        raise ValueError(f"layout and reward_layout are for plain arrays, and this is {what}.")

@@ -1,46 +1,95 @@
 """Transition tables: one row for each outcome."""
 
 import csv
+import dataclasses
 import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxopt_rl.files import cells, labels, values
+from jaxopt_rl.files import cells, headers, labels, rewards, sheets
 from jaxopt_rl.files.listing import Listing
+from jaxopt_rl.files.options import Options
 from jaxopt_rl.mdp.dynamics import Sparse
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.mdp.outcomes import spell_option
 
 _MAX_ROWS = 2**22  # written; at about 60 bytes a row, this is what can be read back
 
 
-def read(path: Path, horizon: int | None, initial: Any) -> MDP:
-    listing = _listing(*cells.read_columns(path))
-    if listing.stages:
-        if horizon not in (None, len(listing.stages)):
-            raise ValueError(
-                f"The table has {len(listing.stages)} stages, but the horizon is {horizon!r}."
-            )
-        horizon = len(listing.stages)
-    if horizon is None:
-        raise ValueError("A table without a stage column needs a horizon (--horizon).")
-    if initial is None:
-        states = listing.rows[-2]
-        initial = listing.states[(states[listing.rows[0] == 0] if listing.stages else states).min()]
-    return listing.to_mdp(horizon, labels.start(initial, listing.states))
+def read(path: Path, options: Options) -> MDP:
+    """The MDP of a table, with its rewards or those of a second file."""
+    second = options.rewards is not None
+    arrays = second and not rewards.is_table(options.rewards)
+    options.refuse("a table", "layout", *([] if arrays else ["reward_layout"]))
+    if not (options.available is None or isinstance(options.available, str)):
+        raise ValueError("A table takes available='nonzero' but no mask: leave those rows out.")
+    roles = _roles(options, arrays)
+    sheet = sheets.read(path, roles, options.where, second=False)
+    if roles.implied and sheet.header.titles[-len(roles.implied[0]) :] != roles.implied[0]:
+        raise ValueError(f"Line {sheet.header.above} is a header, so drop the list of names.")
+    shared = rewards.ROLES if second else ()  # their titles may be in the second file
+    sheet.check_names(roles.names, *(role for role in headers.USUAL if role not in shared))
+    listing = _listing(sheet, second)
+    options = dataclasses.replace(options, horizon=_horizon(listing, options.horizon))
+    if second:
+        known = listing.outcomes(options.horizon), listing.states, listing.actions
+        if arrays:
+            paid = rewards.from_arrays(*known, options, roles.names)
+        else:
+            # Rewards with no header have the usual order, unless the transitions suggest another.
+            places, order = roles.places(sheet.header.titles), ["state", "action", "next_state"]
+            order = order if sorted(order, key=places.__getitem__) == order else order[:1]
+            paid = rewards.from_table(*known, listing.stages, options, roles.names, order)
+        listing = dataclasses.replace(listing, rewards=paid)
+    states = listing.rows[-2]
+    start = listing.states[(states[listing.rows[0] == 0] if listing.stages else states).min()]
+    mdp = listing.to_mdp(options, start)
+    sheet.notice_ignored(*["reward"] * (second and "reward" in sheet.columns))
+    return mdp
 
 
-def _listing(columns: dict[str, cells.Column], separator: str) -> Listing:
+def _roles(options: Options, arrays: bool) -> headers.Roles:
+    required = ["state", "action", "next_state", "probability"] + ["reward"] * (not options.rewards)
+    if not isinstance(options.names, list | tuple):
+        names = options.renamed([*headers.USUAL, *["rewards"] * arrays])
+        return headers.Roles(required, names, bool(options.costs))
+    titles = [str(title) for title in options.names]
+    roles = headers.Roles(required, {}, bool(options.costs), [titles])
+    if missing := [role for role in required if role not in roles.places(titles)]:
+        second = f" For rewards in another file, pass {spell_option('rewards', 'FILE')}."
+        raise ValueError(f"names lacks {', '.join(missing)}.{second * ('reward' in missing)}")
+    return roles
+
+
+def _horizon(listing: Listing, horizon: int | None) -> int:
+    if not listing.stages:
+        if horizon is None:
+            raise ValueError("A table without a stage column needs a horizon (--horizon).")
+        return horizon
+    if horizon not in (None, len(listing.stages)):
+        raise ValueError(
+            f"The table has {len(listing.stages)} stages, but the horizon is {horizon!r}."
+        )
+    return len(listing.stages)
+
+
+def _listing(sheet: sheets.Sheet, unpaid: bool) -> Listing:
+    columns = sheet.columns
     states, (sources, targets) = labels.index(columns["state"], columns["next_state"])
     actions, (moves,) = labels.index(columns["action"])
     stages, steps = _stages(columns["stage"]) if "stage" in columns else (None, [])
-    probabilities, rewards = map(values.numbers, (columns["probability"], columns["reward"]))
-    values.check_decimal_mark(columns["probability"], columns["reward"], separator)
-    done = values.flags(columns["done"]) if "done" in columns else np.zeros(len(moves), bool)
+    if unpaid:
+        (chances,), paid = sheet.numbers("probability"), np.zeros(len(moves))
+    else:
+        chances, paid = sheet.numbers("probability", "reward")
+    done = cells.flags(columns["done"]) if "done" in columns else np.zeros(len(moves), bool)
     rows, lines = (*steps, sources, moves), columns["state"].lines
-    return Listing(states, actions, stages, rows, targets, probabilities, rewards, done, lines)
+    return Listing(
+        states, actions, stages, rows, targets, chances, paid, done, lines, sheet.advise()
+    )
 
 
 def _stages(column: cells.Column) -> tuple[list[str], list[np.ndarray]]:
@@ -66,7 +115,7 @@ def write(path: Path, mdp: MDP, separator: str) -> list[str]:
         writer.writerows(zip(*columns.values(), strict=True))
     try:
         with warnings.catch_warnings(action="ignore"):
-            copy = read(path, mdp.horizon, None)
+            copy = read(path, Options(horizon=mdp.horizon))
     except ValueError as error:
         raise ValueError(f"A table cannot hold this MDP; save it as .npz. {error}") from None
     if copy.rewards.shape[-2] != mdp.num_states:

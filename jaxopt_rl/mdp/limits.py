@@ -1,6 +1,7 @@
 """How large a model and a run may be."""
 
 import math
+from typing import SupportsInt
 
 MAX_ENTRIES = 2**27  # in any one table: 512 MiB in float32
 MAX_OUTCOMES = 2**25  # sorting them into successor lists takes over 100 bytes each
@@ -17,3 +18,9 @@ def check_size(what: str, *shape: int) -> None:
             f"{what} would need a table of {sizes} = {entries:,} entries; "
             f"the limit is {MAX_ENTRIES:,}."
         )
+
+
+def check_outcomes(what: str, count: SupportsInt) -> None:
+    """Refuse a list of outcomes before it is made."""
+    if int(count) > MAX_OUTCOMES:
+        raise ValueError(f"{what} have {count:,} nonzero entries; the limit is {MAX_OUTCOMES:,}.")

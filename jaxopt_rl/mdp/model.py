@@ -14,19 +14,28 @@ from jaxtyping import Bool, Float
 
 from jaxopt_rl.core import checks, threefry
 from jaxopt_rl.core.tables import inverse_cdf, take
-from jaxopt_rl.mdp import parts
+from jaxopt_rl.mdp import conventions, parts
 from jaxopt_rl.mdp.dynamics import Factored, Sparse, cumulate
 from jaxopt_rl.mdp.factors import read_factors
 from jaxopt_rl.mdp.interface import Spec
-from jaxopt_rl.mdp.layouts import read_arrays, read_traced
+from jaxopt_rl.mdp.layouts import notice_square, read_arrays, read_pairs, read_traced
 from jaxopt_rl.mdp.limits import MAX_HORIZON, check_size
 from jaxopt_rl.mdp.outcomes import Outcomes
 
 
 class MDP(struct.PyTreeNode):
-    """A finite-horizon MDP. Build one with `from_arrays`, `from_factors` or `rl.envs`.
+    """A finite-horizon MDP. Build one with `from_arrays`, `rl.load_mdp` or `rl.envs`.
 
     Tables that depend on the stage have a leading axis H.
+
+    Attributes:
+        rewards: the means [S, A] or [H, S, A], in the MDP's own units.
+        initial: the start distribution [S].
+        available: which actions may be taken, [S, A] or [H, S, A].
+        reward_range: the rewards that agents see as 0 and 1.
+        horizon: the number of steps in an episode.
+        state_names: labels in the order of the indices, or None if they are just the indices.
+        action_names: the same for actions.
     """
 
     dynamics: Sparse | Factored  # storage; `to_arrays` gives the transitions
@@ -51,8 +60,10 @@ class MDP(struct.PyTreeNode):
         *,
         horizon: int,
         initial: Any = 0,
-        layout: str = "sas",
+        layout: str | None = None,
         reward_layout: str | None = None,
+        costs: bool = False,
+        terminal_rewards: Any = None,
         reward_range: tuple[float, float] | None = None,
         reward_noise: str | float | None = None,
         available: Any = None,
@@ -61,43 +72,109 @@ class MDP(struct.PyTreeNode):
         state_names: Sequence[Any] | None = None,
         action_names: Sequence[Any] | None = None,
     ) -> "MDP":
-        """An MDP from tables.
+        """An MDP from arrays of transitions and rewards.
+
+        A row of n probabilities may miss 1 by what three decimals explain, 0.0005 n and at most
+        0.02, and is then renormalized with a notice.
 
         The arrays may be traced, under `jit`, `vmap` or `grad`. Checks that need their entries are
         then skipped, such as that rows sum to 1, and transitions are stored densely.
 
         Args:
-            transitions: an array with the axes that `layout` spells, or a list of SciPy sparse
-                matrices [S, S], one for each action.
-            rewards: means, as [S, A], [H, S, A], [S], or shaped like `transitions`.
+            transitions: probabilities with the axes that `layout` spells; or a matrix [S, S] for
+                each action, dense or sparse, in a list or an object array; or integers [S, A], each
+                the one next state, where -1 leads to an added terminal state, "end".
+            rewards: means, as [S, A], [H, S, A], [S], or shaped like `transitions`, dense or
+                sparse. A reward of -inf forbids the action.
+            horizon: the number of steps in an episode.
             initial: the start state's index, or a distribution.
-            layout: "sas", "ass" or "ssa", with a leading "h" if transitions depend on the stage.
-                The first "s" is the current state.
-            reward_layout: the axes of `rewards`, needed only where two readings fit its shape.
+            layout: "sas" by default, or "ass" or "ssa", whose first "s" is the current state. An
+                "n" marks the next state's axis, as in "nas" and "ans". A leading "h" is the stage.
+                "sa" and "as" are tables of next states. If S = A, leaving it out earns a notice.
+            reward_layout: the axes of `rewards`: "sa", "as", "hsa", "s" or a layout. It is needed
+                for "as", and where two readings fit the shape.
+            costs: whether `rewards`, `terminal_rewards` and `reward_range` are costs. They are
+                negated, and so are all values. A cost of inf forbids the action.
+            terminal_rewards: [S], paid with the last step, by the state that it reaches. The MDP
+                then depends on the stage.
             reward_range: bounds on the mean rewards. By default (0, 1) if they fit in it, else
                 their extremes.
             reward_noise: None, "bernoulli" (a reward is one of the two bounds), or the standard
                 deviation of Gaussian noise.
-            available: a mask [S, A] or [H, S, A]. Rows of unavailable actions are ignored.
+            available: a mask [S, A] or [H, S, A], or "nonzero" if a row of zeros is an unavailable
+                action; a state with only such rows is then terminal. Rows and rewards of
+                unavailable actions are ignored, whatever they hold.
             features: [S, D] or [S, A, D] with norms of at most 1, for linear agents.
             observations: an array for each state, for neural agents.
+            state_names: labels for output.
+            action_names: labels for output.
+
+        Returns:
+            The MDP.
+
+        Example:
+            >>> next_states = [[0, 1], [0, -1]]
+            >>> mdp = rl.MDP.from_arrays(next_states, [[3, 1], [3, 2]], horizon=5, costs=True)
+            >>> mdp.state_names, float(rl.solve(mdp).value)
+            (('0', '1', 'end'), -3.0)
         """
         horizon = checks.integer("horizon", horizon, 1, MAX_HORIZON)
         options = {
             "horizon": horizon,
             "initial": initial,
+            "costs": costs,
             "reward_range": reward_range,
             "reward_noise": reward_noise,
-            "available": available,
             "features": features,
             "observations": observations,
             "state_names": state_names,
             "action_names": action_names,
         }
         arrays = transitions, rewards, horizon, layout, reward_layout
-        if checks.traced(transitions, rewards, available):
-            return from_dynamics(*read_traced(*arrays), **options)
-        return from_outcomes(*read_arrays(*arrays), **options)
+        if checks.traced(transitions, rewards, available, terminal_rewards):
+            kernel, means, mask = conventions.resolve_traced(
+                *read_traced(*arrays), horizon, available, costs, terminal_rewards
+            )
+            mdp = from_dynamics(kernel, means, available=mask, **options)
+        else:
+            options |= {"available": available, "terminal_rewards": terminal_rewards}
+            mdp = from_outcomes(read_arrays(*arrays), **options)
+        if layout is None:
+            notice_square(transitions)
+        return mdp
+
+    @classmethod
+    def from_pairs(
+        cls,
+        states: Any,
+        actions: Any,
+        transitions: Any,
+        rewards: Any,
+        *,
+        horizon: int,
+        **options: Any,
+    ) -> "MDP":
+        """An MDP from one row for each available pair of a state and an action, as in QuantEcon.
+
+        Args:
+            states: each of the L rows' state, counted from 0. Every state needs a row.
+            actions: each row's action. A pair that is not listed is unavailable.
+            transitions: probabilities [L, S], dense or sparse.
+            rewards: means [L].
+            horizon: the number of steps in an episode.
+            **options: those of `from_arrays`, other than the layouts.
+
+        Returns:
+            The MDP.
+
+        Example:
+            >>> rows = [[0.5, 0.5], [0, 1], [0, 1]]
+            >>> mdp = rl.MDP.from_pairs([0, 0, 1], [0, 1, 0], rows, [5, 10, -1], horizon=2)
+            >>> float(rl.solve(mdp).value)
+            9.5
+        """
+        outcomes = read_pairs(states, actions, transitions, rewards)
+        return from_outcomes(outcomes, horizon=horizon, **options)
 
     @classmethod
     def from_factors(
@@ -105,20 +182,39 @@ class MDP(struct.PyTreeNode):
     ) -> "MDP":
         """A factored linear MDP: `P = features @ factors`, `r = features @ reward_weights`.
 
-        With state features [S, D], `factors` is [A, D, S] and `reward_weights` is [A, D]. With
-        state-action features [S, A, D], they are [D, S] and [D]. Either may have a leading H.
-        If they are traced, only their shapes are checked.
+        No S x S table is stored. If the arrays are traced, only their shapes are checked. This is
+        the linear MDP of Jin, Yang, Wang and Jordan (2020).
+
+        Args:
+            features: of states [S, D], or of pairs [S, A, D], with norms of at most 1.
+            factors: [A, D, S] for features of states, else [D, S]. It may have a leading H.
+            reward_weights: [A, D] for features of states, else [D]. It may have a leading H.
+            horizon: the number of steps in an episode.
+            initial: the start state's index, or a distribution.
+
+        Returns:
+            The MDP, which keeps `features` for linear agents.
+
+        Example:
+            >>> factors = [[[1, 0], [1, 0]], [[0, 1], [0, 1]]]  # action a leads to state a
+            >>> mdp = rl.MDP.from_factors(np.eye(2), factors, [[0, 1], [0, 1]], horizon=3)
+            >>> float(rl.solve(mdp).value)
+            2.0
         """
         horizon = checks.integer("horizon", horizon, 1, MAX_HORIZON)
         kernel, means = read_factors(features, factors, reward_weights, horizon)
+        if not checks.traced(means):
+            parts.check_scale(means)
         return from_dynamics(kernel, means, horizon=horizon, initial=initial, features=features)
 
     @property
     def num_states(self) -> int:
+        """S, with any terminal state that was added."""
         return self.rewards.shape[-2]
 
     @property
     def num_actions(self) -> int:
+        """A, of which a state may have only some."""
         return self.rewards.shape[-1]
 
     @property
@@ -127,18 +223,36 @@ class MDP(struct.PyTreeNode):
         return self.dynamics.stationary and self.rewards.ndim == 2
 
     def with_features(self, features: Any) -> Self:
-        """The same MDP with features [S, D] or [S, A, D], whose norms are at most 1."""
+        """The same MDP with features for linear agents. Nothing checks that it is linear in them.
+
+        Args:
+            features: [S, D] or [S, A, D], with norms of at most 1.
+
+        Returns:
+            The new MDP.
+        """
         return self.replace(features=checks.numbers("features", features))
 
     def to_arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        """Dense transitions and mean rewards: [S, A, S] and [S, A], or both with a leading H."""
+        """The model as dense NumPy arrays. Rows of unavailable actions mean nothing.
+
+        Returns:
+            Transitions [S, A, S] and mean rewards [S, A], or both with a leading H.
+        """
         rows = (*(() if self.stationary else (self.horizon,)), self.num_states, self.num_actions)
         check_size("to_arrays", *rows, self.num_states)
         transitions = np.broadcast_to(self.dynamics.dense(), (*rows, self.num_states))
         return transitions.copy(), np.broadcast_to(self.rewards, rows).copy()
 
     def spec(self, num_episodes: int) -> Spec:
-        """What an agent with a budget of `num_episodes` may know."""
+        """What an agent may know of this MDP.
+
+        Args:
+            num_episodes: the budget K, which enters the widths of confidence sets.
+
+        Returns:
+            An `rl.Spec`, which holds no transition probabilities.
+        """
         noise = self.reward_std / (self.reward_range[1] - self.reward_range[0])
         # Hoeffding's 1/2 covers any bounded reward; noise adds to it if the mean is random too.
         random_mean = self.dynamics.payoffs is not None
@@ -158,13 +272,30 @@ class MDP(struct.PyTreeNode):
         )
 
     def reset(self, key: Array) -> Array:
-        """Draw a start state."""
+        """Draw a start state.
+
+        Args:
+            key: a JAX random key.
+
+        Returns:
+            The state's index.
+        """
         return draw_start(self, threefry.uniform(key, ()))
 
     def step(
         self, key: Array, stage: ArrayLike, state: ArrayLike, action: ArrayLike
     ) -> tuple[Array, Array]:
-        """Draw the next state and the reward, in the MDP's own units."""
+        """Draw one step.
+
+        Args:
+            key: a JAX random key.
+            stage: the step's number, from 0.
+            state: the current state's index.
+            action: an action that is available there.
+
+        Returns:
+            The next state, and the reward in the MDP's own units.
+        """
         state, action = jnp.asarray(state, jnp.int32), jnp.asarray(action, jnp.int32)
         next_state, slot = self.dynamics.sample(threefry.uniform(key, ()), stage, state, action)
         return next_state, draw_rewards(self, key, stage, state, action, slot)
@@ -205,20 +336,23 @@ def draw_rewards(
 @jax.ensure_compile_time_eval()
 def from_outcomes(
     outcomes: Outcomes,
-    rewards: np.ndarray | None = None,
     *,
     horizon: int,
     available: Any = None,
+    costs: bool = False,
+    terminal_rewards: Any = None,
     **options: Any,
 ) -> MDP:
-    """An MDP from a list of outcomes, with mean `rewards` unless the outcomes carry them."""
+    """An MDP from a list of outcomes, with the options of `from_arrays`."""
     horizon = checks.integer("horizon", horizon, 1, MAX_HORIZON)
-    check_size("The MDP", *outcomes.shape)
-    mask = parts.mask(available, horizon, *outcomes.shape[-2:])
-    ever = mask.any(axis=0) if mask.ndim > len(outcomes.shape) else mask
-    kernel, means = outcomes.compile(np.broadcast_to(ever, outcomes.shape))
-    means = rewards if means is None else means
-    return from_dynamics(kernel, means, horizon=horizon, available=mask, **options)
+    num_states, num_actions = outcomes.shape[-2:]
+    check_size("Planning in this MDP", horizon, num_states, num_actions)
+    outcomes, mask = conventions.resolve(outcomes, horizon, available, costs, terminal_rewards)
+    if outcomes.shape[-2] > num_states:
+        options = conventions.parts_with_end(options, num_states)
+    kernel, means = outcomes.compile(mask)
+    parts.check_scale(outcomes.paid(mask), options.get("reward_range"))
+    return from_dynamics(kernel, means, horizon=horizon, available=mask, costs=costs, **options)
 
 
 @jax.ensure_compile_time_eval()
@@ -228,6 +362,7 @@ def from_dynamics(
     *,
     horizon: int,
     initial: Any = 0,
+    costs: bool = False,
     reward_range: Any = None,
     reward_noise: Any = None,
     available: Any = None,
@@ -236,7 +371,10 @@ def from_dynamics(
     state_names: Sequence[Any] | None = None,
     action_names: Sequence[Any] | None = None,
 ) -> MDP:
+    """An MDP from its kernel and mean rewards. With `costs`, `reward_range` is still of costs."""
     num_states, num_actions = rewards.shape[-2:]
+    if checks.flag("costs", costs) and reward_range is not None:
+        reward_range = 0 - checks.numbers("reward_range", reward_range).ravel()[::-1]
     check_size("Planning in this MDP", horizon, num_states, num_actions)
     mask = parts.mask(available, horizon, num_states, num_actions)
     low, high = parts.bounds(reward_range, *_extremes(kernel, rewards, mask))
@@ -311,6 +449,9 @@ def _replace(self: MDP, **changes: Any) -> MDP:
     if changes.keys() & {"rewards", "available", "reward_range"}:
         mask = parts.mask(mdp.available, horizon, *shape)
         mdp = dataclasses.replace(mdp, available=jnp.asarray(mask))
+        if "rewards" in new and not checks.traced(new["rewards"], mask):
+            paid, used = np.broadcast_arrays(new["rewards"], mask)
+            parts.check_scale(paid[used], changes.get("reward_range"))
         least, most = _extremes(mdp.dynamics, new.get("rewards", mdp.rewards), mask)
         if "reward_range" in changes:
             new["reward_range"] = parts.bounds(mdp.reward_range, least, most)

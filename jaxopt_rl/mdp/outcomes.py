@@ -1,14 +1,18 @@
 """From a list of outcomes to successor lists. Every tabular source of MDPs comes through here."""
 
 import dataclasses
+import json
+import shlex
 import warnings
 from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 
 from jaxopt_rl.mdp.dynamics import Sparse
-from jaxopt_rl.mdp.limits import MAX_ENTRIES, check_size
+from jaxopt_rl.mdp.limits import MAX_ENTRIES, check_outcomes, check_size
 
+END = -1  # the next state of an outcome that ends the episode
 EXACT = 1e-5  # a sum this close to 1 is off only by floating point
 _PER_ENTRY, _ROUNDED = 5e-4, 0.02  # what three decimals can explain: for one entry, and at most
 _LARGE, _WASTEFUL = 2**22, 20  # entries, and their ratio to outcomes, that earn a notice
@@ -20,6 +24,17 @@ def name_row(*index: int) -> str:
     return ", ".join(f"{axis} {i}" for axis, i in zip(axes, index, strict=True))
 
 
+def spell_option(name: str, value: Any) -> str:
+    """An option as Python and as the command line write it, for a message that advises it."""
+    flag = f"--{name.replace('_', '-')}"
+    if isinstance(value, dict):
+        words = ",".join(f"{key}={entry}" for key, entry in value.items())
+    else:
+        words = ",".join(value) if isinstance(value, list) else value
+    code = json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else repr(value)
+    return f"{name}={code} ({flag if value is True else f'{flag} {shlex.quote(words)}'})"
+
+
 @dataclasses.dataclass(frozen=True)
 class Outcomes:
     """Parallel arrays, one entry for each outcome. Repeated outcomes add up."""
@@ -28,14 +43,86 @@ class Outcomes:
     rows: tuple[np.ndarray, ...]  # one index array for each axis of `shape`
     next_states: np.ndarray
     probabilities: np.ndarray
-    rewards: np.ndarray | None = None
+    rewards: np.ndarray | None = None  # one for each outcome, or else there are
+    means: np.ndarray | None = None  # [S, A] or [H, S, A]
+    listed: np.ndarray | None = (
+        None  # the rows that exist, if not all; a state with none is terminal
+    )
     describe: Callable[..., str] = name_row  # names a row in messages, given its index
+    advise: Callable[[], str] = str  # what may help if a row is no distribution
 
-    def compile(self, available: np.ndarray) -> tuple[Sparse, np.ndarray | None]:
-        """The kernel, and the rows' mean rewards if outcomes have rewards.
+    def name(self, *index: Any) -> str:
+        """A row's place in words. A stage is left out if the rows do not depend on it."""
+        return self.describe(*map(int, (0, *index)[-len(self.shape) :]))
 
-        `available` is a mask shaped like the rows. Other rows are ignored, and stay in place.
-        """
+    def rows_of(self, chosen: np.ndarray) -> np.ndarray:
+        """A mask of the rows that have one of these outcomes."""
+        mask = np.zeros(self.shape, bool)
+        mask[tuple(axis[chosen] for axis in self.rows)] = True
+        return mask
+
+    def possible(self) -> np.ndarray:
+        """A mask of the rows that are not all zero."""
+        return self.rows_of(self.probabilities != 0)
+
+    def ever(self, available: np.ndarray) -> np.ndarray:
+        """A mask of the rows that are available at some stage at which they apply."""
+        ever = available.any(axis=0) if available.ndim > len(self.shape) else available
+        return np.broadcast_to(ever, self.shape)
+
+    def map_rewards(self, change: Callable[[np.ndarray], np.ndarray]) -> Self:
+        rewards, means = (x if x is None else change(x) for x in (self.rewards, self.means))
+        return dataclasses.replace(self, rewards=rewards, means=means)
+
+    def with_loops(self, chosen: np.ndarray, probability: float = 1) -> Self:
+        """With one more outcome in each of these rows, which stays put and pays 0."""
+        if not chosen.any():
+            return self
+        loops = np.nonzero(chosen)
+        zeros = np.zeros(len(loops[0]))
+        return dataclasses.replace(
+            self,
+            rows=tuple(np.concatenate(pair) for pair in zip(self.rows, loops, strict=True)),
+            next_states=np.concatenate([self.next_states, loops[-2]]),
+            probabilities=np.concatenate([self.probabilities, zeros + probability]),
+            rewards=None if self.rewards is None else np.concatenate([self.rewards, zeros]),
+            means=None if self.means is None else np.where(chosen, 0, self.means),
+        )
+
+    def by_stage(self, horizon: int) -> Self:
+        """The same outcomes, listed for each stage."""
+        if len(self.shape) == 3:
+            return self
+        count = len(self.next_states)
+        check_size("Planning in this MDP", horizon, *self.shape)
+        check_outcomes("Listed for each stage, the transitions", horizon * count)
+        return dataclasses.replace(
+            self,
+            shape=(horizon, *self.shape),
+            rows=(np.repeat(np.arange(horizon), count), *(np.tile(i, horizon) for i in self.rows)),
+            next_states=np.tile(self.next_states, horizon),
+            probabilities=np.tile(self.probabilities, horizon),
+            rewards=None if self.rewards is None else np.tile(self.rewards, horizon),
+            listed=None if self.listed is None else np.tile(self.listed, (horizon, 1, 1)),
+            describe=lambda _, *row: self.describe(*row),
+        )
+
+    def by_outcome(self) -> np.ndarray:
+        """Each outcome's reward. Means that depend on the stage need outcomes that do."""
+        if self.rewards is not None:
+            return self.rewards
+        return np.broadcast_to(np.asarray(self.means), self.shape)[self.rows]
+
+    def paid(self, available: np.ndarray) -> np.ndarray:
+        """Every reward that an episode can meet."""
+        if self.rewards is not None:
+            return self.rewards[self.ever(available)[self.rows] & (self.probabilities != 0)]
+        means, used = np.broadcast_arrays(np.asarray(self.means), available)
+        return means[used]
+
+    def compile(self, available: np.ndarray) -> tuple[Sparse, Any]:
+        """The kernel and the mean rewards. Rows that are never available stay in place."""
+        available = self.ever(available)
         num_states, num_rows = self.shape[-2], available.size
         rows = np.ravel_multi_index(self.rows, self.shape)
         used = available.ravel()[rows] & (self.probabilities != 0)
@@ -61,10 +148,10 @@ class Outcomes:
         columns = [probabilities, payoffs] if varied else [probabilities]
         successors, tables = pad(self.shape, rows, next_states, columns, lengths.max())
         kernel = Sparse.create(successors, tables[0], tables[1] if varied else None)
-        return kernel, None if self.rewards is None else means.reshape(self.shape)
+        return kernel, self.means if self.rewards is None else means.reshape(self.shape)
 
     def _name(self, row: int | np.integer) -> str:
-        return self.describe(*(int(i) for i in np.unravel_index(row, self.shape)))
+        return self.name(*np.unravel_index(row, self.shape))
 
     def _check_padding(self, lengths: np.ndarray) -> None:
         width, widest = int(lengths.max()), self._name(lengths.argmax())
@@ -90,10 +177,12 @@ class Outcomes:
         wrong = ~(errors <= np.minimum(_PER_ENTRY * lengths, _ROUNDED) + EXACT)
         if wrong.any():
             row = wrong.argmax()
-            raise ValueError(
-                f"The transition probabilities of {self._name(row)} sum to {totals[row]:.6g}, "
-                "not 1."
-            )
+            nonzero = spell_option("available", "nonzero")
+            empty = f"If a row of zeros is an unavailable action, pass {nonzero}."
+            advice = [self.advise(), empty if totals[row] == 0 else ""]
+            total = "NaN" if np.isnan(totals[row]) else f"{totals[row]:.6g}"
+            problem = f"The transition probabilities of {self._name(row)} sum to {total}, not 1."
+            raise ValueError(" ".join(filter(None, [problem, *advice])))
         if errors.max() > EXACT:
             row = errors.argmax()
             warnings.warn(

@@ -1,5 +1,6 @@
 """Checks of the parts of an MDP other than its transitions. Of traced ones, only the shapes."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,9 @@ from jax import lax
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.mdp.outcomes import EXACT, name_row
+
+_NOISE = 1e-12  # a relative difference that float64's own rounding explains
+_PENALTY, _SQUEEZE = -100, 300  # a penalty this low, and this many times the rest, earns a notice
 
 
 def start(initial: Any, num_states: int) -> np.ndarray:
@@ -52,6 +56,41 @@ def mask(available: Any, horizon: int, num_states: int, num_actions: int) -> np.
     return given.astype(bool)
 
 
+def finite(values: np.ndarray) -> np.ndarray:
+    """Which entries are finite in float32 too."""
+    return np.abs(values) <= np.finfo(np.float32).max
+
+
+def check_scale(paid: np.ndarray, reward_range: Any = None) -> None:
+    """Refuse or flag rewards whose differences would be lost, in storage or on agents."""
+    dtype = jnp.result_type(float)
+    lost = np.ptp(paid.astype(dtype) - paid)
+    # Terminal states pay 0, however far from 0 the other rewards are.
+    if lost > _NOISE * np.abs(paid).max() and lost > 1e-3 * np.ptp(own := paid[paid != 0]):
+        problem = (
+            f"Rewards from {own.min():.12g} to {own.max():.12g} are too close for their size: "
+            f"{dtype} changes their differences by up to {lost:.3g}. Subtract a constant from "
+            "every reward, which changes no regret, or set JAX_ENABLE_X64=1."
+        )
+        if lost > max(1e-2 * np.ptp(paid), 1e-6):
+            raise ValueError(problem)
+        warnings.warn(problem, stacklevel=2)
+    if reward_range is None and paid.min() <= _PENALTY:
+        levels = np.unique(paid)
+        below, above, top = levels[:-2], levels[1:-1], levels[-1]
+        size = np.maximum(np.abs(above), abs(top))
+        apart = (below <= _PENALTY) & (above - below > _SQUEEZE * size)
+        if (apart := apart & (top - above > _NOISE * np.maximum(size, 1))).any():
+            split = np.flatnonzero(apart)[-1]
+            warnings.warn(
+                f"The reward {below[split]:g} squeezes the others, {above[split]:g} to {top:g}, "
+                f"into {(top - above[split]) / np.ptp(levels):.1g} of the range that agents see, "
+                "so they will hardly learn. If it marks forbidden actions, write -inf (a cost of "
+                "inf) or pass the mask `available`.",
+                stacklevel=2,
+            )
+
+
 def extremes(rewards: Any, possible: Any) -> tuple[Any, Any]:
     """The least and the most that is ever paid."""
     xp: Any = jnp if checks.traced(rewards, possible) else np
@@ -68,7 +107,10 @@ def bounds(reward_range: Any, least: Any, most: Any) -> tuple[Any, Any]:
     if reward_range is None:
         xp: Any = jnp if traced else np
         least, most = lax.stop_gradient((least, most)) if traced else (least, most)
-        unit, varied = (least >= -1e-7) & (most <= 1 + 1e-7), least < most
+        unit = (least >= -1e-7) & (most <= 1 + 1e-7)
+        # Means of one constant reward differ by rounding, and must not make an empty range.
+        low, high = (xp.asarray(x, jnp.result_type(float)) for x in (least, most))
+        varied = high - low > _NOISE * abs(high)
         return (
             xp.where(unit, 0.0, xp.where(varied, least, xp.minimum(least, 0.0))),
             xp.where(unit, 1.0, xp.where(varied, most, xp.maximum(most, 0.0))),

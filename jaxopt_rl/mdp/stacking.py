@@ -14,7 +14,19 @@ from jaxopt_rl.mdp.outcomes import pad
 
 
 def stack_mdps(mdps: Sequence[MDP]) -> MDP:
-    """MDPs of one size on a leading axis, with their successor lists padded alike."""
+    """MDPs of one size as one pytree with a leading axis, for `jax.vmap`.
+
+    Args:
+        mdps: they must agree in their sizes, horizon and kind of noise.
+
+    Returns:
+        The stack, whose successor lists are padded alike. Names are dropped unless all agree.
+
+    Example:
+        >>> stack = rl.stack_mdps([rl.envs.river_swim(2, 1, small_reward=r) for r in (0.25, 0.5)])
+        >>> jax.vmap(rl.solve)(stack).value.tolist()
+        [0.25, 0.5]
+    """
     mdps = list(mdps)
     if not mdps:
         raise ValueError("stack_mdps needs at least one MDP.")

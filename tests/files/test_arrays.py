@@ -13,7 +13,7 @@ import scipy.io
 import scipy.sparse
 
 import jaxopt_rl as rl
-from jaxopt_rl.mdp import layouts
+from jaxopt_rl.mdp import limits
 
 P, R = mdptoolbox.example.forest(S=5)  # [A, S, S] and [S, A]
 SPARSE = [scipy.sparse.csr_matrix(matrix) for matrix in P]
@@ -164,14 +164,14 @@ def test_a_huge_array_in_a_small_archive_is_not_allocated(tmp_path, shape, kind)
 
 
 def test_too_many_outcomes_are_refused_before_they_are_listed(path, monkeypatch):
-    monkeypatch.setattr(layouts, "MAX_OUTCOMES", 14)
+    monkeypatch.setattr(limits, "MAX_OUTCOMES", 14)
     with pytest.raises(ValueError, match="15 nonzero entries; the limit is 14"):
         rl.load_mdp(save(path, P=P, R=R), horizon=8)
 
 
 def test_huge_matlab_variables_are_not_allocated(tmp_path):
     path = save(tmp_path / "model.mat", P=P, R=scipy.sparse.csc_matrix((10**9, 2)))
-    with pytest.raises(ValueError, match="R would need"):
+    with pytest.raises(ValueError, match=r"rewards has shape \(1000000000, 2\)"):
         rl.load_mdp(path, horizon=8)
 
     # A cell array of shape (1, 2) whose tag announces 4 GB.

@@ -1,12 +1,14 @@
 """The summary that `jaxopt-rl solve` prints."""
 
+import dataclasses
 import json
 
 import numpy as np
 import pytest
 
 import jaxopt_rl as rl
-from jaxopt_rl.cli.describe import describe, render
+from jaxopt_rl import describe
+from jaxopt_rl.cli.describe import render
 from jaxopt_rl.files.gym import gymnasium
 
 
@@ -18,7 +20,7 @@ def test_a_case_worked_by_hand(tmp_path):
         "attic,rest,attic,1,0\nattic,leave,out\x1b,1,0.125\n"
     )
     found = describe(rl.load_mdp(tmp_path / "house.csv", horizon=3))
-    assert json.loads(json.dumps(found, allow_nan=False)) == {
+    assert json.loads(json.dumps(dataclasses.asdict(found), allow_nan=False)) == {
         "num_states": 3,
         "num_actions": 2,
         "horizon": 3,
@@ -45,7 +47,7 @@ def test_a_case_worked_by_hand(tmp_path):
 def test_every_printed_digit_of_frozen_lake_is_right():
     found = describe(gymnasium(id="FrozenLake-v1"))
     assert "Optimal value V*  0.7441903\n" in render(found)
-    assert found["terminal_states"] == ["5", "7", "11", "12", "15"]
+    assert found.terminal_states == ["5", "7", "11", "12", "15"]
 
 
 def test_a_large_factored_mdp_without_gaps_fits_on_a_screen():
@@ -53,8 +55,8 @@ def test_a_large_factored_mdp_without_gaps_fits_on_a_screen():
     factors = np.full((1, size), 1 / size)
     mdp = rl.MDP.from_factors(np.ones((size, 2, 1)), factors, [0.5], horizon=4)
     found = describe(mdp)
-    assert (found["smallest_gap"], found["branching"], found["terminal_states"]) == (None, None, [])
-    assert found["optimal_value"] == pytest.approx(2)
+    assert (found.smallest_gap, found.branching, found.terminal_states) == (None, None, [])
+    assert found.optimal_value == pytest.approx(2)
     lines = render(found).splitlines()
     assert len(lines) < 40
     assert max(map(len, lines)) < 100
@@ -67,5 +69,5 @@ def test_factored_mdps_are_described_as_their_tables_are(misspecification):
     tables = rl.MDP.from_arrays(*mdp.to_arrays(), horizon=4, initial=mdp.initial)
     found, expected = describe(mdp), describe(tables)
     for key in "terminal_states", "reachable_states", "policy":
-        assert found[key] == expected[key]
-    assert found["values"] == pytest.approx(expected["values"], abs=1e-5)
+        assert getattr(found, key) == getattr(expected, key)
+    assert found.values == pytest.approx(expected.values, abs=1e-5)

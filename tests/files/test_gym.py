@@ -63,7 +63,6 @@ def test_a_users_own_outcome_lists():
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        ([[[(1.0, 0, 0, False)]]], "pass initial"),
         ([[[(1.0, 3, 0, False)]]], "leads to the state 3"),
         ([[[(1.0, 0, 0)]]], "must be a list of"),
         ([[[(1.0, 0, np.nan, False)]]], "NaN"),
@@ -71,7 +70,7 @@ def test_a_users_own_outcome_lists():
 )
 def test_bad_outcome_lists(model, message):
     with pytest.raises(ValueError, match=message):
-        rl.from_gymnasium(SimpleNamespace(P=model), horizon=2)
+        rl.from_gymnasium(SimpleNamespace(P=model), horizon=2, initial=0)
 
 
 @pytest.mark.parametrize(

@@ -50,8 +50,8 @@ def with_row(*row):
     [
         (with_row(0.9, 0.9), r"state 1, action 0 sum to 1\.8"),
         (with_row(1.5, -0.5), r"state 1, action 0 have the negative probability -0\.5"),
-        (with_row(np.nan, 1), r"transitions\[1, 0, 0\] is NaN"),
-        ({"rewards": np.where(R[2, 1] == R, np.nan, R)}, r"rewards\[2, 1\] is NaN"),
+        (with_row(np.nan, 1), "state 1, action 0 sum to NaN"),
+        ({"rewards": np.where(R[2, 1] == R, np.nan, R)}, "reward of state 2, action 1 is NaN"),
         ({"rewards": R[:, :2]}, r"rewards has shape \(7, 2\)"),
         ({"transitions": P.swapaxes(0, 1)}, r"shape \(3, 7, 7\), but layout='sas'"),
         ({"transitions": [[1], [1, 2]]}, "rectangular"),

@@ -1,0 +1,164 @@
+"""Where a table starts, and which of its columns plays which role in the model."""
+
+import csv
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+
+from jaxopt_rl.files.cells import clean, number
+from jaxopt_rl.mdp.outcomes import spell_option
+
+# Case, spaces and punctuation do not count. The second group counts only if the first is not there.
+USUAL = {
+    "state": ("state idstatefrom from_state", "s from source current_state state_from"),
+    "action": ("action idaction", "a act"),
+    "next_state": (
+        "next_state idstateto to_state",
+        "s_next next_s s' sp s_prime state' state_next next to target state_to",
+    ),
+    "probability": ("probability prob", "p pr probabilities transition_probability"),
+    "reward": ("reward", "r rewards"),
+    "stage": ("stage",),
+    "done": ("done terminated",),
+}
+_COSTS = ("cost costs", *USUAL["reward"], "c")
+
+
+@dataclasses.dataclass(frozen=True)
+class Header:
+    """A table's titles, whether the file holds them or not."""
+
+    titles: list[str]
+    separator: str
+    above: int  # the number of lines before the rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Roles:
+    """The columns that are looked for."""
+
+    required: Sequence[str]
+    names: dict[str, str]  # the file's own title for a role
+    costs: bool
+    implied: Sequence[Sequence[str]] = ()  # the titles that a file with no header may have
+
+    def header(self, top: list[str]) -> Header:
+        """The first line that names the required columns. It also settles the separator."""
+        lines = [
+            Header([clean(cell) for cell in cells], separator, line)
+            for line, text in enumerate(top, 1)
+            for separator in "\t;,"
+            for cells in csv.reader([text], delimiter=separator, skipinitialspace=True)
+        ]
+        for line in lines:
+            # With no header, a state called r is no title.
+            if not self._missing(line.titles) and not (self.implied and self._holds_number(line)):
+                return line
+        for line in lines:
+            if titles := self._implied_by(line.titles):
+                self._check_titles_above(line, lines)
+                return Header(titles, line.separator, line.above - 1)
+        raise ValueError(self._explain(lines))
+
+    def places(self, titles: list[str]) -> dict[str, int]:
+        found = self._candidates(titles)
+        for role, (first, *others) in found.items():
+            if others:
+                raise ValueError(
+                    f"Two columns hold the {role}: {titles[first]!r}, {titles[others[0]]!r}. Say "
+                    f"which, as in {spell_option('names', self.names | {role: titles[first]})}."
+                )
+        return {role: places[0] for role, places in found.items()}
+
+    def _candidates(self, titles: list[str]) -> dict[str, list[int]]:
+        named = {role: titled(titles, self.names[role]) for role in USUAL if role in self.names}
+        taken = {place for places in named.values() for place in places}
+        free = {place: _plain(title) for place, title in enumerate(titles) if place not in taken}
+        found = {}
+        for role, groups in USUAL.items():
+            groups = _COSTS if self.costs and role == "reward" else groups
+            words = (set(map(_plain, group.split())) for group in groups)
+            usual = ([place for place, word in free.items() if word in group] for group in words)
+            if places := named.get(role) or next(filter(None, usual), None):
+                found[role] = places
+        return found
+
+    def _missing(self, titles: list[str]) -> list[str]:
+        found = self._candidates(titles)
+        return [role for role in self.required if role not in found]
+
+    def _holds_number(self, line: Header) -> bool:
+        return any(_is_number(cell) for cell in line.titles if cell not in self.names.values())
+
+    def _implied_by(self, cells: list[str]) -> list[str] | None:
+        """The titles that fit this row, if one of the lists does."""
+        filled = [place for place, cell in enumerate(cells) if cell]
+        for names in self.implied if filled else ():
+            for titles in list(names), [""] * filled[0] + list(names):
+                places = self.places(titles)
+                row = cells + [""] * len(titles)
+                numeric = [row[places[x]] for x in ("probability", "reward") if x in places]
+                if filled[-1] < len(titles) and all(map(_is_number, numeric)):
+                    return titles
+        return None
+
+    def _check_titles_above(self, first: Header, lines: list[Header]) -> None:
+        """Only a title may be skipped: anything wider could be a row with a slip in it."""
+        for line in lines:
+            wide = sum(map(bool, line.titles)) > 1 and not line.titles[0].startswith("#")
+            if wide and line.above < first.above and line.separator == first.separator:
+                raise ValueError(
+                    f"Line {line.above} is not a row like line {first.above}. "
+                    + (self._explain([line]) if not self._holds_number(line) else "Mend it.")
+                )
+
+    def _explain(self, lines: list[Header]) -> str:
+        """What is missing, and the option that would supply it."""
+        needs = (
+            f"The table needs the columns {', '.join(self.required)}, separated by commas, "
+            "semicolons or tabs."
+        )
+        widest = max((sum(map(bool, line.titles)) for line in lines), default=0)
+        wide = [x for x in lines if sum(map(bool, x.titles)) >= max(2, min(widest, 4))]
+        worded = [line for line in wide if not self._holds_number(line)]
+        if not worded:
+            titles = list(USUAL)[: max(4, min(widest, 5))]
+            listing = f" If it has none, list its columns, as in {spell_option('names', titles)}."
+            if self.implied:
+                return f"No row has the columns {', '.join(self.implied[-1])}."
+            return f"No header. {needs}{listing * ('action' in self.required)}"
+        best = min(worded, key=lambda line: len(self._missing(line.titles)))
+        missing = self._missing(best.titles)
+        if not missing:
+            return f"It is a header, on line {best.above}."
+        taken = {place for places in self._candidates(best.titles).values() for place in places}
+        spare = [title for place, title in enumerate(best.titles) if title and place not in taken]
+        advice = []
+        if "reward" in missing and (costs := [x for x in spare if _plain(x) in ("cost", "costs")]):
+            advice += [f"For its costs, pass {spell_option('costs', True)}."]
+            missing, spare = (
+                [x for x in missing if x != "reward"],
+                [x for x in spare if x not in costs],
+            )
+        if guess := dict(zip(missing, spare[-len(missing) :], strict=False)):
+            advice += [f"Name your own, as in {spell_option('names', self.names | guess)}."]
+        if "reward" in missing and "reward" not in guess and "action" in self.required:
+            advice += [f"For rewards in another file, pass {spell_option('rewards', 'FILE')}."]
+        lacks = f"The header on line {best.above} lacks {', '.join(self._missing(best.titles))}."
+        return " ".join([lacks, needs, *advice])
+
+
+def titled(titles: list[str], name: str) -> list[int]:
+    """The places of a title: as it is written, or else in any case and punctuation."""
+    exact = [place for place, title in enumerate(titles) if title == clean(name)]
+    return exact or [place for place, x in enumerate(titles) if x and _plain(x) == _plain(name)]
+
+
+def _plain(title: str) -> str:
+    primed = re.sub("(?<=^s)['\u2019\u2032]$|(?<=^state)['\u2019\u2032]$", "prime", title.lower())
+    return re.sub(r"[\W_]", "", primed)
+
+
+def _is_number(cell: str) -> bool:
+    return not math.isnan(number(cell))

@@ -1,0 +1,227 @@
+"""Which variable of a NumPy or MATLAB file plays which role in the model, and in what form."""
+
+import math
+import re
+import warnings
+from typing import Any
+
+from jaxopt_rl.core import checks
+from jaxopt_rl.files.containers import Variable, Variables
+from jaxopt_rl.files.options import Options
+from jaxopt_rl.mdp import layouts
+from jaxopt_rl.mdp.outcomes import spell_option
+
+# Case and underscores do not count. Later groups of names count only if no earlier one is there.
+USUAL = {
+    "transitions": (
+        "P T transitions",
+        "transition transition_matrix transition_probs transition_probabilities next_states",
+        "Q",
+    ),
+    "rewards": ("R rewards", "reward reward_matrix"),
+    "horizon": ("H horizon",),
+    "initial": (
+        "initial",
+        "initial_state_distribution initial_state_distrib initial_distribution initial_state_dist "
+        "initial_dist initial_probs initial_probabilities init_dist init_distribution init_probs "
+        "init_state_dist isd start_distribution start_state_distribution start_dist start_probs "
+        "d_0 mu_0 rho_0 nu_0 p_0 initial_state init_state start_state s_0",
+    ),
+    "available": ("available",),
+    "terminal_rewards": ("terminal_rewards terminal_reward final_rewards final_reward", "h"),
+    "states": ("s_indices",),
+    "actions": ("a_indices",),
+}
+_COSTS = {
+    "rewards": ("cost costs cost_matrix", "C G"),
+    "terminal_rewards": ("terminal_costs terminal_cost final_costs final_cost",),
+}
+
+
+def choose(
+    variables: Variables, roles: list[str], names: dict[str, str], options: Options
+) -> tuple[Variables, Variables]:
+    """The variable for each of these roles that has one, and the variables left over."""
+    needed = [role for role in roles if role in ("transitions", "rewards")]
+    costs = bool(options.costs)
+    variables = _open_structs(variables, [*needed, *(names.keys() & set(roles))], names, costs)
+    left, chosen = dict(variables), Variables()
+    # A role that the user named comes first, since its variable is then taken.
+    for role in sorted(roles, key=lambda role: (role != needed[0], role not in names)):
+        keys = _nearest(left, role, chosen.get(needed[0]), names, costs)
+        if role not in needed and getattr(options, role, None) is not None:
+            for key in keys if role in ("horizon", "initial") else ():  # replaced, not ignored
+                del left[key]
+        elif len(keys) > 1:
+            raise ValueError(
+                f"Both {keys[0]} and {keys[1]} could be the {role}. Say which, as in "
+                f"{spell_option('names', names | {role: keys[0]})}."
+            )
+        elif keys:
+            chosen[role] = left.pop(keys[0])
+        elif role in names:
+            hint = checks.nearest(names[role], variables)
+            raise ValueError(f"The file has no {names[role]!r} for the {role}. {hint}")
+    if needed == ["rewards"] and not chosen and len(arrays := _arrays(left)) == 1:
+        if not costs and _seems_cost(arrays[0].name):
+            raise ValueError(_advice(needed, left, names, costs))
+        chosen["rewards"] = left.pop(arrays[0].name)  # a file of rewards, with one array
+    if missing := [role for role in needed if role not in chosen]:
+        raise ValueError(
+            f"The {missing[0]} must be saved as {' or '.join(USUAL[missing[0]][0].split())}, but "
+            f"the file holds {', '.join(variables) or 'no array'}. "
+            + _advice(missing, left, names, costs)
+        )
+    return chosen, left
+
+
+def _open_structs(
+    variables: Variables, roles: list[str], names: dict[str, str], costs: bool
+) -> Variables:
+    """With structs as their fields, such as mdp.P, if the model is in one: each unpacks whole."""
+    variables = dict(variables)
+    while not all(_matches(variables, role, names, costs) for role in roles):
+        structs = [key for key, variable in variables.items() if variable.kind == "struct"]
+        if not structs:
+            break
+        for key in structs:
+            variables |= variables.pop(key).read()
+    return variables
+
+
+def _nearest(
+    variables: Variables, role: str, main: Variable | None, names: dict[str, str], costs: bool
+) -> list[str]:
+    """The keys for a role. Another struct may hold another model, so that of `main` comes first."""
+    for scope in (_scope(main.name), "") if main else ():
+        near = {key: variable for key, variable in variables.items() if _scope(key) == scope}
+        if keys := _matches(near, role, names, costs):
+            return keys
+    anywhere = role in names or role in ("transitions", "rewards")
+    return _matches(variables, role, names, costs) if anywhere else []
+
+
+def pop_misfits(found: Variables, names: dict[str, str], num_states: int) -> Variables:
+    """Take out a vector that had only a short name, such as p0 or h, and has the wrong length."""
+    misfits = [
+        role
+        for role in ("initial", "terminal_rewards")
+        if role in found.keys() - names.keys()
+        and len(_plain(found[role].name)) <= 4
+        and math.prod(found[role].shape) not in (1, num_states)
+    ]
+    return {variable.name: variable for variable in map(found.pop, misfits)}
+
+
+def notice_ignored(left: Variables, num_states: int | None) -> None:
+    """Name what was not read. Pass `num_states` if a vector [S] might be the missing start."""
+    vectors = [x for x in _arrays(left) if math.prod(x.shape) == max(x.shape) == num_states]
+    if left:
+        hint = spell_option("names", {"initial": vectors[0].name}) if vectors else None
+        warnings.warn(
+            f"Ignored {', '.join(left)} in the file."
+            + (f" The start is the first state; for another, pass {hint}." if hint else ""),
+            stacklevel=2,
+        )
+
+
+def matrices(variable: Variable) -> Any:
+    """The members of a MATLAB cell array, one for each action."""
+    cells = variable.read()
+    numeric = (getattr(x, "ndim", 0) == 2 and x.dtype.kind in "biuf" for x in cells.flat)
+    if not cells.size or cells.size != max(cells.shape) or not all(numeric):
+        raise ValueError("A cell array must be one row of matrices [S, S], one for each action.")
+    return cells.ravel()
+
+
+def reward_axes(
+    variable: Variable, sizes: dict[str, int], layout: str, reward_layout: str | None
+) -> str | None:
+    """The layout of rewards, from their header. That of a cell array is not known until read."""
+    variable.check()
+    if variable.kind == "cell":
+        return reward_layout
+    return layouts.reward_axes(_shape(variable, sizes), sizes, layout, reward_layout)
+
+
+def _shape(variable: Variable, sizes: dict[str, int]) -> tuple[int, ...]:
+    """The shape of rewards. MATLAB has no vectors, only thin matrices."""
+    thin = variable.shape in ((sizes["s"], 1), (1, sizes["s"])) and sizes["a"] > 1
+    return (sizes["s"],) if thin and variable.dtype is None else variable.shape
+
+
+def rewards(variable: Variable, sizes: dict[str, int]) -> Any:
+    if variable.kind == "cell":
+        return matrices(variable)
+    return layouts.dense("rewards", variable.read()).reshape(_shape(variable, sizes))
+
+
+def _scope(key: str) -> str:
+    return key[: key.rfind(".") + 1]
+
+
+def _plain(key: str) -> str:
+    return re.sub(r"[\W_]", "", key.removeprefix(_scope(key))).lower()
+
+
+def _matches(variables: Variables, role: str, names: dict[str, str], costs: bool) -> list[str]:
+    if role in names:
+        exact = [names[role]] if names[role] in variables else []
+        return exact or [key for key in variables if key.endswith(f".{names[role]}")]
+    groups = USUAL[role]
+    if costs and role in _COSTS:
+        groups = (_COSTS[role][0], *groups, *_COSTS[role][1:])
+    variables = {key: x for key, x in variables.items() if key not in names.values()}
+    for group in groups:
+        words = set(map(_plain, group.split()))
+        keys = [key for key, x in variables.items() if _plain(key) in words and _suits(x, role)]
+        if keys:  # beside an array, a lone number is no rival
+            return [key for key in keys if math.prod(variables[key].shape) > 1] or keys
+    return []
+
+
+def _suits(variable: Variable, role: str) -> bool:
+    """Short names mean many things: T may be a time, P0 a matrix, and h a horizon or a vector."""
+    count, word = math.prod(variable.shape), _plain(variable.name)
+    vector = count > 1 and count == max(variable.shape)
+    if variable.kind not in ("array", "sparse", "cell", "pickle"):
+        return False
+    if role == "transitions":
+        return variable.kind != "array" or len(variable.shape) > 2 or count > 1
+    if role == "horizon":
+        return word != "h" or count == 1
+    if role == "terminal_rewards":
+        return word != "h" or (vector and variable.name.endswith("h"))
+    if role == "initial" and word != "initial":
+        return vector or (count == 1 and word.endswith(("state", "s0")))
+    return True
+
+
+def _arrays(variables: Variables) -> list[Variable]:
+    kinds = "array", "sparse", "cell"
+    return [x for x in variables.values() if x.kind in kinds and math.prod(x.shape) > 1]
+
+
+def _seems_cost(key: str) -> bool:
+    return bool(re.search("^[cg]$|cost", _plain(key)))
+
+
+def _advice(missing: list[str], left: Variables, names: dict[str, str], costs: bool) -> str:
+    """The options that would load the file, if its names mean what they seem to."""
+
+    def pays(variable: Variable) -> bool:
+        return bool(re.search("^[rcg]|rew|cost|pay", _plain(variable.name)))
+
+    arrays = sorted(_arrays(left), key=lambda x: (x.kind != "cell", -len(x.shape)))
+    guess = {}
+    for role in missing:
+        if arrays:
+            arrays.sort(key=lambda x: pays(x) != (role == "rewards"))
+            guess[role] = arrays.pop(0).name
+    if not guess:
+        second = spell_option("rewards", "FILE")
+        return f"If they are in another file, pass {second}." * (missing == ["rewards"])
+    advice = f"Name your own keys, as in {spell_option('names', names | guess)}"
+    if not costs and _seems_cost(guess.get("rewards", "")):
+        return f"{advice}, and for costs pass {spell_option('costs', True)}."
+    return f"{advice}."

@@ -1,0 +1,155 @@
+"""From a CSV or TSV file to the columns that play a role, each cell with its line."""
+
+import array
+import csv
+import dataclasses
+import functools
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxopt_rl.core import checks
+from jaxopt_rl.files import cells
+from jaxopt_rl.files.cells import Column, clean
+from jaxopt_rl.files.headers import USUAL, Header, Roles, titled
+from jaxopt_rl.mdp.outcomes import spell_option
+
+SEPARATORS = {".csv": ",", ".tsv": "\t"}
+MAX_BYTES = 2**28
+_TITLE_LINES = 100  # the header is among this many lines
+
+Rows = Iterator[tuple[int, list[str]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sheet:
+    """A table's columns, under the names of their roles."""
+
+    columns: dict[str, Column]
+    header: Header
+    ignored: dict[str, str]  # the other columns' titles, and their first cells
+
+    def numbers(self, *roles: str) -> list[np.ndarray]:
+        return cells.numbers([self.columns[role] for role in roles], self.header.separator)
+
+    def advise(self) -> str:
+        """What may help if the rows of several models were added up."""
+        first = dict(itertools.islice(self.ignored.items(), 1))
+        where = spell_option("where", {k: int(x) if x.isdecimal() else x for k, x in first.items()})
+        return f"If the table holds several models, keep one, as in {where}." * bool(first)
+
+    def check_names(self, names: dict[str, str], *roles: str) -> None:
+        """A title that the user gave for one of these roles must be there."""
+        for role in roles:
+            if role in names and not titled(self.header.titles, names[role]):
+                hint = checks.nearest(names[role], filter(None, self.header.titles))
+                raise ValueError(f"The table has no {names[role]!r} for the {role}. {hint}")
+
+    def notice_ignored(self, *unused: str) -> None:
+        if ignored := [*self.ignored, *unused]:
+            warnings.warn(
+                f"Ignored the column(s) {', '.join(map(repr, ignored))}; a table has "
+                f"{', '.join(USUAL)}.",
+                stacklevel=2,
+            )
+
+
+def read(path: Path, roles: Roles, where: Mapping[str, Any] | None, *, second: bool) -> Sheet:
+    """The rows that `where` keeps. A second file need not have the columns that it tests."""
+    size = path.stat().st_size
+    if size > MAX_BYTES:
+        raise ValueError(f"The table has {size:,} bytes; the limit is {MAX_BYTES:,}.")
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            top = list(itertools.islice(file, _TITLE_LINES))
+            header = roles.header(top)
+            rows = _rows(itertools.chain(top[header.above :], file), header)
+            tests = _tests(where or {}, header.titles, second)
+            for place, wanted in tests.items():
+                rows = _kept(rows, header.titles[place], place, wanted)
+            return _collect(rows, header, roles.places(header.titles), tests)
+    except UnicodeDecodeError:
+        raise ValueError("The file is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+    except csv.Error as error:
+        raise ValueError(f"The file is not a CSV or TSV table: {error}.") from None
+
+
+def _rows(file: Iterable[str], header: Header) -> Rows:
+    """The rows that hold data, as wide as the header, with their first lines."""
+    # Without `strict`, a quote left open would swallow the rows below it.
+    reader = csv.reader(file, delimiter=header.separator, skipinitialspace=True, strict=True)
+    width = max(place for place, title in enumerate(header.titles) if title) + 1
+    line = header.above + 1
+    try:
+        for row in reader:
+            if "".join(row[width:]).strip():
+                raise ValueError(
+                    f"Line {line} has more cells than the header's {width}. A cell that contains "
+                    "the separator, as in a decimal comma, needs quotes."
+                )
+            if "".join(row[1:]).strip() or (row and row[0].strip()[:1] not in ("", "#")):
+                yield line, row + [""] * (width - len(row))
+            line = header.above + reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"Line {line} cannot be read ({error}). Check its quotes.") from None
+
+
+def _tests(where: Mapping[str, Any], titles: list[str], second: bool) -> dict[int, Any]:
+    tests: dict[int, Any] = {}
+    for title, wanted in where.items():
+        if not isinstance(wanted, str | int | float | np.generic):
+            raise ValueError(f"where takes one value for {title!r}, not {wanted!r}.")
+        places = titled(titles, str(title))
+        if len(places) > 1 or not (places or second):
+            hint = checks.nearest(title, filter(None, titles))
+            raise ValueError(f"where needs one column called {title!r}. {hint}")
+        tests |= dict.fromkeys(places, wanted)
+    return tests
+
+
+def _kept(rows: Rows, title: str, place: int, wanted: Any) -> Rows:
+    @functools.cache
+    def value(cell: str) -> Any:
+        """What a cell means, however a spreadsheet has rewritten it."""
+        text = clean(cell)
+        if text.lower() in ("true", "false"):
+            return text.lower() == "true"
+        if text.isdecimal():  # exactly, since an identifier may be long
+            return int(text)
+        return text if np.isnan(found := cells.number(text)) else found
+
+    target, others, found = value(str(wanted)), dict[str, None](), False
+    for line, row in rows:
+        if value(row[place]) == target:
+            found = True
+            yield line, row
+        elif value(row[place]) == "":  # as below a merged cell
+            raise ValueError(f"Line {line} has no {title}, so it may belong to any model.")
+        elif len(others) < 10:
+            others[clean(row[place])] = None
+    if not found:
+        raise ValueError(f"No row has {title} = {wanted!r}; there are {', '.join(others)}.")
+
+
+def _collect(rows: Rows, header: Header, places: dict[str, int], used: Iterable[int]) -> Sheet:
+    seen: dict[str, dict[str, int]] = {name: {} for name in places}
+    codes = {name: array.array("i") for name in places}
+    lines, first = array.array("i"), None
+    for line, row in rows:
+        first = first or row
+        lines.append(line)
+        for name, place in places.items():
+            codes[name].append(seen[name].setdefault(row[place], len(seen[name])))
+    if first is None:
+        raise ValueError("The table has a header but no rows.")
+    columns = {
+        name: Column(name, list(map(clean, seen[name])), np.array(codes[name]), np.array(lines))
+        for name in places
+    }
+    read = {*places.values(), *used}
+    spare = [i for i, title in enumerate(header.titles) if title not in ("", "_") and i not in read]
+    return Sheet(columns, header, {header.titles[i]: clean(first[i]) for i in spare})

@@ -1,0 +1,168 @@
+"""What models say beyond chances and rewards: costs, forbidden actions, ends, terminal rewards.
+
+Each becomes plain outcomes and a mask, so that planners and simulators know of none of them.
+"""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxopt_rl.core import checks
+from jaxopt_rl.mdp import parts
+from jaxopt_rl.mdp.dynamics import Sparse
+from jaxopt_rl.mdp.limits import check_size
+from jaxopt_rl.mdp.outcomes import END, Outcomes, spell_option
+
+
+def resolve(
+    outcomes: Outcomes, horizon: int, available: Any, costs: bool, terminal_rewards: Any
+) -> tuple[Outcomes, np.ndarray]:
+    """Outcomes with finite rewards and no `END`, and the mask of the available actions."""
+    num_states, num_actions = outcomes.shape[-2:]
+    listed, final = outcomes.listed, _final(terminal_rewards, num_states, costs)
+    if _is_nonzero(available):
+        listed, available = outcomes.possible(), None
+        _notice_dead_ends(outcomes, listed)
+    mask = parts.mask(available, horizon, num_states, num_actions)
+    if costs:
+        outcomes = outcomes.map_rewards(lambda paid: 0 - paid)  # unlike -x, never -0.0
+    if ((outcomes.next_states == END) & (outcomes.probabilities != 0)).any():
+        listed = np.ones(outcomes.shape, bool) if listed is None else listed
+        outcomes, listed, mask = _with_end(outcomes), _add_state(listed), _add_state(mask, True)
+    if listed is not None:
+        terminal = np.broadcast_to(~listed.any(axis=-1, keepdims=True), listed.shape)
+        outcomes, mask = outcomes.with_loops(terminal), mask & (listed | terminal)
+    if (forbidden := _forbidden(outcomes)).any():
+        mask = mask & ~forbidden
+    if not mask.any(axis=-1).all():
+        place = outcomes.name(*np.argwhere(~mask.any(axis=-1))[0], 0)
+        raise ValueError(
+            f"Every action is forbidden or unavailable in the state of {place}. A state needs "
+            "one, even if it only stays put and pays 0."
+        )
+    _check_rewards(outcomes, mask, costs)
+    outcomes = outcomes.map_rewards(lambda paid: np.where(parts.finite(paid), paid, 0))
+    return outcomes if final is None else _with_final(outcomes, final, horizon), mask
+
+
+def resolve_traced(
+    table: Array, paid: Array, horizon: int, available: Any, costs: bool, terminal_rewards: Any
+) -> tuple[Sparse, Array, Array]:
+    """`resolve` for transitions [(H,) S, A, S] and rewards [(H,) S, A, S or 1] not yet known."""
+    num_states, num_actions = table.shape[-3:-1]
+    stay = jnp.eye(num_states)[:, None]
+    paid = 0 - paid if costs else paid
+    if _is_nonzero(available):
+        available = table.any(axis=-1)
+        terminal = ~available.any(axis=-1, keepdims=True)
+        table, paid = _where(terminal[..., None], stay, table), _where(terminal[..., None], 0, paid)
+        available |= terminal
+    chances, marks = jnp.broadcast_arrays(table, jnp.isneginf(paid))
+    allowed = ~(marks & (chances != 0)).any(axis=-1) & ~marks.all(axis=-1)
+    mask = _where(parts.mask(available, horizon, num_states, num_actions), allowed, False)
+    ever = mask.any(axis=0) if mask.ndim == table.ndim else mask
+    table, paid = _where(ever[..., None], table, stay), jnp.where(jnp.isneginf(paid), 0, paid)
+    if (final := _final(terminal_rewards, num_states, costs)) is not None:
+        check_size("Terminal rewards", horizon, num_states, num_actions, num_states)
+        paid = jnp.broadcast_to(paid, (horizon, *table.shape[-3:])).at[-1].add(final)
+    if paid.shape[-1] == 1:
+        return Sparse.create(None, table, None), paid[..., 0], mask
+    table, paid = jnp.broadcast_arrays(table, paid)
+    return Sparse.create(None, table, paid), (table * paid).sum(-1), mask
+
+
+def parts_with_end(options: dict[str, Any], num_states: int) -> dict[str, Any]:
+    """The options that describe each state, extended to the terminal state that `END` adds."""
+    names = parts.labels("state_names", options.get("state_names"), num_states)
+    names, end = names or tuple(map(str, range(num_states))), "end"
+    while end in names:
+        end += "_"
+    extended = {"state_names": (*names, end)}
+    parts.start(options.get("initial", 0), num_states)
+    for name in "initial", "features", "observations":
+        if options.get(name) is not None and (table := checks.numbers(name, options[name])).ndim:
+            xp: Any = jnp if checks.traced(table) else np
+            extended[name] = xp.concatenate([table, xp.zeros_like(table[:1])])
+    return options | extended
+
+
+def _where(condition: Any, chosen: Any, other: Any) -> Array:
+    """`where` over tables of which only some have a stage axis."""
+    condition, chosen, other = jnp.broadcast_arrays(condition, chosen, other)
+    return jnp.where(condition, chosen, other)
+
+
+def _is_nonzero(available: Any) -> bool:
+    return isinstance(available, str) and bool(checks.choice("available", available, ["nonzero"]))
+
+
+def _notice_dead_ends(outcomes: Outcomes, listed: np.ndarray) -> None:
+    dead = ~listed.any(axis=-1)
+    if outcomes.listed is not None:
+        dead &= outcomes.listed.any(axis=-1)
+    if dead.any():
+        warnings.warn(
+            f"{dead.sum():,} state(s) have only rows of zeros, so they are terminal: they stay put "
+            f"and pay 0. The first has {outcomes.name(*np.argwhere(dead)[0], 0)}.",
+            stacklevel=2,
+        )
+
+
+def _final(terminal_rewards: Any, num_states: int, costs: bool) -> Any:
+    if terminal_rewards is None:
+        return None
+    final = checks.numbers("terminal_rewards", terminal_rewards)
+    if final.shape != (num_states,):
+        raise ValueError(f"terminal_rewards has shape {final.shape}; expected ({num_states},).")
+    return 0 - final if costs else final
+
+
+def _add_state(table: np.ndarray, fill: Any = 0) -> np.ndarray:
+    return np.insert(table, table.shape[-2], fill, axis=-2)
+
+
+def _with_end(outcomes: Outcomes) -> Outcomes:
+    *stages, num_states, num_actions = outcomes.shape
+    return dataclasses.replace(
+        outcomes,
+        shape=(*stages, num_states + 1, num_actions),
+        next_states=np.where(outcomes.next_states == END, num_states, outcomes.next_states),
+        means=None if outcomes.means is None else _add_state(outcomes.means),
+    )
+
+
+def _forbidden(outcomes: Outcomes) -> np.ndarray:
+    """The rows that may pay -inf, or that pay it and lead nowhere."""
+    if outcomes.rewards is None:
+        return np.isneginf(np.asarray(outcomes.means))
+    counted = (outcomes.probabilities != 0) | ~outcomes.possible()[outcomes.rows]
+    return outcomes.rows_of(counted & np.isneginf(outcomes.rewards))
+
+
+def _check_rewards(outcomes: Outcomes, mask: np.ndarray, costs: bool) -> None:
+    if outcomes.rewards is None:
+        table, used = np.broadcast_arrays(np.asarray(outcomes.means), mask)
+        paid, rows = table[used], np.nonzero(used)
+    else:
+        used = outcomes.ever(mask)[outcomes.rows] & (outcomes.probabilities != 0)
+        paid, rows = outcomes.rewards[used], tuple(axis[used] for axis in outcomes.rows)
+    if not (finite := parts.finite(paid)).all():
+        first = finite.argmin()
+        value = -paid[first] if costs else paid[first]
+        hint = f" If these are costs, pass {spell_option('costs', True)}." * bool(value == np.inf)
+        raise ValueError(
+            f"The {'cost' if costs else 'reward'} of {outcomes.name(*(i[first] for i in rows))} is "
+            f"{'NaN' if np.isnan(value) else f'{value:g}'}. It must be a finite number, or "
+            f"{'inf' if costs else '-inf'} for a forbidden action.{hint}"
+        )
+
+
+def _with_final(outcomes: Outcomes, final: np.ndarray, horizon: int) -> Outcomes:
+    """The last step also pays the terminal reward of the state that it reaches."""
+    outcomes = outcomes.by_stage(horizon)
+    last = np.where(outcomes.rows[0] == horizon - 1, np.append(final, 0)[outcomes.next_states], 0)
+    return dataclasses.replace(outcomes, rewards=outcomes.by_outcome() + last, means=None)

@@ -1,0 +1,205 @@
+"""What follows from an MDP: its solution, where episodes can go, and how hard it is."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxopt_rl.core import checks
+from jaxopt_rl.core.tables import at_stage
+from jaxopt_rl.mdp.dynamics import Factored, Sparse
+from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.planning.exact import action_gaps, evaluate, solve
+
+_TIE = 16  # a gap within this many roundings of the stage's largest value may be a tie
+
+
+@dataclasses.dataclass(frozen=True)
+class Gap:
+    """A value of `V*(s) - Q*(s, a)`, and where it is."""
+
+    gap: float
+    stage: int
+    state: str
+    action: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Branching:
+    """The number of possible next states of an available action."""
+
+    max: int
+    mean: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """What `describe` finds. Labels are strings, and stages count from 0.
+
+    Attributes:
+        num_states: S.
+        num_actions: A.
+        horizon: H.
+        stationary: whether transitions and rewards are the same at every stage.
+        start: the probability of each start state.
+        terminal_states: those that are never left and never pay.
+        reward_range: the rewards that agents see as 0 and 1.
+        reward_noise: None, "bernoulli" or "gaussian".
+        optimal_value: V* at the start.
+        random_value: the value there of the policy that is uniform over the available actions.
+        smallest_gap: the least positive gap that some policy reaches, or None if every policy is
+            optimal. In float32, one below 2e-6 of its stage's largest value counts as a tie.
+        branching: None for a factored MDP, which does not list next states.
+        reachable_states: those that some policy reaches before the horizon.
+        states: all labels, in the order of the indices.
+        actions: the same for actions.
+        values: V* of each state at stage 0.
+        policy: `policy[stage][i]` is an optimal action in `states[i]`.
+    """
+
+    num_states: int
+    num_actions: int
+    horizon: int
+    stationary: bool
+    start: dict[str, float]
+    terminal_states: list[str]
+    reward_range: tuple[float, float]
+    reward_noise: str | None
+    optimal_value: float
+    random_value: float
+    smallest_gap: Gap | None
+    branching: Branching | None
+    reachable_states: list[str] = dataclasses.field(repr=False)
+    states: list[str] = dataclasses.field(repr=False)
+    actions: list[str] = dataclasses.field(repr=False)
+    values: list[float] = dataclasses.field(repr=False)
+    policy: list[list[str]] = dataclasses.field(repr=False)
+
+
+def describe(mdp: MDP) -> Description:
+    """What `jaxopt-rl solve` prints, as a record: the model, its solution, and how hard it is.
+
+    It works on the host and in float64, so its seventh digit can differ from that of `rl.solve`.
+
+    Args:
+        mdp: one MDP, neither a stack nor traced.
+
+    Returns:
+        A `Description`, whose docstring lists the fields. `dataclasses.asdict` gives what
+        `jaxopt-rl solve --json` prints.
+
+    Example:
+        >>> found = rl.describe(rl.envs.combination_lock(horizon=3, num_actions=2))
+        >>> found.optimal_value, found.terminal_states, found.smallest_gap.gap
+        (1.0, ['3'], 0.9)
+    """
+    if not isinstance(mdp, MDP) or checks.traced(mdp) or mdp.initial.ndim != 1:
+        raise ValueError("describe takes one MDP, outside jit and vmap.")
+    states = list(mdp.state_names or map(str, range(mdp.num_states)))
+    actions = list(mdp.action_names or map(str, range(mdp.num_actions)))
+    reached, start = _reachable(mdp), np.asarray(mdp.initial)
+    optimal, random, values, gaps = _solve_precisely(mdp)
+    low, high = np.asarray(mdp.reward_range)
+    return Description(
+        num_states=mdp.num_states,
+        num_actions=mdp.num_actions,
+        horizon=mdp.horizon,
+        stationary=mdp.stationary,
+        start={states[i]: _number(start[i]) for i in np.flatnonzero(start)},
+        terminal_states=[states[i] for i in np.flatnonzero(_terminal(mdp))],
+        reward_range=(_number(low), _number(high)),
+        reward_noise=mdp.reward_noise,
+        optimal_value=_number(optimal),
+        random_value=_number(random),
+        smallest_gap=_smallest_gap(gaps, values, reached, states, actions),
+        branching=_branching(mdp),
+        reachable_states=[states[i] for i in np.flatnonzero(reached.any(axis=0))],
+        states=states,
+        actions=actions,
+        values=[_number(value) for value in values[0]],
+        policy=np.array(actions, object)[np.asarray(solve(mdp).policy)].tolist(),
+    )
+
+
+def _solve_precisely(mdp: MDP) -> list[np.ndarray]:
+    """V*, the random policy's value, the values and the gaps, rounded only at the end.
+
+    In float32 three thirds exceed 1, which over 100 stages spoils the last digit that we print.
+    """
+    dtype = mdp.rewards.dtype
+    with jax.enable_x64(True):
+        mdp = jax.tree.map(
+            lambda x: x.astype(float) if x.dtype == dtype else x, jax.device_put(mdp)
+        )
+        mdp = mdp.replace(initial=_normalized(mdp.initial))
+        if isinstance(kernel := mdp.dynamics, Sparse):
+            kernel = kernel.replace(probabilities=_normalized(kernel.probabilities))
+        mdp = mdp.replace(dynamics=kernel)
+        best = solve(mdp)
+        if jnp.abs(best.values).max() > np.finfo(dtype).max:
+            raise ValueError(f"The MDP's values overflow {dtype}. Scale its rewards down.")
+        uniform = jnp.broadcast_to(_normalized(mdp.available.astype(float)), best.q_values.shape)
+        results = best.value, evaluate(mdp, uniform).value, best.values, action_gaps(mdp)
+        return [np.asarray(result, dtype) for result in results]
+
+
+def _normalized(weights: Array) -> Array:
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def _number(value: Any) -> float:
+    """The shortest decimal that gives this float back: 7.93, not 7.929999828."""
+    return float(str(np.asarray(value)[()])) + 0.0
+
+
+def _reachable(mdp: MDP) -> np.ndarray:
+    """Where some policy can be at each stage, [H, S]. Masks, unlike chances, cannot underflow."""
+
+    def stage(reached: Array, index: Array) -> tuple[Array, Array]:
+        pairs = reached[:, None] & at_stage(mdp.available, index, 2)
+        return mdp.dynamics.push(pairs.astype(float), index) > 0, reached
+
+    return np.asarray(lax.scan(stage, mdp.initial > 0, jnp.arange(mdp.horizon))[1])
+
+
+def _staying(kernel: Sparse | Factored) -> np.ndarray:
+    """P(s | s, a)."""
+    if isinstance(kernel, Factored):
+        linear = np.einsum("sad,...ads->...sa", kernel.features, kernel.factors)
+        if kernel.other is None:
+            return linear
+        return linear + np.asarray(kernel.mixing) * (_staying(kernel.other) - linear)
+    chances = np.asarray(kernel.probabilities)
+    states = np.arange(chances.shape[-3])
+    slots = states if kernel.successors is None else np.asarray(kernel.successors)
+    return np.sum(chances, axis=-1, where=slots == states[:, None, None])
+
+
+def _terminal(mdp: MDP) -> np.ndarray:
+    """The states that are never left and never pay."""
+    still = (_staying(mdp.dynamics) >= 1) & (np.asarray(mdp.rewards) == 0)
+    rows = still | ~np.asarray(mdp.available)
+    return rows.reshape(-1, mdp.num_states, mdp.num_actions).all(axis=(0, 2))
+
+
+def _smallest_gap(
+    gaps: np.ndarray, values: np.ndarray, reached: np.ndarray, states: list[str], actions: list[str]
+) -> Gap | None:
+    largest = np.max(np.abs(values[:-1]), axis=1, where=reached, initial=0)
+    real = reached[..., None] & (gaps > _TIE * np.finfo(gaps.dtype).eps * largest[:, None, None])
+    if not real.any():
+        return None
+    stage, state, action = np.unravel_index(np.where(real, gaps, np.inf).argmin(), gaps.shape)
+    gap = _number(gaps[stage, state, action])
+    return Gap(gap, int(stage), states[state], actions[action])
+
+
+def _branching(mdp: MDP) -> Branching | None:
+    if not isinstance(mdp.dynamics, Sparse):
+        return None
+    counts = np.count_nonzero(np.asarray(mdp.dynamics.probabilities), axis=-1)
+    counts, allowed = np.broadcast_arrays(counts, mdp.available)
+    return Branching(int(counts[allowed].max()), float(counts[allowed].mean()))

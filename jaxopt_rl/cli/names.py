@@ -5,7 +5,6 @@ import inspect
 import pkgutil
 import sys
 import textwrap
-import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
@@ -82,10 +81,8 @@ def environment(
         defaults |= {key: spell(defaults[key]) for key in _COLLECTIONS if key in defaults}
     built = labelled(name, function, options, defaults, resolve)
     if any(map(has_costs, built)):
-        warnings.warn(
-            f"{name} holds costs, so values are costs negated. Regret is the extra cost.",
-            stacklevel=2,
-        )
+        note = f"Note: {name} holds costs, so values are costs negated. Regret is the extra cost."
+        print(note, file=sys.stderr)
     return {label: check_mdp(mdp) for label, mdp in built.items()}
 
 

@@ -62,10 +62,12 @@ def choose(
         elif role in names:
             hint = checks.nearest(names[role], variables)
             raise ValueError(f"The file has no {names[role]!r} for the {role}. {hint}")
-    if needed == ["rewards"] and not chosen and len(arrays := _arrays(left)) == 1:
-        if not costs and _seems_cost(arrays[0].name):
-            raise ValueError(_advice(needed, left, names, costs))
-        chosen["rewards"] = left.pop(arrays[0].name)  # a file of rewards, with one array
+    if len(needed) == 1 and needed[0] not in chosen and len(arrays := _arrays(left)) == 1:
+        if needed == ["rewards"] and not costs and _seems_cost(arrays[0].name):
+            raise ValueError(
+                f"{arrays[0].name} may hold costs. {_advice(needed, left, names, costs)}"
+            )
+        chosen[needed[0]] = left.pop(arrays[0].name)  # a file for one role, with one array
     if missing := [role for role in needed if role not in chosen]:
         raise ValueError(
             f"The {missing[0]} must be saved as {' or '.join(USUAL[missing[0]][0].split())}, but "

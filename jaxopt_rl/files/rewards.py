@@ -44,6 +44,7 @@ def from_table(
         implied = [[*order[: count + 1], "reward"] for count in range(len(order))]
         roles = Roles(["state", "reward"], names, bool(options.costs), implied)
         table = sheets.read(options.rewards, roles, options.where, second=True)
+        table.check_names(names, "reward")
         axes = {"state": (states, outcomes.rows[-2]), "action": (actions, outcomes.rows[-1])}
         axes["next_state"] = states, outcomes.next_states
         if "stage" in table.columns:
@@ -64,7 +65,6 @@ def from_table(
                 for role, (known, index) in axes.items()
             )
             raise ValueError(f"There is no reward for {place}. Add its row, even if it pays 0.")
-    table.check_names(names, "reward")
     table.notice_ignored(*table.columns.keys() - set(ROLES))
     return paid
 

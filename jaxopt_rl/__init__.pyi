@@ -29,9 +29,10 @@ from .reports.curves import plot_regret as plot_regret
 from .reports.summary import summary as summary
 from .reports.tables import to_latex as to_latex
 from .reports.tuning import best as best
+from .runner.episodes import learner as learner
 from .runner.runs import run as run
+from .storage.results import load_results as load_results
 from .sweeps.grids import grid as grid
-from .sweeps.results import load_results as load_results
 from .sweeps.sweeping import sweep as sweep
 
 __version__: str

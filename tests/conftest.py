@@ -21,7 +21,7 @@ def played(monkeypatch):
 
     def counting(self, *arguments):
         run(self, *arguments)
-        counts.append(self._played)
+        counts.append(self.played)
 
     monkeypatch.setattr(Execution, "run", counting)
     return lambda: sum(counts.pop() for _ in counts[:])

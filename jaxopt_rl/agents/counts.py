@@ -1,6 +1,6 @@
 """The statistics that tabular agents share."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -135,15 +135,3 @@ class Counts(struct.PyTreeNode):
         *rows, _ = self._slots.shape
         check_size("This agent weighs every next state in every row, and", *rows, rows[-2])
         return to_states(self._slots, self._successors, rows[-2])
-
-
-def with_successors(state: Any, successors: Array | None) -> Any:
-    """Swap the successor table in any `Counts` of a state.
-
-    A batch of states holds a copy for each run, which is slow to read and a waste to store.
-    """
-
-    def swap(node: Any) -> Any:
-        return node.replace(_successors=successors) if isinstance(node, Counts) else node
-
-    return jax.tree.map(swap, state, is_leaf=lambda node: isinstance(node, Counts))

@@ -1,7 +1,6 @@
 """The commands and their flags."""
 
 import os
-import signal
 import sys
 import warnings
 from pathlib import Path
@@ -11,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 import jaxopt_rl
+from jaxopt_rl.cli import interruptions
 
 app = typer.Typer(
     help="Optimistic exploration in episodic RL, with exact regret over thousands of seeds.",
@@ -48,6 +48,8 @@ Budget = Annotated[
     int | None, Option(help="The most episodes ever to be run: the K in the widths.")
 ]
 TileSize = Annotated[int | None, Option(help="Runs that advance together; suits the hardware.")]
+Engine = Annotated[str | None, Option(help="kernel or xla. By default the kernel, where it can.")]
+Device = Annotated[str | None, Option(help="cpu or gpu. By default the GPUs, for a wide job.")]
 Period = Annotated[float, Option(help="The time between checkpoints.")]
 
 
@@ -84,6 +86,8 @@ def run(
     available: Available = None,
     terminal_rewards: TerminalRewards = None,
     diagnostics: Diagnostics = False,
+    engine: Engine = None,
+    device: Device = None,
     tile_size: TileSize = None,
     out: Out = None,
     overwrite: Overwrite = False,
@@ -109,6 +113,7 @@ def run(
         "budget": budget,
         "diagnostics": diagnostics,
         "tile_size": tile_size,
+        **_given(engine=engine, device=device),
     }
     launch.launch(job, out, overwrite, shard, checkpoint_seconds, dry_run)
 
@@ -121,6 +126,8 @@ def sweep(
     episodes: Annotated[int | None, Option(help="In place of the file's.")] = None,
     budget: Budget = None,
     diagnostics: Diagnostics = False,
+    engine: Engine = None,
+    device: Device = None,
     tile_size: TileSize = None,
     overwrite: Overwrite = False,
     shard: Shard = None,
@@ -134,6 +141,7 @@ def sweep(
     launch.start_jax(distributed)
     job = experiments.read(experiment)
     job |= _given(seeds=seeds, num_episodes=episodes, budget=budget, tile_size=tile_size)
+    job |= _given(engine=engine, device=device)
     job["diagnostics"] |= diagnostics
     launch.launch(job, out, overwrite, shard, checkpoint_seconds, dry_run)
 
@@ -217,6 +225,15 @@ def list_names() -> None:
     print(names.catalogue())
 
 
+@app.command()
+def doctor() -> None:
+    """Name the devices, check each engine on each, and say what to install for the rest."""
+    from jaxopt_rl.cli import doctor, launch
+
+    launch.start_jax(False)
+    raise typer.Exit(0 if doctor.examine() else 1)
+
+
 def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
@@ -230,12 +247,16 @@ def main() -> None:
     # XLA logs a false alarm about processor features for each program that it finds in the cache.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     warnings.showwarning = _notice
-    # A scheduler that is about to preempt a job sends this; it should save, as on Ctrl-C.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interruptions.leave_on_signals()
     try:
         app(prog_name="jaxopt-rl")
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         sys.exit(f"Error: {place}{error.strerror or error}")
+    except MemoryError as error:
+        sys.exit(
+            f"Error: out of memory ({error or 'on the host'}). Lower --seeds, --records or "
+            "--tile-size, or the model's size. What was saved is intact."
+        )
     except ValueError as error:
         sys.exit(f"Error: {error}")

@@ -11,7 +11,7 @@ from pydantic import Discriminator, Field, Tag
 from jaxopt_rl.cli import names
 from jaxopt_rl.cli.grammar import parse
 from jaxopt_rl.core import checks
-from jaxopt_rl.sweeps.settings import Label
+from jaxopt_rl.storage.settings import Label
 
 Count = Annotated[int, Field(ge=1)]
 _BY_SHAPE = Discriminator(lambda value: "list" if isinstance(value, list) else "count")
@@ -30,6 +30,8 @@ class Experiment(pydantic.BaseModel, extra="forbid", strict=True):
     horizon: Count | None = None
     diagnostics: bool = False
     measure: str | None = None
+    engine: Literal["auto", "kernel", "xla"] = "auto"
+    device: Literal["auto", "cpu", "gpu"] = "auto"
     tile_size: Count | None = None
 
 

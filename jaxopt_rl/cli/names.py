@@ -15,7 +15,7 @@ from jaxopt_rl.cli.grammar import parse, parse_collection
 from jaxopt_rl.core import checks
 from jaxopt_rl.files.gym import gymnasium
 from jaxopt_rl.files.models import SUFFIXES, load_mdp
-from jaxopt_rl.runner.runs import check_agent, check_mdp
+from jaxopt_rl.runner.episodes import check_agent, check_mdp
 from jaxopt_rl.sweeps.grids import labelled
 
 HERE = Path()

@@ -1,107 +1,160 @@
-"""The episode loop, written for one run."""
+"""`learner`: one episode of one agent in one MDP."""
 
-from collections.abc import Callable
+import warnings
 from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
-from jax import Array, lax
-from jaxtyping import Int
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float, Int
 
 from jaxopt_rl.agents.base import Agent
-from jaxopt_rl.agents.counts import with_successors
-from jaxopt_rl.core.sums import Sum
+from jaxopt_rl.core import checks
 from jaxopt_rl.core.threefry import subkey
-from jaxopt_rl.mdp.interface import Spec
+from jaxopt_rl.mdp.interface import Spec, Trajectory
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.mdp.simulation import as_policy, rollout
 from jaxopt_rl.planning.exact import action_gaps, follow
 from jaxopt_rl.planning.induction import Plan
-from jaxopt_rl.runner.diagnostics import Ledger
+from jaxopt_rl.runner.faults import UNAVAILABLE, fault_of
 
 # Each use of randomness has its own key, a function of the run's key and the episode alone.
 _INIT, _PLAN, _PLAY, _UPDATE = range(4)
 
-Measure = Callable[[Any, MDP], dict[str, Array]]
+
+class Outcome(struct.PyTreeNode):
+    """What happened in one episode.
+
+    Attributes:
+        plan: the agent's.
+        trajectory: as the agent saw it, with rewards mapped to [0, 1].
+        regret: of this episode alone, exact, in the MDP's reward units. NaN if there is a fault.
+        fault: 0, or why the plan is broken: 1 for NaN Q-values, 2 for an action out of range, 3 for
+            probabilities that are no distribution, and 4 for an unavailable action.
+    """
+
+    plan: Plan
+    trajectory: Trajectory
+    regret: Float[Array, ""]
+    fault: Int[Array, ""]
 
 
-class Progress(struct.PyTreeNode):
-    """All that a run carries from one episode to the next."""
+class Learner(struct.PyTreeNode):
+    """An agent in an MDP, as `rl.learner` makes it. It is a pytree, and its methods are pure.
 
-    state: Any  # the agent's
-    regret: Sum
-    ledger: Ledger | None  # with diagnostics
+    Attributes:
+        agent: who learns.
+        mdp: the true model.
+        spec: what the agent is told of it.
+        gaps: `V* - Q*`, against which policies are evaluated.
+    """
+
+    agent: Agent
+    mdp: MDP
+    spec: Spec
+    gaps: Float[Array, "H S A"]
+
+    def init(self, key: Array) -> Any:
+        """The agent's state before any episode, for the run of `key`."""
+        return jax.tree.map(_strongly_typed, self.agent.init(subkey(key, 0, _INIT), self.spec))
+
+    def plan(self, key: Array, state: Any, episode: ArrayLike) -> Plan:
+        """The plan that `step` would play."""
+        episode = jnp.asarray(episode, jnp.int32)
+        plan = self.agent.plan(subkey(key, episode, _PLAN), state, self.spec, episode)
+        if not isinstance(plan, Plan):
+            name = type(self.agent).__name__
+            raise ValueError(f"{name}.plan must return an rl.Plan, not {type(plan).__name__}.")
+        return plan.replace(policy=as_policy(self.mdp, plan.policy))
+
+    def step(self, key: Array, state: Any, episode: ArrayLike) -> tuple[Any, Outcome]:
+        """Plan, evaluate the policy, play it, and update the agent.
+
+        Args:
+            key: the run's, the same in every episode.
+            state: from `init` or the last step.
+            episode: counts from 0.
+
+        Returns:
+            The agent's new state, and an outcome with `plan`, `trajectory`, `regret` and `fault`.
+        """
+        agent, mdp, episode = self.agent, self.mdp, jnp.asarray(episode, jnp.int32)
+        plan = self.plan(key, state, episode)
+        regret = (mdp.initial * follow(mdp, self.gaps, plan.policy)[0]).sum()
+        fault = fault_of(agent, mdp, plan)
+        fault = jnp.where((fault == 0) & jnp.isnan(regret), UNAVAILABLE, fault)
+        path = rollout(subkey(key, episode, _PLAY), mdp, plan.policy)
+        path = path.replace(rewards=mdp.to_unit(path.rewards))
+        updated = agent.update(subkey(key, episode, _UPDATE), state, self.spec, episode, path)
+        outcome = Outcome(plan, path, jnp.where(fault == 0, regret, jnp.nan), fault)
+        return _like(state, updated, agent), outcome
 
 
-def begin(key: Array, agent: Agent, spec: Spec, diagnostics: bool) -> Progress:
-    # Python numbers in a user's state become arrays, so that its types survive the loop.
-    state = jax.tree.map(_firm, agent.init(subkey(key, 0, _INIT), spec))
-    return Progress(state, Sum.zeros(), Ledger.create() if diagnostics else None)
+def learner(agent: Agent, mdp: MDP, *, budget: int) -> Learner:
+    """The runner's own episode, for a loop of your own: to print and debug, or to `lax.scan`.
+
+    With one key throughout, it repeats `rl.run`. Outside `jit` every value is concrete and a broken
+    policy is an error; wrap `step` in `jax.jit` once that is no longer needed, since it is slow.
+
+    Args:
+        agent: any `rl.Agent`.
+        mdp: one MDP.
+        budget: the K in the agent's widths.
+
+    Returns:
+        A pytree with `init(key) -> state` and `step(key, state, episode) -> (state, outcome)`.
+
+    Example:
+        >>> key, mdp = jax.random.key(0), rl.envs.river_swim()
+        >>> loop = rl.learner(rl.agents.ucb_q(), mdp, budget=100)
+        >>> state, outcome = loop.step(key, loop.init(key), 0)
+        >>> print(outcome.trajectory.states.shape, 0 <= outcome.regret <= 3.4)
+        (21,) True
+    """
+    agent, mdp = check_agent(agent), check_mdp(mdp)
+    warn_of_caveats(agent, mdp)
+    return Learner(agent, mdp, mdp.spec(checks.integer("budget", budget)), action_gaps(mdp))
 
 
-def _firm(leaf: Any) -> Array:
+def check_agent(agent: Any) -> Agent:
+    if not isinstance(agent, Agent):
+        raise ValueError(f"An agent must be an rl.Agent, such as rl.agents.ucbvi(), not {agent!r}.")
+    for path, leaf in jax.tree.leaves_with_path(agent):
+        if not (isinstance(leaf, int | float) or hasattr(leaf, "dtype")):
+            raise ValueError(
+                f"{type(agent).__name__}{jax.tree_util.keystr(path)} is {leaf!r}. Declare a field "
+                "that is not a number with flax.struct.field(pytree_node=False)."
+            )
+    return agent
+
+
+def check_mdp(mdp: Any) -> MDP:
+    if not isinstance(mdp, MDP):
+        raise ValueError(f"An MDP must be an rl.MDP, such as rl.envs.river_swim(), not {mdp!r}.")
+    if np.ndim(mdp.initial) != 1:
+        raise ValueError("This is a stack of MDPs: map `run` over it with jax.vmap.")
+    return mdp
+
+
+def warn_of_caveats(agent: Agent, mdp: MDP) -> None:
+    if not checks.traced(agent, mdp):
+        with jax.ensure_compile_time_eval():
+            for caveat in agent.caveats(mdp):
+                warnings.warn(caveat, stacklevel=3)
+
+
+def _strongly_typed(leaf: Any) -> Array:
+    """Python numbers in a user's state become arrays, so that its types survive a loop."""
     array = jnp.asarray(leaf)
     return array.astype(array.dtype) if array.weak_type else array
 
 
-def advance(
-    key: Array,
-    agent: Agent,
-    mdp: MDP,
-    spec: Spec,
-    progress: Progress,
-    edges: Int[Array, " R+1"],
-    measure: Measure | None = None,
-) -> tuple[Progress, dict[str, Any]]:
-    """Play from episode `edges[0]` on, and record at each later edge.
-
-    The edges are data, so one compiled program serves any number of episodes.
-    """
-    gaps = action_gaps(mdp)
-
-    def play(episode: Array, progress: Progress) -> Progress:
-        def make_plan() -> Plan:
-            return agent.plan(subkey(key, episode, _PLAN), progress.state, spec, episode)
-
-        policy = _policy_of(make_plan(), agent, mdp)
-        regret = (mdp.initial * follow(mdp, gaps, policy)[0]).sum()
-        trajectory = rollout(subkey(key, episode, _PLAY), mdp, policy)
-        trajectory = trajectory.replace(rewards=mdp.to_unit(trajectory.rewards))
-        state = agent.update(
-            subkey(key, episode, _UPDATE), progress.state, spec, episode, trajectory
-        )
-        state = _stable(state, progress.state, agent)
-        ledger = progress.ledger
-        if ledger is not None:
-            # A second plan, so that the one played compiles, and rounds, as it does without this.
-            plan = make_plan().replace(policy=policy)
-            ledger = ledger.add(agent, progress.state, spec, mdp, plan, trajectory)
-        return Progress(state, progress.regret.add(regret), ledger)
-
-    def stretch(progress: Progress, span: tuple[Array, Array]) -> tuple[Progress, dict[str, Any]]:
-        progress = lax.fori_loop(*span, play, progress)
-        return progress, {
-            "regret": progress.regret.total,
-            "diagnostics": progress.ledger and progress.ledger.read(),
-            "measures": measure(progress.state, mdp) if measure else {},
-        }
-
-    progress = progress.replace(state=with_successors(progress.state, spec.successors))
-    return lax.scan(stretch, progress, (edges[:-1], edges[1:]))
-
-
-def _policy_of(plan: Plan, agent: Agent, mdp: MDP) -> Array:
-    if not isinstance(plan, Plan):
-        raise ValueError(
-            f"{type(agent).__name__}.plan must return an rl.Plan, not {type(plan).__name__}."
-        )
-    return as_policy(mdp, plan.policy)
-
-
-def _stable(state: Any, before: Any, agent: Agent) -> Any:
-    state = jax.tree.map(_firm, state)
+def _like(before: Any, state: Any, agent: Agent) -> Any:
+    state = jax.tree.map(_strongly_typed, state)
     try:
         chex.assert_trees_all_equal_shapes_and_dtypes(state, before)
     except AssertionError as error:

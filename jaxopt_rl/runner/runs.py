@@ -7,50 +7,42 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.core import checks
-from jaxopt_rl.core.sums import Sum
 from jaxopt_rl.engines.xla.lanes import runs_last
+from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.runner.diagnostics import Diagnostics, Ledger
-from jaxopt_rl.runner.episodes import Progress, advance, begin
+from jaxopt_rl.runner.diagnostics import Diagnostics
+from jaxopt_rl.runner.episodes import check_agent, check_mdp, learner, warn_of_caveats
+from jaxopt_rl.runner.records import Measure, Progress, Record, check_measure, play
 from jaxopt_rl.runner.schedule import Records, check_length, schedule
 
 
 class Result(struct.PyTreeNode):
-    """What `run` returns. R counts the records."""
+    """What `rl.run` returns. R counts the records.
 
-    episodes: Int[Array, " R"]  # counted from 1
-    regret: Float[Array, " R"]  # cumulative and exact, in the MDP's reward units
-    state: Any  # the agent's, after the last episode
+    Attributes:
+        episodes: those recorded, counted from 1.
+        regret: cumulative and exact, in the MDP's reward units. It is NaN from a broken policy on.
+        state: the agent's, after the last episode.
+        diagnostics: the terms of the regret bound, if they were asked for.
+        measures: for each name that the measure returned, an array [R, ...].
+        sums: the running sums, which `resume` goes on from.
+        schedule: `episodes`, as Python's numbers.
+        budget: the K in the agent's widths.
+    """
+
+    episodes: Int[Array, " R"]
+    regret: Float[Array, " R"]
+    state: Any
     diagnostics: Diagnostics | None
-    _regret: Sum
-    _ledger: Ledger | None
-    _schedule: tuple[int, ...] = struct.field(pytree_node=False)
-    _budget: int = struct.field(pytree_node=False)
-
-
-def check_agent(agent: Any) -> Agent:
-    if not isinstance(agent, Agent):
-        raise ValueError(f"An agent must be an rl.Agent, such as rl.agents.ucbvi(), not {agent!r}.")
-    for path, leaf in jax.tree.leaves_with_path(agent):
-        if not (isinstance(leaf, int | float) or hasattr(leaf, "dtype")):
-            raise ValueError(
-                f"{type(agent).__name__}{jax.tree_util.keystr(path)} is {leaf!r}. Declare a field "
-                "that is not a number with flax.struct.field(pytree_node=False)."
-            )
-    return agent
-
-
-def check_mdp(mdp: Any) -> MDP:
-    if not isinstance(mdp, MDP):
-        raise ValueError(f"An MDP must be an rl.MDP, such as rl.envs.river_swim(), not {mdp!r}.")
-    if mdp.initial.ndim != 1:
-        raise ValueError("This is a stack of MDPs: map `run` over it with jax.vmap.")
-    return mdp
+    measures: dict[str, Array]
+    sums: Any
+    schedule: tuple[int, ...] = struct.field(pytree_node=False)
+    budget: int = struct.field(pytree_node=False)
 
 
 def run(
@@ -63,54 +55,68 @@ def run(
     budget: int | None = None,
     resume: Result | None = None,
     diagnostics: bool = False,
+    measure: Measure | None = None,
 ) -> Result:
     """Let `agent` learn in `mdp`, and evaluate the policy of every episode exactly.
 
-    It composes with `jit`, and with `vmap` over keys, over an agent's numbers and over stacked
-    MDPs. Memory does not grow with the number of episodes.
+    It is pure JAX: it composes with `jit`, and with `vmap` over keys, over an agent's numbers and
+    over stacked MDPs. Memory does not grow with the episodes. A policy that is no distribution over
+    the available actions, or that came from NaN Q-values, makes the regret NaN from then on;
+    `rl.learner` and `rl.sweep` tell why.
 
     Args:
+        key: the run's. Seed i of a sweep is `jax.random.key(i)`.
+        agent: any `rl.Agent`.
+        mdp: one MDP.
+        num_episodes: counted from the start, also with `resume`. A run has under 2^31 steps.
         records: how many episodes to record, spread evenly over the budget; or which ones,
             counted from 1. The last is always `num_episodes`.
-        budget: the K in the agent's widths. By default `num_episodes`, or that of `resume`.
-        resume: an earlier result of the same key, agent and MDP. The run goes on from there up to
-            episode `num_episodes`, and returns what an uninterrupted run would.
+        budget: the K in the agent's widths, and the most episodes that the run can ever have. By
+            default `num_episodes`, or that of `resume`.
+        resume: an earlier result of the same key, agent and MDP. The run goes on from there, and
+            returns what an uninterrupted run would.
         diagnostics: also record the terms of the regret bound. This changes no other result.
+        measure: `measure(state, mdp, *, plan, episode)` returns a dict of numbers or small arrays,
+            which are kept at each record. It gets the keywords that it names: `episode` counts the
+            episodes played, and `plan` is what the agent would play next.
+
+    Returns:
+        A record with `episodes`, `regret`, `state`, `diagnostics` and `measures`.
+
+    Example:
+        >>> def steps(state, mdp):
+        ...     return {"steps": state.visits.sum()}
+        >>> given = jax.random.key(0), rl.agents.ucbvi(), rl.envs.river_swim(horizon=5)
+        >>> print(rl.run(*given, num_episodes=10, records=2, measure=steps).measures["steps"])
+        [25. 50.]
     """
-    agent, mdp = check_agent(agent), check_mdp(mdp)
+    agent, mdp, measure = check_agent(agent), check_mdp(mdp), check_measure(measure)
     _check_key(key)
     diagnostics = checks.flag("diagnostics", diagnostics)
     if resume is not None and budget is None:
-        budget = resume._budget
+        budget = resume.budget
     num_episodes, budget = check_length(num_episodes, budget, mdp.horizon)
     episodes = schedule(records, num_episodes, budget)
+    warn_of_caveats(agent, mdp)
     progress, done = None, 0
     if resume is not None:
         _check_resume(resume, episodes, budget, diagnostics)
-        progress, done = (
-            Progress(resume.state, resume._regret, resume._ledger),
-            resume._schedule[-1],
-        )
+        progress, done = Progress(resume.state, *resume.sums), resume.schedule[-1]
     edges = np.insert(episodes[episodes > done], 0, done)
-    progress, new = _run(key, agent, mdp, progress, edges, budget, diagnostics)
-    curves = new["regret"], new["diagnostics"]
+    progress, new = _run(key, agent, mdp, progress, edges, budget, diagnostics, measure)
+    curves = new.regret, new.diagnostics, new.measures
     if resume is not None:
-        kept = np.isin(resume._schedule, episodes)
-        old = resume.regret, resume.diagnostics
+        if resume.measures.keys() != new.measures.keys():
+            raise ValueError(f"The earlier run measured {list(resume.measures)}; so must this one.")
+        kept = np.isin(resume.schedule, episodes)
+        old = resume.regret, resume.diagnostics, resume.measures
         curves = jax.tree.map(lambda a, b: jnp.concatenate([a[kept], b]), old, curves)
-    return Result(
-        episodes=jnp.asarray(episodes),
-        regret=curves[0],
-        state=progress.state,
-        diagnostics=curves[1],
-        _regret=progress.regret,
-        _ledger=progress.ledger,
-        _schedule=tuple(episodes.tolist()),
-        _budget=budget,
-    )
+    regret, *others = curves
+    sums, listed = (progress.regret, progress.ledger), tuple(episodes.tolist())
+    return Result(jnp.asarray(episodes), regret, progress.state, *others, sums, listed, budget)
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6))
+@functools.partial(jax.jit, static_argnums=(5, 6, 7))
 def _run(
     key: Array,
     agent: Agent,
@@ -119,15 +125,20 @@ def _run(
     edges: Array,
     budget: int,
     diagnostics: bool,
-) -> tuple[Progress, dict[str, Any]]:
-    @runs_last
+    measure: Measure | None,
+) -> tuple[Progress, Record]:
     def one(mdp: MDP, key: Array, agent: Agent, progress: Progress | None, edges: Array) -> Any:
-        spec = mdp.spec(budget)
-        return advance(
-            key, agent, mdp, spec, progress or begin(key, agent, spec, diagnostics), edges
-        )
+        loop = learner(agent, mdp, budget=budget)
+        progress = progress or Progress.create(key, loop, diagnostics)
+        step = functools.partial(play, key, loop, measure=measure)
+        return lax.scan(step, progress, (edges[:-1], edges[1:]))
 
-    return one(mdp, key, agent, progress, edges)
+    # Lanes trace, which would hide the values that `jax.disable_jit` is meant to show.
+    function = one if jax.config.jax_disable_jit else runs_last(one)
+    progress, records = function(mdp, key, agent, progress, edges)
+    for name, values in records.measures.items():
+        check_size(f"The records of the measure '{name}'", *values.shape)
+    return progress, records
 
 
 def _check_key(key: Array) -> None:
@@ -140,12 +151,12 @@ def _check_key(key: Array) -> None:
 
 
 def _check_resume(resume: Result, episodes: np.ndarray, budget: int, diagnostics: bool) -> None:
-    done = resume._schedule[-1]
+    done = resume.schedule[-1]
     if resume.regret.ndim != 1:
         raise ValueError("resume holds a batch of runs: map over it with jax.vmap.")
-    if budget != resume._budget:
+    if budget != resume.budget:
         raise ValueError(
-            f"The earlier run had budget={resume._budget:,}, not {budget:,}. The budget sets the "
+            f"The earlier run had budget={resume.budget:,}, not {budget:,}. The budget sets the "
             "agent's widths, so give the whole of it from the start."
         )
     if episodes[-1] < done:
@@ -154,7 +165,7 @@ def _check_resume(resume: Result, episodes: np.ndarray, budget: int, diagnostics
         )
     if diagnostics != (resume.diagnostics is not None):
         raise ValueError(f"The earlier run had diagnostics={not diagnostics}; so must this one.")
-    missing = np.setdiff1d(episodes[episodes <= done], resume._schedule)
+    missing = np.setdiff1d(episodes[episodes <= done], resume.schedule)
     if len(missing):
         raise ValueError(
             f"records asks for episode {missing[0]:,}, which the earlier run did not record."

@@ -1,1 +1,4 @@
-"""Many agents, environments and seeds at once: tiles, devices, checkpoints and results."""
+"""What to compute, where, and in which chunks. Data flows one way:
+
+jobs (the request) -> plans (engines, devices, shards) -> work (tiles) -> execution -> storage
+"""

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.sweeps.settings import Label, plain
+from jaxopt_rl.storage.settings import Label, plain
 
 MAX_POINTS = 10_000
 

@@ -1,71 +1,141 @@
-"""Every choice that depends on the backend."""
+"""The devices that this process may use, and the cores and memory that it was granted."""
 
 import contextlib
-import importlib.metadata
+import dataclasses
+import functools
+import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import psutil
 
-import jaxopt_rl
+from jaxopt_rl.engines.kernel import driver
+
+_ROOT = Path("/")
 
 
-class Tuning(NamedTuple):
-    """How many runs make a tile, and how it is compiled. No loop is unrolled on any backend."""
+@dataclasses.dataclass(frozen=True)
+class Device:
+    kind: str  # "cpu", "gpu" or "tpu"
+    name: str
+    handle: Any = None  # JAX's, or the kernel engine's `Gpu`
 
-    fewest: int  # below this, vector lanes stand idle
-    most: int
-    tile_bytes: int  # what a tile's tables should fit in
-    compiler_options: dict[str, Any]
+    def __str__(self) -> str:
+        number = getattr(self.handle, "number", getattr(self.handle, "id", 0))
+        return (
+            "CPU"
+            if self.kind == "cpu" and not number
+            else f"{self.kind.upper()} {number}: {self.name}"
+        )
 
-
-# On the CPU a tile should stay in cache. An accelerator wants the widest tile that it can fill.
-_CPU = Tuning(32, 256, 2**22, {"xla_cpu_prefer_vector_width": 512})
-_ACCELERATOR = Tuning(64, 2**16, 2**30, {})
-_LARGEST_TILE = 2**30  # bytes; even `fewest` gives way to this
-
-
-def tuning() -> Tuning:
-    return _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
-
-
-def tile_size(run_bytes: int) -> int:
-    """A power of two. Rounding depends on it, so it ignores the seeds and the free memory."""
-    choice = tuning()
-    runs = min(max(choice.tile_bytes // run_bytes, choice.fewest), choice.most)
-    return 1 << (max(min(runs, _LARGEST_TILE // run_bytes), 1).bit_length() - 1)
+    def free_bytes(self) -> int | None:
+        """None where the device is the host."""
+        if isinstance(self.handle, driver.Gpu):
+            return self.handle.free_bytes()
+        return ((self.handle and self.handle.memory_stats()) or {}).get("bytes_limit")
 
 
-def num_workers() -> int:
-    """Threads that run tiles. With several devices, one thread drives them all."""
-    if jax.default_backend() != "cpu" or jax.local_device_count() > 1:
-        return 1
-    # A scheduler may have granted fewer cores than the machine has.
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CPU = Device("cpu", "cpu")
+
+
+def xla_devices(platform: str | None = None) -> list[Device]:
+    """By default those of JAX's first backend."""
+    try:
+        return [Device(x.platform, x.device_kind, x) for x in jax.local_devices(backend=platform)]
+    except RuntimeError:
+        if platform is None:
+            raise
+        return []
+
+
+class Gpus(NamedTuple):
+    usable: list[Device]
+    reason: str = ""  # why there are none
+    mendable: bool = False  # whether there is one that a command would make usable
+
+
+def gpus() -> Gpus:
+    """Those of the kernel engine."""
+    platforms = jax.config.jax_platforms
+    if platforms and not {"cuda", "gpu"} & set(platforms.split(",")):
+        return Gpus([], f"JAX_PLATFORMS is {platforms}.")
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip()[:1] in ("", "-"):
+        return Gpus([], "CUDA_VISIBLE_DEVICES hides every GPU.")
+    found, chosen = _all_gpus(), jax.config.values.get("jax_cuda_visible_devices", "all")
+    if chosen == "all" or len(found.usable) < 2:
+        return found
+    # Under jax.distributed, processes on one host have shared them out.
+    numbers = {int(number) % len(found.usable) for number in chosen.split(",")}
+    return Gpus([found.usable[number] for number in sorted(numbers)])
+
+
+@functools.cache
+def _all_gpus() -> Gpus:
+    version = driver.version()
+    if version is None:
+        return Gpus([], "No NVIDIA driver is installed.")
+    if version < 12000:
+        return Gpus([], "Its driver is older than CUDA 12: install driver 525 or later.", True)
+    mend = f'pip install "cuda-bindings{">=12.8,<13" if version < 13000 else ">=13"}"'
+    try:
+        return Gpus([Device("gpu", gpu.name, gpu) for gpu in driver.gpus()])
+    except ImportError:
+        return Gpus([], f"The package cuda-bindings is missing. Run: {mend}", True)
+    except RuntimeError as error:
+        if "NO_DEVICE" in str(error):
+            return Gpus([], "The NVIDIA driver finds no GPU.")
+        return Gpus([], f"{error}. Check that nvidia-smi works, and run: {mend}", True)
+
+
+def xla_advice() -> str:
+    return f'pip install "jax[cuda{12 if (driver.version() or 13000) < 13000 else 13}]"'
+
+
+def cores() -> int:
+    """A scheduler may grant fewer than the machine has, as a set of cores or as a quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quotas = [
+        *_limits("cpu", "cpu.max"),
+        *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
+    ]
+    return min([count or 1, *(math.ceil(time / period) for time, period in quotas)])
 
 
 def host_memory() -> int:
-    """In bytes: the machine's memory, or a container's limit."""
-    total = psutil.virtual_memory().total
-    with contextlib.suppress(OSError, ValueError):
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total
+    """In bytes."""
+    limits = [*_limits("memory", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
+    return min([psutil.virtual_memory().total, *(size for (size,) in limits)])
 
 
-def device_memory() -> int | None:
-    """In bytes; None where the device is the host."""
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+def _limits(controller: str, *files: str) -> Iterator[list[int]]:
+    """The numbers in these files of our cgroup and of each one above it, where they set a limit.
+
+    loky and dask read only the top one, and Slurm sets its limits further down.
+    """
+    with contextlib.suppress(OSError):
+        for line in (_ROOT / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, place = line.split(":", 2)
+            if controllers and controller not in controllers.split(","):
+                continue
+            top = _ROOT / "sys/fs/cgroup" / (controllers and controller)
+            for group in (Path(place), *Path(place).parents):
+                with contextlib.suppress(OSError, ValueError):  # "max" is no limit
+                    texts = [(top / group.relative_to("/") / name).read_text() for name in files]
+                    numbers = [int(word) for text in texts for word in text.split()]
+                    if numbers and numbers[0] > 0:
+                        yield numbers
 
 
-def provenance() -> dict[str, str]:
-    """What computes the results."""
-    versions = {
-        name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax", "numpy")
-    }
-    versions = {"jaxopt_rl": jaxopt_rl.__version__, **versions}
-    return {
-        "device": jax.local_devices()[0].device_kind,
-        "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
-    }
+def in_words(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+
+
+def check_memory(needed: float, present: int | None, where: str, advice: str) -> None:
+    if present is not None and needed > present:
+        raise ValueError(
+            f"This sweep needs about {in_words(needed)} of memory, and the {where} has "
+            f"{in_words(present)}. {advice}"
+        )

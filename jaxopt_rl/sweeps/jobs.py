@@ -1,4 +1,4 @@
-"""A sweep, checked and sized before any of it runs."""
+"""A sweep as it was asked for, checked and traced before any of it runs."""
 
 import dataclasses
 import functools
@@ -10,14 +10,20 @@ import numpy as np
 
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.core import checks
+from jaxopt_rl.engines.contract import Leaves
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.runner.episodes import Measure
-from jaxopt_rl.runner.runs import check_agent, check_mdp
+from jaxopt_rl.runner.episodes import check_agent, check_mdp, warn_of_caveats
+from jaxopt_rl.runner.records import Measure, check_measure
 from jaxopt_rl.runner.schedule import Records, check_length, schedule
-from jaxopt_rl.sweeps import fingerprints, hardware, memory
-from jaxopt_rl.sweeps.programs import Program, program_for, structure
+from jaxopt_rl.storage import digests
+from jaxopt_rl.sweeps import hardware
+from jaxopt_rl.sweeps.programs import Options, Program, program_for, structure
 
 MAX_SEED = 2**31 - 1
+PER_SEED = 64  # bytes of indices and bookkeeping
+FEWER_RESULTS = (
+    "Most is for the results: lower seeds or records, measure less, or split the sweep in shards."
+)
 Environment = MDP | Callable[[int], MDP]
 
 
@@ -30,7 +36,13 @@ class Models:
 
     @functools.cached_property
     def digests(self) -> list[str]:
-        return [fingerprints.of_mdp(mdp) for mdp in self.mdps]
+        return [digests.of_mdp(mdp) for mdp in self.mdps]
+
+    def digest(self, positions: Iterable[int]) -> str:
+        """Of the MDPs of the seeds at these positions."""
+        return digests.digest(
+            [self.digests[i] for i in positions] if self.per_seed else self.digests
+        )
 
     @functools.cached_property
     def kinds(self) -> np.ndarray:
@@ -49,11 +61,13 @@ class Cell:
     models: Models
     agent: Agent
     programs: dict[int, Program]  # for each of `models.kinds`
-    width: int  # runs in a tile
 
-    @property
-    def run_bytes(self) -> int:
-        return max(program.run_bytes for program in self.programs.values())
+    @functools.cached_property
+    def shared(self) -> Leaves:
+        return self.programs[0].shared(self.agent, self.models.mdps[0])
+
+    def __str__(self) -> str:
+        return f"'{self.labels[1]}' on '{self.labels[0]}'"
 
 
 @dataclasses.dataclass
@@ -66,33 +80,25 @@ class Job:
     timetable: np.ndarray  # the episodes that a run to the full budget records
     episodes: np.ndarray  # those that this one records
     diagnostics: bool
-    fixed_width: bool  # whether the user chose the tile size
     shard: tuple[int, int]
+    engine: str
+    device: str
+    tile_size: int | None
 
     @property
     def num_episodes(self) -> int:
         return int(self.episodes[-1])
 
-    @property
-    def variables(self) -> list[str]:
-        names = (name for cell in self.cells for name in cell.programs[0].variables)
-        return list(dict.fromkeys(["regret", *names]))
-
-    def positions(self, shard: int | None = None) -> np.ndarray:
-        """Which seeds a shard takes: whole tiles in turn, so that more seeds move none."""
-        blocks = np.arange(len(self.seeds)) // max(cell.width for cell in self.cells)
-        return np.flatnonzero(blocks % self.shard[1] == (self.shard[0] if shard is None else shard))
-
-    def estimate(self) -> memory.Estimate:
-        num_seeds = len(self.seeds)
-        widest = max(self.cells, key=lambda cell: cell.width * cell.run_bytes)
-        runs = len(self.cells) * -(-num_seeds // self.shard[1])
-        return memory.Estimate(
-            results=memory.of_results(runs, len(self.episodes) * len(self.variables), num_seeds),
-            tile=widest.width * widest.run_bytes,
-            tiles=len(self.cells) * -(-num_seeds // widest.width),
-            culprit=f"'{widest.labels[1]}' on '{widest.labels[0]}' in tiles of {widest.width:,}",
-        )
+    @functools.cached_property
+    def variables(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each record: of a measure, the largest in any cell."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for program in dict.fromkeys(x for cell in self.cells for x in cell.programs.values()):
+            for name, shape in program.variables.items():
+                if len(shapes.setdefault(name, shape)) != len(shape):
+                    raise ValueError(f"The measure '{name}' must have as many axes in every cell.")
+                shapes[name] = tuple(map(max, shapes[name], shape))
+        return shapes
 
 
 def prepare(
@@ -107,40 +113,66 @@ def prepare(
     measure: Measure | None = None,
     diagnostics: bool = False,
     tile_size: int | None = None,
-    shard: tuple[int, int] = (0, 1),
+    shard: tuple[int, int] | None = None,
+    engine: str = "auto",
+    device: str = "auto",
 ) -> Job:
     """Check everything, and trace each program, without compiling or writing anything."""
-    agents, envs = _labelled("agents", agents), _labelled("envs", envs)
+    if jax.config.jax_disable_jit:
+        raise ValueError(
+            "A sweep is always compiled, so it cannot run under jax.disable_jit(). To debug an "
+            "agent, use rl.run or rl.learner."
+        )
+    agents, envs, shard = _labelled("agents", agents), _labelled("envs", envs), _own_shard(shard)
     num_episodes, budget = check_length(num_episodes, budget, 1)
     log = checks.choice("spacing", spacing, ("linear", "log")) == "log"
     timetable = schedule(records, budget, budget, log)
     episodes = np.union1d(timetable[timetable < num_episodes], [num_episodes]).astype(np.int32)
-    diagnostics = checks.flag("diagnostics", diagnostics)
-    if tile_size is not None:
-        checks.integer("tile_size", tile_size)
-    if measure is not None and not callable(measure):
-        raise ValueError(f"measure must be a function of (state, mdp), not {measure!r}.")
+    diagnostics, measure = checks.flag("diagnostics", diagnostics), check_measure(measure)
+    choices = (
+        checks.choice("engine", engine, ("auto", "kernel", "xla")),
+        checks.choice("device", device, ("auto", "cpu", "gpu")),
+        None if tile_size is None else checks.integer("tile_size", tile_size),
+    )
     seeds = _seeds(seeds, len(agents) * len(envs) * len(episodes) / shard[1])
     models = {label: _models(label, env, seeds) for label, env in envs.items()}
+    known: dict[Any, Program] = {}
+
+    def program(agent: Agent, mdp: MDP, per_seed: bool) -> Program:
+        check_length(num_episodes, budget, mdp.horizon)
+        warn_of_caveats(agent, mdp)
+        if (key := (structure((agent, mdp)), per_seed)) not in known:
+            known[key] = program_for(agent, mdp, Options(budget, diagnostics, measure, per_seed))
+        return known[key]
 
     def cell(index: tuple[int, int], labels: tuple[str, str]) -> Cell:
         source, agent = models[labels[0]], agents[labels[1]]
+        made = Cell(index, labels, source, agent, {})
         try:
-            check_agent(agent)
-            programs = {}
             for kind in np.unique(source.kinds).tolist():
-                check_length(num_episodes, budget, source.mdps[kind].horizon)
-                programs[kind] = program_for(agent, source.mdps[kind], budget, diagnostics, measure)
+                made.programs[kind] = program(
+                    check_agent(agent), source.mdps[kind], source.per_seed
+                )
         except ValueError as error:
-            raise ValueError(f"'{labels[1]}' on '{labels[0]}': {error}") from error
-        width = tile_size or hardware.tile_size(programs[0].run_bytes)
-        return Cell(index, labels, source, agent, programs, width)
+            raise ValueError(f"{made}: {error}") from error
+        return made
 
     cells = [cell((i, j), (e, a)) for i, e in enumerate(envs) for j, a in enumerate(agents)]
-    fixed = tile_size is not None
-    job = Job(models, agents, cells, seeds, budget, timetable, episodes, diagnostics, fixed, shard)
-    job.estimate().check()
-    return job
+    times = budget, timetable, episodes
+    return Job(models, agents, cells, seeds, *times, diagnostics, shard, *choices)
+
+
+def _own_shard(shard: tuple[int, int] | None) -> tuple[int, int]:
+    if shard is None:
+        return jax.process_index(), jax.process_count()
+    if jax.process_count() > 1:
+        raise ValueError(
+            "Under jax.distributed each process has its shard already: leave shard out."
+        )
+    if np.shape(shard) != (2,):
+        raise ValueError(f"shard must be (index, count), not {shard!r}.")
+    count = checks.integer("The number of shards", shard[1], 1, 10**5)
+    return checks.integer("The shard's index, counted from 0,", shard[0], 0, count - 1), count
 
 
 def _labelled(name: str, entries: Any) -> dict[str, Any]:
@@ -154,7 +186,7 @@ def _seeds(seeds: Any, records_per_seed: float) -> np.ndarray:
     if not isinstance(seeds, Iterable) or getattr(seeds, "ndim", 1) == 0:
         seeds = range(checks.integer("seeds", seeds, 1, MAX_SEED))
     seeds = seeds if hasattr(seeds, "__len__") else list(seeds)
-    memory.Estimate(memory.of_results(len(seeds), records_per_seed, len(seeds))).check()
+    _check_room(len(seeds) * (4 * records_per_seed + PER_SEED))
     array = (
         np.arange(seeds.start, seeds.stop, seeds.step)
         if isinstance(seeds, range)
@@ -182,5 +214,9 @@ def _models(label: str, env: Environment, seeds: np.ndarray) -> Models:
     first = checked(env(int(seeds[0])))
     # Each of an MDP's tables is an object of its own.
     size = sum(table.nbytes + 1024 for table in jax.tree.leaves(first))
-    memory.Estimate(len(seeds) * size).check()
+    _check_room(len(seeds) * size)
     return Models([first, *(checked(env(seed)) for seed in seeds[1:].tolist())], True)
+
+
+def _check_room(size: float) -> None:
+    hardware.check_memory(size, hardware.host_memory(), "machine", FEWER_RESULTS)

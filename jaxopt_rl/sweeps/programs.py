@@ -1,166 +1,178 @@
-"""The compiled program that advances a tile of runs, shared by all that have its shapes."""
+"""A run as the engines take it, shared by all cells that have its shapes."""
 
 import collections
-import math
-import threading
+import dataclasses
+import functools
+import importlib.metadata
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh, PartitionSpec
 
+import jaxopt_rl
 from jaxopt_rl.agents.base import Agent
-from jaxopt_rl.agents.counts import with_successors
-from jaxopt_rl.engines.xla.lanes import runs_last
+from jaxopt_rl.confidence import L1, Bernstein, ChiSquared, ConfidenceSet, ForwardKL, ReverseKL
+from jaxopt_rl.engines.contract import Leaves, Process
+from jaxopt_rl.engines.jaxprs import evaluate
+from jaxopt_rl.engines.kernel import compiler
+from jaxopt_rl.engines.kernel.codegen import Target
+from jaxopt_rl.engines.xla import batches
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.runner.episodes import Measure, Progress, advance, begin
-from jaxopt_rl.sweeps import fingerprints, hardware
+from jaxopt_rl.runner.episodes import Learner, learner
+from jaxopt_rl.runner.records import Measure, Progress, play
+from jaxopt_rl.storage.digests import digest
+from jaxopt_rl.storage.results import DIMS, own_axes
 
-State = list[Any]  # the leaves of a `Progress` as plain arrays, with runs on the first axis
-_RESERVED = ("regret", "optimal_value", "env", "agent", "seed", "episode")
+_OUR_SETS = (L1(), Bernstein(), ForwardKL(), ReverseKL(), ChiSquared())
 _KEPT = 64
 _programs: collections.OrderedDict[Any, "Program"] = collections.OrderedDict()
 
 
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What a program depends on, besides the shapes of its agent and its MDP."""
+
+    budget: int
+    diagnostics: bool
+    measure: Measure | None = dataclasses.field(compare=False)  # it goes by its code
+    per_seed: bool  # whether each run has an MDP of its own
+
+
 def structure(tree: Any) -> Any:
-    """What a compilation depends on."""
     leaves, layout = jax.tree.flatten(tree)
-    return layout, tuple(jax.typeof(leaf) for leaf in leaves)
+    return layout, tuple(map(jax.typeof, leaves))
 
 
-def program_for(
-    agent: Agent, mdp: MDP, budget: int, diagnostics: bool, measure: Measure | None
-) -> "Program":
-    # With the digest in the key, edited code is compiled afresh even if its objects are the same.
-    code = fingerprints.of_code(agent, mdp, budget, measure)
-    key = structure((agent, mdp)), budget, diagnostics, measure, code
+def program_for(agent: Agent, mdp: MDP, options: Options) -> "Program":
+    # A user's code is traced every time, since it may have been edited.
+    traced = Program(agent, mdp, options) if options.measure or not _is_built_in(agent) else None
+    settings = jax.config.jax_enable_x64, jax.config.jax_threefry_partitionable, generator()
+    key = structure((agent, mdp)), options, settings, traced and (traced.code, *traced.variables)
     if key not in _programs:
-        _programs[key] = Program(agent, mdp, budget, diagnostics, measure, code)
+        _programs[key] = traced or Program(agent, mdp, options)
     _programs.move_to_end(key)
     if len(_programs) > _KEPT:
         _programs.popitem(last=False)
     return _programs[key]
 
 
+def generator() -> str:
+    return str(jax.config.jax_default_prng_impl)
+
+
 class Program:
-    def __init__(
-        self,
-        agent: Agent,
-        mdp: MDP,
-        budget: int,
-        diagnostics: bool,
-        measure: Measure | None,
-        code: str,
-    ) -> None:
-        self.code = code
-        # Spare slots are recorded too, and a user's measure may be costly.
-        self.records_per_call = 16 if measure else 128
-        self._budget, self._diagnostics, self._measure = budget, diagnostics, measure
-        self._compiled: dict[Any, Any] = {}
-        self._lock = threading.Lock()
-        self._template = jax.eval_shape(self._begin, mdp, agent, 0)
-        self.state = jax.eval_shape(_pack, self._template)
-        edges = jnp.zeros(2, jnp.int32)
-        records = jax.eval_shape(self._advance, mdp, agent, 0, self.state, edges)[1]
-        self.variables = list(records)
-        self.state_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in self.state)
-        # An episode holds the old state, the new one and tables derived from it.
-        work = 4 * mdp.num_states * mdp.num_actions + 2 * mdp.horizon * (mdp.num_states + 8)
-        if diagnostics:
-            work += 6 * mdp.horizon * mdp.num_states * mdp.num_actions
-        work += self.records_per_call * len(records)
-        self.run_bytes = 4 * self.state_bytes + work * records["regret"].dtype.itemsize
+    """Its record holds the `variables` in order, and then the fault."""
 
-    def compiled(self, agent: Agent, mdp: MDP, width: int) -> tuple[Any, Any]:
-        """`start(mdp, agent, seeds)` and `advance(mdp, agent, seeds, state, edges)`.
+    def __init__(self, agent: Agent, mdp: MDP, options: Options) -> None:
+        self._options, self._layout = options, jax.tree.structure((agent, mdp))
+        self.ours = _is_built_in(agent) and not options.measure
+        self.variables: dict[str, tuple[int, ...]] = {}
+        own = [np.int32(0), *(jax.tree.leaves(mdp) if options.per_seed else [])]
+        self.process = Process(self._start, self._step, self.shared(agent, mdp), own)
+        self.run_bytes = batches.run_bytes(self.process)
+        self._kernels: dict[Target, compiler.Program] = {}
+        self.on_xla = functools.cache(functools.partial(batches.executable, self.process))
 
-        They take one tile of `width` runs for each device. The MDP is shared, or one for each run.
+    def shared(self, agent: Agent, mdp: MDP) -> Leaves:
+        return jax.tree.leaves(agent if self._options.per_seed else (agent, mdp))
+
+    def own(self, seeds: np.ndarray, mdps: Sequence[MDP]) -> Leaves:
+        return [seeds, *map(np.stack, zip(*map(jax.tree.leaves, mdps), strict=True))]
+
+    def kernel(self, target: Target) -> compiler.Program:
+        """It raises `Unsupported` for what only XLA can compile."""
+        if target not in self._kernels:
+            self._kernels[target] = compiler.Program(self.process, target)
+        return self._kernels[target]
+
+    @functools.cached_property
+    def code(self) -> str:
+        """A digest that is the same on every backend; empty if no user's code is in it.
+
+        Built-in agents go by their settings alone, so that their work outlives an upgrade.
         """
-        mdp_axis = 0 if mdp.initial.ndim > 1 else None
-        with self._lock:
-            if (width, mdp_axis) not in self._compiled:
-                runs = width * jax.local_device_count()
-                seeds = np.zeros(runs, np.int32)
-                state = [jax.ShapeDtypeStruct((runs, *x.shape), x.dtype) for x in self.state]
-                edges = np.zeros(self.records_per_call + 1, np.int32)
-                self._compiled[width, mdp_axis] = (
-                    _compile(
-                        lambda *x: _pack(self._begin(*x)), (mdp_axis, None, 0), mdp, agent, seeds
-                    ),
-                    _compile(
-                        runs_last(self._advance),
-                        (mdp_axis, None, 0, 0, None),
-                        mdp,
-                        agent,
-                        seeds,
-                        state,
-                        edges,
-                    ),
-                )
-            return self._compiled[width, mdp_axis]
+        if self.ours:
+            return ""
+        process = self.process
 
-    def _begin(self, mdp: MDP, agent: Agent, seed: Array) -> Progress:
-        progress = begin(jax.random.key(seed), agent, mdp.spec(self._budget), self._diagnostics)
-        return with_successors(progress, None)
+        def both(fixed: Leaves, span: Array) -> Leaves:
+            return evaluate(process.step, *fixed, *evaluate(process.start, *fixed), span)
 
-    def _advance(
-        self, mdp: MDP, agent: Agent, seed: Array, state: State, edges: Array
-    ) -> tuple[State, dict[str, Array]]:
-        progress, spec = _unpack(self._template, state), mdp.spec(self._budget)
-        progress, records = advance(
-            jax.random.key(seed), agent, mdp, spec, progress, edges, self._measure
-        )
+        traced = jax.jit(both).trace([*process.shared, *process.own], np.zeros(2, np.int32))
+        return digest([traced.lower(lowering_platforms=("cpu",)).as_text(), *self.variables])
+
+    def _learner(self, shared: Leaves, own: Leaves) -> tuple[Array, Learner]:
+        agent, mdp = jax.tree.unflatten(self._layout, [*shared, *own[1:]])
+        return jax.random.key(own[0]), learner(agent, mdp, budget=self._options.budget)
+
+    def _start(self, shared: Leaves, own: Leaves) -> Leaves:
+        key, loop = self._learner(shared, own)
+        first = Progress.create(key, loop, self._options.diagnostics)
+        leaves, self._state = jax.tree.flatten(first)
+        self._types = [x.dtype for x in leaves]
+        # A copy for each run of the spec's successor lists would be slow, and a waste to store.
+        self._borrowed = [x is loop.spec.successors for x in leaves]
+        if any(self._borrowed):
+            after = jax.tree.leaves(loop.step(key, first.state, 0)[0])
+            for k, x in enumerate(after):
+                self._borrowed[k] &= x is loop.spec.successors
+        return self._pack(first)
+
+    def _step(
+        self, shared: Leaves, own: Leaves, state: Leaves, span: Array
+    ) -> tuple[Leaves, Leaves]:
+        key, loop = self._learner(shared, own)
+        stored = iter(state)
+        leaves = [loop.spec.successors if borrowed else next(stored) for borrowed in self._borrowed]
+        leaves = [
+            jax.random.wrap_key_data(x, dtype=dtype) if _is_key(dtype) else x
+            for x, dtype in zip(leaves, self._types, strict=True)
+        ]
+        progress = jax.tree.unflatten(self._state, leaves)
+        progress, record = play(key, loop, progress, span, self._options.measure)
         curves = {
-            "regret": records["regret"],
-            **(vars(records["diagnostics"]) if self._diagnostics else {}),
+            "regret": record.regret,
+            **(vars(record.diagnostics) if record.diagnostics else {}),
         }
-        return _pack(with_successors(progress, None)), curves | _measures(
-            records["measures"], curves
-        )
+        taken = [*curves, *DIMS, "optimal_value"]
+        taken += [axis for name, x in record.measures.items() for axis in own_axes(name, x.ndim)]
+        for name in record.measures:
+            if name in taken or name.startswith(("env_", "agent_")):
+                raise ValueError(
+                    f"measure returned the name '{name}', which the results already use."
+                )
+        curves |= record.measures
+        self.variables = {name: x.shape for name, x in curves.items()}
+        return self._pack(progress), [*curves.values(), record.fault]
+
+    def _pack(self, progress: Progress) -> Leaves:
+        leaves = zip(jax.tree.leaves(progress), self._borrowed, strict=True)
+        return [jax.random.key_data(x) if _is_key(x.dtype) else x for x, lent in leaves if not lent]
 
 
-def _measures(measured: Any, taken: dict[str, Array]) -> dict[str, Array]:
-    if not isinstance(measured, dict):
-        raise ValueError("measure must return a dict of numbers.")
-    for name, values in measured.items():
-        if not (isinstance(name, str) and name.isidentifier()):
-            raise ValueError(f"measure returned the name {name!r}; use letters, digits and _.")
-        if name in (*taken, *_RESERVED) or name.startswith(("env_", "agent_")):
-            raise ValueError(f"measure returned the name '{name}', which the results already use.")
-        if getattr(values, "ndim", None) != 1:
-            raise ValueError(f"measure must return one number for each name; '{name}' is not one.")
-    return {name: values.astype(float) for name, values in measured.items()}
+def _is_key(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
-def _compile(function: Any, axes: Sequence[int | None], *arguments: Any) -> Any:
-    function = jax.vmap(function, tuple(axes))
-    if jax.local_device_count() > 1:
-        split = PartitionSpec("tiles")
-        function = jax.shard_map(
-            function,
-            mesh=Mesh(np.array(jax.local_devices()), "tiles"),
-            in_specs=tuple(PartitionSpec() if axis is None else split for axis in axes),
-            out_specs=split,
-            check_vma=False,
-        )
-    return jax.jit(function).lower(*arguments).compile(hardware.tuning().compiler_options)
+def _is_built_in(agent: Agent) -> bool:
+    values = [getattr(agent, field.name) for field in dataclasses.fields(agent)]
+    return type(agent).__module__.startswith("jaxopt_rl.") and not any(
+        callable(x) or (isinstance(x, ConfidenceSet) and x not in _OUR_SETS) for x in values
+    )
 
 
-def _is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+@functools.cache
+def versions() -> str:
+    names = "jax", "jaxlib", "flax", "numpy", "llvmlite"
+    listed = (f"{name} {importlib.metadata.version(name)}" for name in names)
+    return ", ".join([f"jaxopt_rl {jaxopt_rl.__version__}", *listed])
 
 
-def _pack(progress: Progress) -> State:
-    return [jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(progress)]
-
-
-def _unpack(template: Progress, state: State) -> Progress:
-    shapes, layout = jax.tree.flatten(template)
-    leaves = [
-        jax.random.wrap_key_data(x, dtype=like.dtype) if _is_key(like) else x
-        for like, x in zip(shapes, state, strict=True)
-    ]
-    return jax.tree.unflatten(layout, leaves)
+@functools.cache
+def code_basis() -> str:
+    """What else is in a digest of users' code: ours, and the packages that traced it."""
+    sources = sorted(Path(jaxopt_rl.__file__).parent.rglob("*.py"))
+    return digest([versions(), *(path.read_bytes() for path in sources)])

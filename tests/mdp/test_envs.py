@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxopt_rl as rl
-from jaxopt_rl.sweeps.fingerprints import of_mdp
+from jaxopt_rl.storage.digests import of_mdp
 from tests.support import values_of
 
 E = rl.envs

@@ -37,13 +37,25 @@ def test_a_paused_sweep_goes_on(copy, played):
 
 def test_an_interrupted_sweep_with_a_users_agent_and_measure_goes_on(copy, played):
     resumed = sweeps.mixed(copy("interrupted"))
-    assert played() == 2 * 6 * 40 - (6 + 4) * 17
+    replayed = 2 * 4 * 17  # one tile of each agent, to tell an upgrade from an edit
+    assert played() == 2 * 6 * 40 - (6 + 4) * 17 + replayed
+    assert resumed.engine == "xla"
     xr.testing.assert_allclose(resumed, rl.load_results(HERE / "finished"), rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_users_code_that_was_edited_since_is_refused(copy):
+    folder = copy("interrupted")
+    with pytest.raises(ValueError, match="played again, it gave another tried"):
+        sweeps.mixed(folder, measure=lambda state, mdp: {"tried": (state.visits > 1).mean()})
+    with pytest.raises(ValueError, match="or of the measure has changed"):
+        sweeps.mixed(folder, measure=lambda state, mdp: {"other": 1.0})
+    assert (folder / "sweep.json").read_bytes() == (HERE / "interrupted/sweep.json").read_bytes()
 
 
 def test_a_finished_sweep_takes_more_seeds(copy, played):
     more = sweeps.mixed(copy("finished"), seeds=7)
-    assert played() == 2 * 40
+    assert played() == 2 * 40 + 2 * 4 * 40
     xr.testing.assert_equal(more.isel(seed=slice(6)), rl.load_results(HERE / "finished"))
 
 
@@ -53,6 +65,7 @@ def test_the_missing_shard_keeps_the_split_of_the_others(copy):
     np.testing.assert_allclose(rl.load_results(folder).regret, sweeps.sharded().regret, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_every_agents_checkpoint_is_taken_up(copy, played):
     resumed = sweeps.every_agent(12, copy("every_agent"))
     assert played() == 10 * 2 * 6

@@ -3,12 +3,18 @@
 import errno
 import json
 import os
+import shutil
+import subprocess
+import sys
 
 import filelock
+import numpy as np
 import pytest
 import xarray as xr
 
 import jaxopt_rl as rl
+from jaxopt_rl.storage import disk
+from jaxopt_rl.sweeps import programs
 
 A = rl.agents
 BASE = {
@@ -43,7 +49,7 @@ def test_only_what_is_new_is_computed(tmp_path, played):
         played()
     assert not (tmp_path / "checkpoints").exists()
     with xr.open_dataset(tmp_path / "results.nc") as plain:
-        assert plain.format_version == 1
+        assert plain.format_version == 2
         assert "jax 0." in plain.versions
         assert json.loads(plain.settings)["agents"]["b"]["settings"]["scale"] == 0.3
 
@@ -59,7 +65,7 @@ def test_only_what_is_new_is_computed(tmp_path, played):
         ({"budget": 200}, "the budget was 100"),
         ({"records": 5}, "the records differ"),
         ({"diagnostics": True}, "diagnostics was False"),
-        ({"tile_size": 8}, "tile_size was 4 and is now 8"),
+        ({"engine": "xla"}, "engine was kernel and is now xla"),
         (
             {"measure": lambda state, mdp: {"n": state.visits.sum()}},
             "or of the measure has changed",
@@ -74,11 +80,20 @@ def test_other_changes_are_refused_and_nothing_is_lost(change, message, tmp_path
     xr.testing.assert_identical(rl.load_results(tmp_path), before)
 
 
-def test_a_folder_keeps_its_tile_size(tmp_path):
-    sweep(tmp_path)
-    assert (
-        json.loads(sweep(tmp_path, tile_size=None, seeds=11).settings)["cells"][0]["tile_size"] == 4
-    )
+def test_a_folder_on_xla_keeps_its_engine_and_its_tile_size(tmp_path):
+    sweep(tmp_path, engine="xla")
+    (cell,) = json.loads(sweep(tmp_path, tile_size=None, seeds=11).settings)["cells"]
+    assert (cell["engine"], cell["tile_size"]) == ("xla", 4)
+    with pytest.raises(ValueError, match="tile_size was 4 and is now 8"):
+        sweep(tmp_path, tile_size=8, seeds=11)
+
+
+def test_the_kernel_resumes_at_any_tile_size(tmp_path, played):
+    sweep(tmp_path, tile_size=10)
+    sweep(tmp_path, tile_size=3, num_episodes=70)
+    data = sweep(tmp_path, tile_size=None, num_episodes=100)
+    assert played() == 10 * 100
+    xr.testing.assert_equal(data, sweep(num_episodes=100))
 
 
 def test_edited_code_never_gets_the_old_curve(tmp_path, played):
@@ -121,7 +136,7 @@ def test_a_full_disk_is_named_and_loses_no_saved_work(tmp_path, monkeypatch, pla
 
     def filling(descriptor):
         calls.append(descriptor)
-        if len(calls) > 1:  # the settings still fit
+        if len(calls) > 2:  # the settings still fit, and their folder is synced
             raise OSError(errno.ENOSPC, "full")
         sync(descriptor)
 
@@ -156,9 +171,148 @@ def test_unreadable_results_say_why(tmp_path):
     with pytest.raises(ValueError, match="holds no results"):
         rl.load_results(tmp_path)
     path = tmp_path / "results.nc"
-    sweep().assign_attrs(format_version=2).to_netcdf(path, engine="h5netcdf")
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+    sweep().assign_attrs(format_version=3).to_netcdf(path, engine="h5netcdf")
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
         sweep(tmp_path)
     path.write_bytes(path.read_bytes()[:2000])
     with pytest.raises(ValueError, match="is truncated"):
         rl.load_results(tmp_path)
+
+
+def test_after_an_upgrade_users_code_goes_on_only_if_its_records_come_back(
+    tmp_path, monkeypatch, played
+):
+    def agents(bonus):
+        return {"a": A.ucbvi(lambda visits, variance, remaining, log_term: bonus(visits))}
+
+    sweep(tmp_path, agents=agents(lambda n: 1 / n))
+    rewritten = agents(lambda n: 1 / abs(n))
+    with pytest.raises(ValueError, match="the code of the agent 'a'"):
+        sweep(tmp_path, agents=rewritten)
+    monkeypatch.setattr(programs, "code_basis", lambda: "other packages")
+    with pytest.raises(ValueError, match="played again, it gave another regret"):
+        sweep(tmp_path, agents=agents(lambda n: 9 / n), num_episodes=100)
+    played()
+    data = sweep(tmp_path, agents=rewritten, num_episodes=100)
+    assert played() == 4 * 45 + 10 * 55
+    xr.testing.assert_equal(data, sweep(agents=rewritten, num_episodes=100))
+
+
+@pytest.mark.parametrize("shard", [None, (0, 2)])
+def test_users_files_are_never_removed(shard, tmp_path):
+    home = tmp_path / "shard-0-of-2" if shard else tmp_path
+    names = "policy.ckpt", "best.ckpt.bak", "00000009 copy.ckpt", "mine.draft", "../notes.txt"
+    own = [home / "checkpoints" / name for name in (*names, "00000000.ckpt")]
+    own[0].parent.mkdir(parents=True)
+    for path in own:
+        path.write_text("mine")
+    sweep(tmp_path, shard=shard)
+    with pytest.warns(UserWarning, match="00000000.ckpt is truncated or damaged"):
+        sweep(tmp_path, shard=shard, num_episodes=100)
+    own.pop().rename(own[0].with_name("kept"))
+    sweep(tmp_path, overwrite=True, seeds=3)
+    assert all(path.read_text() == "mine" for path in [*own, own[0].with_name("kept")])
+    assert rl.load_results(tmp_path).sizes["seed"] == 3
+
+
+def test_overwriting_keeps_files_of_our_names_that_are_not_ours(tmp_path):
+    xr.Dataset({"x": 1}).to_netcdf(tmp_path / "results.nc", engine="h5netcdf")
+    (tmp_path / "sweep.json").write_text('{"lr": 3}')
+    with pytest.raises(ValueError, match="not written by jaxopt_rl"):
+        sweep(tmp_path)
+    with pytest.warns(UserWarning, match="It is kept as"):
+        sweep(tmp_path, overwrite=True)
+    assert (tmp_path / "sweep.json.old").read_text() == '{"lr": 3}'
+    assert xr.load_dataset(tmp_path / "results.nc.old").x == 1
+
+
+def test_a_flipped_bit_never_loads_as_other_results(tmp_path):
+    data, path = sweep(tmp_path), tmp_path / "results.nc"
+    sound = path.read_bytes()
+    for place in [*np.random.default_rng(0).integers(len(sound) - 20, size=200), -1]:
+        damaged = bytearray(sound)
+        damaged[place] ^= 1 << place % 8
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match=r"results\.nc is damaged"):
+            rl.load_results(tmp_path)
+    path.write_bytes(sound)
+    xr.load_dataset(path).isel(seed=[1]).to_netcdf(tmp_path / "part.nc", engine="h5netcdf")
+    xr.testing.assert_equal(rl.load_results(tmp_path / "part.nc"), data.isel(seed=[1]))
+
+
+@pytest.mark.parametrize(("episodes", "again"), [(45, 0), (100, 1000)])
+def test_truncated_results_are_made_again(episodes, again, tmp_path, played):
+    data, path = sweep(tmp_path, num_episodes=episodes), tmp_path / "results.nc"
+    path.write_bytes(path.read_bytes()[:2000])
+    played()
+    with pytest.warns(UserWarning, match=r"results\.nc is truncated"):
+        sweep(tmp_path, num_episodes=episodes)
+    assert played() == again
+    xr.testing.assert_identical(rl.load_results(tmp_path), data)
+
+
+def test_results_copied_from_another_sweep_are_not_taken(tmp_path):
+    sweep(tmp_path / "a")
+    sweep(tmp_path / "b", agents={"a": A.ucbvi(scale=0.2)})
+    shutil.copy(tmp_path / "b/results.nc", tmp_path / "a")
+    with pytest.raises(ValueError, match=r"scale was 0\.2"):
+        sweep(tmp_path / "a")
+
+
+def test_any_bad_key_in_the_settings_is_named(tmp_path):
+    sweep(tmp_path)
+    path = tmp_path / "sweep.json"
+    sound = json.loads(path.read_text())
+    for key in sound.keys() - {"format_version"}:
+        for bad in {x: y for x, y in sound.items() if x != key}, sound | {key: [[{}]]}:
+            path.write_text(json.dumps(bad))
+            with pytest.raises(ValueError, match=r"sweep\.json is damaged.*--overwrite"):
+                sweep(tmp_path)
+
+
+def test_a_duplicated_shard_is_named(tmp_path):
+    sweep(tmp_path, shard=(0, 2))
+    for name in "shard-1-of-2", "shard-00-of-2", "shard-0-of-2 copy":
+        shutil.copytree(tmp_path / "shard-0-of-2", tmp_path / name)
+    with pytest.raises(ValueError, match=r"shard-1-of-2.* holds shard 0/2"):
+        rl.load_results(tmp_path)
+    with pytest.raises(ValueError, match=r"shard was \[0, 2\]"):
+        sweep(tmp_path, shard=(1, 2))
+    sweep(tmp_path, shard=(1, 2), overwrite=True)
+    xr.testing.assert_equal(rl.load_results(tmp_path), sweep())
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS])
+def test_without_flock_a_killed_writers_lock_lapses(code, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    monkeypatch.setattr(disk, "LEASE_SECONDS", 1.0)
+    with disk.locked(tmp_path), pytest.raises(ValueError, match="Another sweep"):
+        sweep(tmp_path)
+    killed = "import filelock, os, sys; x = filelock.SoftFileLease(sys.argv[1], lease_duration=1.0)"
+    command = [sys.executable, "-c", f"{killed}; x.acquire(); os._exit(0)", tmp_path / ".lease"]
+    subprocess.run(command, check=True)
+    assert (tmp_path / ".lease").exists()
+    xr.testing.assert_equal(sweep(tmp_path), sweep())
+
+
+def test_a_rename_is_followed_by_a_sync_of_its_folder(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda x: synced.append((os.fstat(x).st_ino, path.exists())))
+    disk.write(path := tmp_path / "file", b"x")
+    assert synced == [(path.stat().st_ino, False), (tmp_path.stat().st_ino, True)]
+
+
+def test_shards_with_few_seeds_share_out_the_cells(tmp_path, played):
+    grid = {"agents": rl.grid(A.ucbvi, scale=np.linspace(0.1, 1, 12)), "tile_size": None}
+    for index in range(3):
+        sweep(tmp_path, shard=(index, 3), **grid)
+        assert played() == 4 * 10 * 45
+    xr.testing.assert_equal(rl.load_results(tmp_path), sweep(**grid))
+    played()
+    for index in range(3):
+        sweep(tmp_path, shard=(index, 3), seeds=20, **grid)
+    assert played() == 12 * 10 * 45
+    xr.testing.assert_equal(rl.load_results(tmp_path), sweep(seeds=20, **grid))

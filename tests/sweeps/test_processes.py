@@ -31,9 +31,9 @@ def command(out, seeds, episodes, entry=("-m", "jaxopt_rl")):
     return *entry, *job.split(), "--episodes", episodes, "--checkpoint-seconds", 0, "--out", out
 
 
-def expected(seeds, episodes):
+def expected(seeds, episodes, **options):
     agents, envs = rl.grid(rl.agents.ucbvi, scale=0.1), rl.grid(rl.envs.river_swim)
-    return rl.sweep(agents, envs, seeds=seeds, num_episodes=episodes, tile_size=16)
+    return rl.sweep(agents, envs, seeds=seeds, num_episodes=episodes, tile_size=16, **options)
 
 
 def wait_for_a_new_checkpoint(process, folder):
@@ -45,15 +45,17 @@ def wait_for_a_new_checkpoint(process, folder):
 
 
 @posix
-def test_ten_kills_and_two_interruptions_change_no_bit(tmp_path):
+@pytest.mark.parametrize("kills", [1, pytest.param(10, marks=pytest.mark.slow)])
+def test_kills_and_two_interruptions_change_no_bit(kills, tmp_path):
     out, chance, size = tmp_path / "out", random.Random(0), (37, 40_000)
-    for stop in [signal.SIGINT, signal.SIGTERM, *[signal.SIGKILL] * 10]:
+    for stop in [signal.SIGINT, signal.SIGTERM, *[signal.SIGKILL] * kills]:
         with python(*command(out, *size, ("-c", SLOWLY)), XDG_CACHE_HOME=str(tmp_path)) as process:
             try:
                 wait_for_a_new_checkpoint(process, out)
                 time.sleep(chance.uniform(0, 0.15))
             finally:
                 process.send_signal(stop)
+                process.send_signal(stop)  # as an impatient user does
             errors = process.communicate(timeout=60)[1]
         if stop != signal.SIGKILL:
             assert process.returncode == 130
@@ -66,36 +68,41 @@ def test_ten_kills_and_two_interruptions_change_no_bit(tmp_path):
     xr.testing.assert_equal(rl.load_results(out), expected(*size))
 
 
+@pytest.mark.slow
 def test_four_devices_give_the_results_of_one_and_resume_its_work(tmp_path):
     agents, envs = rl.grid(rl.agents.ucbvi, scale=0.1), rl.grid(rl.envs.river_swim)
-    rl.sweep(
-        agents, envs, seeds=21, num_episodes=70, budget=200, tile_size=16, out=tmp_path / "out"
-    )
+    options = {"tile_size": 16, "engine": "xla", "out": tmp_path / "out"}
+    rl.sweep(agents, envs, seeds=21, num_episodes=70, budget=200, **options)
     four = {"JAX_NUM_CPU_DEVICES": "4", "XDG_CACHE_HOME": str(tmp_path)}
     finish(python(*command(tmp_path / "out", 101, 200), **four))
-    xr.testing.assert_equal(rl.load_results(tmp_path / "out"), expected(101, 200))
+    xr.testing.assert_equal(rl.load_results(tmp_path / "out"), expected(101, 200, engine="xla"))
 
 
 HOST = """
 import sys, jax
-address, index, out = sys.argv[1:]
+address, index, out, meet = sys.argv[1:]
 jax.distributed.initialize(
     address, 2, int(index), coordinator_bind_address=address, cluster_detection_method="deactivate"
 )
 import jaxopt_rl as rl
 agents, envs = rl.grid(rl.agents.ucbvi, scale=0.1), rl.grid(rl.envs.river_swim)
-data = rl.sweep(agents, envs, seeds=101, num_episodes=200, tile_size=16, out=out)
+data = rl.sweep(agents, envs, seeds=101, num_episodes=200, out=out if meet else None)
 data.to_netcdf(f"{out}/returned-{index}.nc", engine="h5netcdf")
 """
 
 
-def test_two_processes_give_the_results_of_one(tmp_path):
+def free_address():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    for process in [python("-c", HOST, address, index, tmp_path) for index in range(2)]:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+@pytest.mark.parametrize("meet", ["in the folder", pytest.param("", marks=pytest.mark.slow)])
+def test_two_processes_give_the_results_of_one(meet, tmp_path):
+    address = free_address()
+    for process in [python("-c", HOST, address, index, tmp_path, meet) for index in range(2)]:
         finish(process)
-    for source in tmp_path, tmp_path / "returned-0.nc", tmp_path / "returned-1.nc":
+    for source in [tmp_path / "returned-0.nc", tmp_path / "returned-1.nc", *[tmp_path] * bool(meet)]:
         xr.testing.assert_equal(rl.load_results(source), expected(101, 200))
 
 
@@ -106,3 +113,55 @@ def test_three_shards_give_the_results_of_one(tmp_path):
             agents, envs, seeds=101, num_episodes=200, tile_size=16, out=tmp_path, shard=(index, 3)
         )
     xr.testing.assert_equal(rl.load_results(tmp_path), expected(101, 200))
+
+
+@posix
+@pytest.mark.slow
+def test_a_slurm_job_with_a_gpu_for_each_task_saves_on_sigterm(tmp_path):
+    out, size, address = tmp_path / "out", (64, 40_000), free_address()
+    slurm = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2"}
+    slurm |= {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": address}
+    slurm |= {"CUDA_VISIBLE_DEVICES": "0", "XDG_CACHE_HOME": str(tmp_path)}
+
+    def start(*entry):
+        tasks = ({"SLURM_PROCID": str(task), "SLURM_LOCALID": str(task)} for task in range(2))
+        return [python(*command(out, *size, *entry), "--distributed", **slurm, **x) for x in tasks]
+
+    tasks = start(("-c", SLOWLY))
+    try:
+        for index, task in enumerate(tasks):
+            wait_for_a_new_checkpoint(task, out / f"shard-{index}-of-2")
+    finally:
+        for task in tasks:
+            task.terminate()
+    for task in tasks:
+        assert "Interrupted. Run the same command" in task.communicate(timeout=60)[1]
+        assert task.returncode == 130
+    for task in start():
+        finish(task)
+    xr.testing.assert_equal(rl.load_results(out), expected(*size))
+
+
+@posix
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_is_not_swallowed_during_start_up(stop, tmp_path):
+    # A garbage collector's callback, such as JAX's, discards any exception.
+    entry = f"""
+import gc, signal, sys
+from jaxopt_rl import cli
+gc.callbacks.append(lambda *_: "jax" in sys.modules and signal.raise_signal({int(stop)}))
+cli.main()
+"""
+    with python(*command(tmp_path, 16, 10, ("-c", entry))) as process:
+        assert process.communicate(timeout=120) == ("", "Interrupted.\n")
+    assert process.returncode == 130
+
+
+@pytest.mark.slow
+def test_a_truncated_entry_of_the_compilation_cache_is_replaced(tmp_path):
+    arguments = *command(tmp_path / "out", 16, 10), "--engine", "xla", "--overwrite"
+    finish(python(*arguments, XDG_CACHE_HOME=str(tmp_path)))
+    entry = max(tmp_path.glob("jaxopt_rl/*-cache"), key=lambda path: path.stat().st_size)
+    entry.write_bytes(entry.read_bytes()[:100])
+    finish(python(*arguments, XDG_CACHE_HOME=str(tmp_path)))
+    assert entry.stat().st_size > 100

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jaxopt_rl as rl
-from jaxopt_rl.sweeps import hardware, programs
+from jaxopt_rl.sweeps import hardware
 from jaxopt_rl.sweeps.jobs import prepare
 from tests.support import values_of
 
@@ -14,11 +14,13 @@ ONE = {"ucbvi": A.ucbvi(scale=0.1)}
 @pytest.mark.parametrize(
     "mdp", [rl.envs.river_swim(), rl.envs.garnet(20, 3, 20, 5)], ids=["sparse", "dense"]
 )
-def test_a_seed_is_the_same_alone_among_many_and_in_any_order(mdp):
+@pytest.mark.parametrize("engine", ["kernel", pytest.param("xla", marks=pytest.mark.slow)])
+def test_a_seed_is_the_same_alone_among_many_and_in_any_order(mdp, engine):
     agents = {"ucbvi": A.ucbvi(scale=0.02), "ucrl2": A.ucrl2(scale=0.02, bonus="bound")}
-    many = rl.sweep(agents, {"env": mdp}, seeds=1000, num_episodes=60)
+    common = {"envs": {"env": mdp}, "num_episodes": 60, "engine": engine}
+    many = rl.sweep(agents, seeds=1000, **common)
     for seeds in [777], [999, 3, 258]:
-        few = rl.sweep(dict(reversed(agents.items())), {"env": mdp}, seeds=seeds, num_episodes=60)
+        few = rl.sweep(dict(reversed(agents.items())), seeds=seeds, **common)
         np.testing.assert_array_equal(few.regret, many.regret.sel(seed=seeds, agent=few.agent))
     assert len(np.unique(many.regret[0, 0, :, -1])) > 100
 
@@ -31,6 +33,7 @@ def test_seed_i_is_the_run_of_key_i():
     assert data.optimal_value.item() == pytest.approx(3.397264, abs=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:.*edge of the grid")
 def test_a_grid_compiles_once_and_its_settings_are_coordinates():
     agents = rl.grid(A.ucbvi, scale=np.float32([0.1, 0.3]), delta=[0.05, 0.1]) | {
         "mine": A.ucbvi(scale=2)
@@ -48,7 +51,8 @@ def test_a_grid_compiles_once_and_its_settings_are_coordinates():
     assert rl.best(data).sizes["agent"] == 3
 
 
-def test_an_mdp_for_each_seed_and_a_measure():
+@pytest.mark.parametrize("engine", ["kernel", "xla"])
+def test_an_mdp_for_each_seed_and_a_measure(engine):
     def env(seed):
         return rl.envs.garnet(6, 2, 1 + seed % 2, 4, seed=seed)
 
@@ -56,7 +60,7 @@ def test_an_mdp_for_each_seed_and_a_measure():
         return {"steps": state.visits.sum(), "top": mdp.rewards.max()}
 
     data = rl.sweep(
-        ONE, {"own": env}, seeds=5, num_episodes=40, measure=measure, tile_size=2
+        ONE, {"own": env}, seeds=5, num_episodes=40, measure=measure, tile_size=2, engine=engine
     ).squeeze()
     for seed in range(5):
         alone = rl.run(jax.random.key(seed), ONE["ucbvi"], env(seed), num_episodes=40)
@@ -80,18 +84,19 @@ def test_a_factored_mdp_for_each_seed():
 @pytest.mark.parametrize(
     "agent", [A.ucbvi(), A.ucrl2b(pooled=False), A.psrl()], ids=["ucbvi", "ucrl2b", "psrl"]
 )
+@pytest.mark.slow
 def test_the_memory_estimate_covers_what_the_compiler_allocates(agent):
     mdp = rl.envs.garnet(70, 3, 4, 10)
-    program = programs.program_for(agent, mdp, 100, False, None)
-    usage = program.compiled(agent, mdp, 32)[1].memory_analysis()
+    program = prepare({"a": agent}, {"e": mdp}, seeds=1, num_episodes=100).cells[0].programs[0]
+    usage = program.on_xla(32, jax.devices()[0]).args[0][1].memory_analysis()
     used = usage.temp_size_in_bytes + usage.argument_size_in_bytes + usage.output_size_in_bytes
     assert used / 1.5 < 32 * program.run_bytes < 4 * used
 
 
 def test_a_tile_that_does_not_fit_the_device_is_refused(monkeypatch):
-    monkeypatch.setattr(hardware, "device_memory", lambda: 10**5)
+    monkeypatch.setattr(hardware.Device, "free_bytes", lambda self: 10**5)
     with pytest.raises(ValueError, match=r"the device has 0\.1 MB.*'ucbvi' on 'river'.*tile_size"):
-        rl.sweep(ONE, RIVER, seeds=1, num_episodes=60)
+        rl.sweep(ONE, RIVER, seeds=1, num_episodes=60, engine="xla")
 
 
 @pytest.mark.parametrize(
@@ -102,7 +107,7 @@ def test_a_tile_that_does_not_fit_the_device_is_refused(monkeypatch):
         ({"seeds": [-1]}, "A seed must be"),
         ({"seeds": [0.5]}, "whole number"),
         ({"seeds": 2 * 10**9}, "GB of memory.*lower seeds or records"),
-        ({"tile_size": 2**30}, "GB of memory.*lower tile_size"),
+        ({"tile_size": 2**30, "engine": "xla"}, "GB of memory.*lower tile_size"),
         ({"num_episodes": 0}, "num_episodes"),
         ({"spacing": "logs"}, "Did you mean 'log'"),
         ({"agents": {}}, "agents must be a dict"),
@@ -110,7 +115,14 @@ def test_a_tile_that_does_not_fit_the_device_is_refused(monkeypatch):
         ({"agents": {"a": A.ucbvi}}, "'a' on 'river': An agent must be"),
         ({"shard": (2, 2)}, "from 0 to 1"),
         ({"measure": lambda state, mdp: {"regret": 1.0}}, "already use"),
-        ({"measure": lambda state, mdp: {"n": state.visits}}, "'n' is not one"),
+        ({"measure": lambda state, mdp: {"n": state}}, "'n' is neither"),
+        ({"measure": lambda state, mdp: {"n": state.visits, "n_1": 0}}, "'n_1', which"),
+        (
+            {"measure": lambda state, mdp: {"n": jax.numpy.ones((9999, 9999))}, "seeds": 999},
+            "GB of memory.*measure less",
+        ),
+        ({"engine": "kernal"}, "Did you mean 'kernel'"),
+        ({"device": "cuda"}, "Choose from: auto, cpu, gpu"),
     ],
 )
 def test_bad_sweeps_are_refused_before_anything_is_written(change, message, tmp_path):

@@ -1,0 +1,37 @@
+"""Telling a broken policy, which must never get a regret."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.mdp.simulation import valid_rows
+from jaxopt_rl.planning.induction import Plan
+
+CAUSES = (
+    "",
+    "its Q-values hold a NaN",
+    "it chose an action out of range (backward_induction gives -1 where Q-values hold a NaN)",
+    "its probabilities are NaN, negative or do not sum to 1",
+    "it chose an action that is not available",
+)
+_, NAN_VALUES, OUT_OF_RANGE, NO_DISTRIBUTION, UNAVAILABLE = range(len(CAUSES))
+
+
+def fault_of(agent: Agent, mdp: MDP, plan: Plan) -> Array:
+    """The number of a cause, or 0 for a sound plan."""
+    policy = plan.policy
+    if policy.ndim == 3:
+        malformed, cause = ~valid_rows(policy, jnp.ones(policy.shape, bool)).all(), NO_DISTRIBUTION
+    else:
+        malformed, cause = policy.astype(jnp.uint32).max() >= mdp.num_actions, OUT_OF_RANGE
+    if type(agent).plan.__module__.startswith("jaxopt_rl."):
+        # Our planners keep to the available actions, and pass any NaN on to the policy.
+        return malformed * jnp.int32(NAN_VALUES)
+    available = jnp.broadcast_to(mdp.available, (*policy.shape[:2], mdp.num_actions))
+    allowed = valid_rows(policy, available) | available.all(-1)
+    fault = jnp.where(malformed, cause, jnp.where(allowed.all(), 0, UNAVAILABLE))
+    if plan.q_values is not None:
+        read = available if jnp.shape(plan.q_values) == available.shape else True
+        fault = jnp.where((jnp.isnan(plan.q_values) & read).any(), NAN_VALUES, fault)
+    return fault.astype(jnp.int32)

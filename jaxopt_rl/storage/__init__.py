@@ -1,0 +1,1 @@
+"""The results folder: its manifest, checkpoints, results and lock. It computes no run."""

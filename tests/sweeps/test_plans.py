@@ -1,0 +1,169 @@
+"""Choosing engines and devices, and sharing the work."""
+
+import collections
+
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxopt_rl as rl
+from jaxopt_rl.cli.launch import own_gpus
+from jaxopt_rl.sweeps import hardware
+from jaxopt_rl.sweeps.execution import Pace
+from jaxopt_rl.sweeps.jobs import prepare
+from jaxopt_rl.sweeps.launches import launches
+from jaxopt_rl.sweeps.plans import Plan
+from jaxopt_rl.sweeps.work import Work
+from tests.support import finish, python, values_of
+
+A, RIVER = rl.agents, {"river": rl.envs.river_swim(4, 6)}
+ONE = {"ucbvi": A.ucbvi(scale=0.1)}
+
+
+def job(cells, seeds, **options):
+    agents = rl.grid(A.ucbvi, scale=np.linspace(0.1, 1, cells))
+    return prepare(agents, RIVER, seeds=seeds, num_episodes=10, records=1, **options)
+
+
+@hypothesis.given(st.integers(1, 40), st.integers(1, 3000), st.integers(2, 9), st.booleans())
+@hypothesis.example(1, 10_000, 8, True)
+@hypothesis.example(32, 3, 8, True)
+@hypothesis.example(2, 256, 7, False)
+def test_shards_take_every_run_once_and_about_equally_many(cells, seeds, count, meet):
+    plans = [Plan(job(cells, seeds, shard=(index, count)), meet=meet) for index in range(count)]
+    for parts in zip(*(plan.parts for plan in plans), strict=True):
+        assert sorted(np.concatenate([part.positions for part in parts])) == list(range(seeds))
+    loads = [sum(len(part.positions) for part in plan.parts) for plan in plans]
+    if seeds >= 4 * count or (meet and cells >= 4 * count):
+        assert max(loads) <= 1.25 * np.mean(loads)
+    if not meet:  # users join those along the seeds
+        assert all(len(x.positions) == len(plan.positions) for plan in plans for x in plan.parts)
+
+
+@pytest.fixture
+def eight_gpus(monkeypatch):
+    gpus = [hardware.Device("gpu", "a GPU", number) for number in range(8)]
+    monkeypatch.setattr(hardware, "xla_devices", lambda platform=None: gpus)
+    monkeypatch.setattr(hardware, "gpus", lambda: hardware.Gpus(gpus))
+    monkeypatch.setattr(hardware, "cores", lambda: 8)
+    monkeypatch.setattr(hardware.Device, "free_bytes", lambda self: 2**34)
+
+
+@pytest.mark.parametrize("engine", ["kernel", "xla"])
+@pytest.mark.parametrize(("cells", "seeds"), [(1, 10_000), (3, 1000), (40, 256), (1, 200_000)])
+def test_eight_gpus_get_equal_shares_and_little_padding(engine, cells, seeds, eight_gpus):
+    work, loads = Work(Plan(job(cells, seeds, engine=engine))), collections.Counter()
+    work.tile_the_rest()
+    todo = launches(work.tiles)
+    for code, tiles in todo:
+        loads[code.device] += code.width or sum(len(tile.rows) for tile in tiles)
+    assert cells * seeds <= loads.total() <= 1.01 * cells * seeds
+    assert max(loads.values()) <= 1.25 * cells * seeds / 8
+    assert engine == "xla" or len(todo) == 8  # a grid shares a launch
+
+
+def test_a_narrow_job_stays_on_the_cpu_unless_told(eight_gpus):
+    assert Plan(job(2, 64)).places() == "the CPU, 8 cores (kernel engine)"
+    assert Plan(job(2, 64, device="gpu")).places() == "8 x a GPU (kernel engine)"
+
+
+def test_a_folder_does_not_hold_a_gpu_to_narrow_tiles_without_a_word(eight_gpus):
+    begun = Plan(job(1, 20_000, engine="xla", tile_size=256)).manifest()
+    with pytest.warns(UserWarning, match="begun in tiles of 256"):
+        assert Plan(job(1, 20_000), begun).parts[0].width == 256
+
+
+@pytest.mark.parametrize("engine", ["kernel", "xla"])
+def test_a_gpu_that_cannot_be_had_is_an_error(engine, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(hardware, "xla_devices", lambda platform=None: [])
+    with pytest.raises(ValueError, match=r"No GPU can be used|finds no GPU.*pip install"):
+        rl.sweep(ONE, RIVER, seeds=1, num_episodes=1, engine=engine, device="gpu")
+
+
+def test_code_that_the_kernel_cannot_compile_is_named_once():
+    def bonus(visits, variance, remaining, log_term):
+        return jnp.fft.fft(1 / visits).real
+
+    agents = rl.grid(A.ucbvi, bonus=bonus, scale=[0.1, 1])
+    with pytest.warns(UserWarning, match="cannot compile (fft|arrays of complex64)") as caught:
+        assert rl.sweep(agents, RIVER, seeds=2, num_episodes=3).engine == "xla"
+    assert len(caught) == 1
+    with pytest.raises(ValueError, match="cannot compile (fft|arrays of complex64)"):
+        rl.sweep(agents, RIVER, seeds=2, num_episodes=3, engine="kernel")
+
+
+def test_x64_reaches_the_workers():
+    with jax.enable_x64():
+        mdp = rl.envs.river_swim(4, 6)
+        data = rl.sweep({"a": A.epsilon_greedy(1.0)}, {"e": mdp}, seeds=2, num_episodes=10)
+        lost = values_of(mdp) - values_of(mdp, np.full((6, 4, 2), 0.5))
+    np.testing.assert_allclose(data.regret[0, 0, :, -1], 10 * lost[0, 0], rtol=1e-13)
+
+
+def test_a_sweep_without_jit_points_to_run():
+    with jax.disable_jit(), pytest.raises(ValueError, match=r"use rl\.run"):
+        rl.sweep(ONE, RIVER, seeds=1, num_episodes=1)
+
+
+@pytest.mark.parametrize(
+    ("fixed", "each", "chunk"),
+    [(1e-4, 1e-5, 25_000), (0.2, 1e-4, 7500), (0.13, 0.01, 75), (1e-3, 2.0, 1)],
+)
+def test_chunks_follow_the_cost_of_one_more_episode(fixed, each, chunk):
+    pace = Pace()
+    for _ in range(12):
+        pace.update(pace.episodes, fixed + each * pace.episodes)
+    assert pace.episodes == pytest.approx(chunk, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/slurm/job_7/step_0/task_0\n",
+            "sys/fs/cgroup/slurm/job_7/step_0/task_0/memory.max": "max\n",
+            "sys/fs/cgroup/slurm/job_7/memory.max": "1000000\n",
+            "sys/fs/cgroup/slurm/memory.max": "2000000\n",
+            "sys/fs/cgroup/slurm/job_7/step_0/cpu.max": "max 100000\n",
+            "sys/fs/cgroup/slurm/job_7/cpu.max": "250000 100000\n",
+        },
+        {
+            "proc/self/cgroup": "5:memory:/slurm/job_7\n3:cpu,cpuacct:/docker/a\n1:name=systemd:/\n",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "9223372036854771712\n",
+            "sys/fs/cgroup/memory/slurm/job_7/memory.limit_in_bytes": "1000000\n",
+            "sys/fs/cgroup/cpu/docker/cpu.cfs_quota_us": "-1\n",
+            "sys/fs/cgroup/cpu/docker/cpu.cfs_period_us": "100000\n",
+            "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "300000\n",
+            "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n",
+        },
+    ],
+    ids=["version 2", "version 1"],
+)
+def test_cores_and_memory_are_those_that_the_scheduler_grants(files, tmp_path, monkeypatch):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(hardware, "_ROOT", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(64), raising=False)
+    assert (hardware.cores(), hardware.host_memory()) == (3, 10**6)
+
+
+def test_a_task_keeps_the_gpus_that_slurm_bound_to_it():
+    assert own_gpus({"CUDA_VISIBLE_DEVICES": "0", "SLURM_LOCALID": "3"}) == [0]
+    assert own_gpus({"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_GPUS_PER_TASK": "2"}) == [0, 1]
+    assert own_gpus({"CUDA_VISIBLE_DEVICES": "0,1,2,3"}) is None  # JAX shares those out
+    assert own_gpus({}) is None
+
+
+def test_a_sweep_without_a_folder_needs_neither_pydantic_nor_hdf5():
+    script = """
+import sys
+sys.modules.update(pydantic=None, h5netcdf=None, h5py=None)
+import jaxopt_rl as rl, benchmarks.accelerator
+print(rl.sweep({"a": rl.agents.ucbvi()}, {"e": rl.envs.river_swim()}, seeds=1, num_episodes=1).engine)
+"""
+    assert finish(python("-c", script)) == "kernel\n"

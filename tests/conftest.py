@@ -5,6 +5,7 @@ import jax
 import pytest
 
 from jaxopt_rl.sweeps.execution import Execution
+from tests.stand_in import Unavailable, build
 
 # A shell starts background jobs with Ctrl-C ignored, which the tests' own processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -25,3 +26,12 @@ def played(monkeypatch):
 
     monkeypatch.setattr(Execution, "run", counting)
     return lambda: sum(counts.pop() for _ in counts[:])
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    """The environment in which a new process finds a stand-in for a GPU."""
+    try:
+        return build(tmp_path_factory.mktemp("stand_in"))
+    except Unavailable as error:
+        pytest.skip(str(error))

@@ -10,6 +10,7 @@ from .agents.counts import Counts as Counts
 from .agents.tabular.certificate import certify as certify
 from .agents.tabular.value_bounds import value_bounds as value_bounds
 from .files.gym import from_gymnasium as from_gymnasium
+from .files.gym import to_gymnasium as to_gymnasium
 from .files.models import load_mdp as load_mdp
 from .files.models import save_mdp as save_mdp
 from .mdp.interface import Spec as Spec
@@ -17,6 +18,7 @@ from .mdp.interface import Trajectory as Trajectory
 from .mdp.model import MDP as MDP
 from .mdp.simulation import rollout as rollout
 from .mdp.stacking import stack_mdps as stack_mdps
+from .planning.description import describe as describe
 from .planning.exact import evaluate as evaluate
 from .planning.exact import occupancy as occupancy
 from .planning.exact import solve as solve
@@ -27,9 +29,10 @@ from .reports.curves import plot_regret as plot_regret
 from .reports.summary import summary as summary
 from .reports.tables import to_latex as to_latex
 from .reports.tuning import best as best
+from .runner.episodes import learner as learner
 from .runner.runs import run as run
+from .storage.results import load_results as load_results
 from .sweeps.grids import grid as grid
-from .sweeps.results import load_results as load_results
 from .sweeps.sweeping import sweep as sweep
 
 __version__: str

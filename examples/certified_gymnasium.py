@@ -6,7 +6,7 @@ import numpy as np
 
 import jaxopt_rl as rl
 
-HORIZON, EPISODES = 6, 3000
+HORIZON, EPISODES = 6, 8000
 env = gymnasium.make("FrozenLake-v1", desc=["SF", "HG"])  # slippery; the goal pays 1
 env.reset(seed=0)
 spec = rl.Spec.create(env.observation_space.n, env.action_space.n, HORIZON, EPISODES)

@@ -58,8 +58,9 @@ def under_policy(table: Float[Array, "... A"], policy: Array) -> Array:
 
 def policy_values(q_values: Array, policy: Array, available: Array) -> Array:
     """`under_policy`, but NaN where the policy is no distribution over the available actions."""
-    valid = valid_rows(policy, jnp.broadcast_to(available, q_values.shape))
-    return jnp.where(valid, under_policy(q_values, policy), jnp.nan)
+    available = jnp.broadcast_to(available, q_values.shape)
+    values = under_policy(jnp.where(available, q_values, 0), policy)  # -inf has no gradient
+    return jnp.where(valid_rows(policy, available), values, jnp.nan)
 
 
 def greedy_plan(key: Array | None, spec: Spec, q_values: Float[Array, "H S A"]) -> Plan:

@@ -116,6 +116,15 @@ def test_next_states_passed_as_slots_are_refused(agent):
         agent.update(KEY, agent.init(KEY, spec), spec, 0, path)
 
 
+def test_the_gradient_of_a_policys_value_is_its_occupancy_times_its_q_values():
+    available = np.broadcast_to(AWKWARD.available, (4, 7, 3))
+    policy = available / available.sum(-1, keepdims=True)
+    gradient = jax.jit(jax.grad(lambda x: rl.evaluate(AWKWARD, x).value))(policy)
+    q_values = np.where(available, jax.jit(rl.evaluate)(AWKWARD, policy).q_values, 0)
+    states = jax.jit(rl.occupancy)(AWKWARD, policy).sum(-1, keepdims=True)
+    np.testing.assert_allclose(gradient, states * q_values, atol=1e-5)
+
+
 def test_backward_induction_evaluates_a_policy():
     spec = AWKWARD.spec(1)
 

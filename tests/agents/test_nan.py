@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxopt_rl as rl
-from jaxopt_rl.planning.greedy import for_digest
+from jaxopt_rl.core import threefry
 from tests.agents.histories import explored, random_episodes, state_after
 
 A, C, KEY = rl.agents, rl.confidence, jax.random.key(0)
@@ -38,11 +38,11 @@ def test_a_state_with_a_nan_gets_no_action_and_the_others_their_best(key, num_ac
 
 
 @pytest.mark.parametrize("num_actions", [4, 5])
-def test_the_program_that_is_digested_makes_the_same_choices(num_actions):
-    q_values = np.random.default_rng(0).choice([-1, 1, 1 + 4e-7, 1 + 6e-7], (2000, num_actions))
-    with for_digest(True):
-        digested = choose(KEY, q_values)
-    np.testing.assert_array_equal(choose(KEY, q_values), digested)
+def test_a_tie_goes_to_the_highest_draw_as_in_stored_results(num_actions):
+    q_values = np.random.default_rng(0).choice([-1, 1, 1 + 2e-7], (2000, num_actions))
+    tied = q_values > q_values.max(-1, keepdims=True) - 0.5
+    draws = np.asarray(threefry.bits(KEY, q_values.shape), float)
+    np.testing.assert_array_equal(choose(KEY, q_values), np.where(tied, draws, -1).argmax(-1))
 
 
 class Broken(C.L1):

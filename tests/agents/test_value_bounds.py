@@ -1,6 +1,7 @@
 """Intervals for a policy's value, and the bonuses behind a plan."""
 
 import inspect
+import runpy
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import jaxopt_rl as rl
 from examples.own_confidence_set import Kolmogorov
 from examples.upper_and_lower import Bracket
 from tests.agents.histories import explored, random_episodes, state_after
-from tests.support import awkward_mdp, staged, values_of
+from tests.support import ROOT, awkward_mdp, staged, values_of
 
 A, C, KEY = rl.agents, rl.confidence, jax.random.key(0)
 AWKWARD = awkward_mdp()
@@ -113,6 +114,20 @@ def test_widths_on_river_swim_are_those_of_a_numpy_implementation(name, width):
     state, spec = rl.run(KEY, agent, mdp, num_episodes=100_000, records=1).state, mdp.spec(100_000)
     bounds = rl.value_bounds(agent, state, spec, agent.plan(KEY, state, spec, 0))
     assert bounds.upper - bounds.lower == pytest.approx(width, abs=0.02)  # 4 deviations
+
+
+@pytest.mark.slow
+def test_the_gymnasium_examples_interval_holds_the_true_values():
+    example = runpy.run_path(str(ROOT / "examples" / "certified_gymnasium.py"))
+    transitions, rewards = np.zeros((4, 4, 4)), np.zeros((4, 4))
+    for state, actions in example["env"].unwrapped.P.items():
+        for action, outcomes in actions.items():
+            for chance, following, reward, _ in outcomes:
+                transitions[state, action, following] += chance
+                rewards[state, action] += chance * reward
+    mdp = rl.MDP.from_arrays(transitions, np.float32(rewards), horizon=6, layout="sas")
+    bounds, played = example["bounds"], values_of(mdp, example["plan"].policy)[0, 0]
+    assert 0.1 < bounds.lower < played <= values_of(mdp)[0, 0] < bounds.upper < 1.1
 
 
 @jax.jit

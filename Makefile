@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := .venv-lowest/bin
 
-.PHONY: demo test lint install benchmark
+.PHONY: demo test test-slow test-lowest lint docs install benchmark
 
 # The talk's tabular algorithms on RiverSwim. The exact KL bonuses would take over a minute.
 demo: .venv/.run
@@ -11,7 +12,23 @@ demo: .venv/.run
 		--agent forward_kl_ucrl:scale=0.1,bonus=bound
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
+
+# The main job, the engines and the released folders, on the oldest packages that we allow.
+test-lowest: .venv-lowest/.ready
+	$(LOWEST)/jaxopt-rl doctor
+	$(LOWEST)/jaxopt-rl sweep examples/experiment.toml --seeds 32 --episodes 200 \
+		--out runs/lowest --overwrite
+	$(LOWEST)/jaxopt-rl report runs/lowest
+	$(LOWEST)/python -m benchmarks.accelerator --quick --out runs/lowest
+	$(LOWEST)/pytest -q -n 2 -m "not slow" -W ignore::DeprecationWarning \
+		tests/engines tests/released tests/cli tests/sweeps/test_folders.py tests/sweeps/test_gpu.py
+
+docs: .venv/.dev
+	$(BIN)/pdoc jaxopt_rl --docformat google --no-show-source --output-directory site
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -22,6 +39,8 @@ lint: .venv/.dev
 install: .venv/.run
 
 benchmark: .venv/.dev .venv-rlberry/.ready
+	$(BIN)/python -m benchmarks.engines
+	$(BIN)/python -m tests.stand_in $(BIN)/python -m benchmarks.ptx
 	$(BIN)/python -m benchmarks.peers --rlberry .venv-rlberry/bin/python
 
 $(BIN)/pip:
@@ -34,6 +53,13 @@ $(BIN)/pip:
 .venv/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e '.[dev]'
 	@touch $@ .venv/.run
+
+.venv-lowest/.ready: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-lowest
+	grep -E '^( +"|gpu =|primal =|gymnasium =)' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' \
+		| sed 's/>=/==/' > .venv-lowest/bounds.txt
+	$(LOWEST)/pip install -q -c .venv-lowest/bounds.txt -e '.[dev]'
+	@touch $@
 
 # Later releases of rlberry dropped numba and are far slower, which would flatter us.
 .venv-rlberry/.ready:

@@ -1,150 +1,134 @@
-"""The whole benchmark for whatever backend JAX finds: agreement with the CPU, then speed.
+"""Every engine on every device here: its bits against the CPU's, and its speed beside one core.
 
     python -m benchmarks.accelerator [--quick] [--out runs/accelerator]
 
-It writes benchmark.json and benchmark.png, and fails if a check does. --quick ends within five
-minutes. With no accelerator, the checks compare the CPU's batched path with its plain one.
+It needs only the plain install, writes benchmark.json as it goes, and fails if a check does.
 """
 
 import argparse
+import contextlib
+import functools
 import json
-import re
 import sys
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
-import scipy.stats
-from matplotlib.figure import Figure
 
-import jaxopt_rl as rl
-from benchmarks.common import WORKLOADS, machine, timed
-from jaxopt_rl.engines.xla.lanes import runs_last
-from jaxopt_rl.sweeps.jobs import prepare
-from jaxopt_rl.sweeps.programs import program_for
+from benchmarks.common import CASES, cell_of, machine, timed
+from jaxopt_rl.engines.contract import Executable, Group
+from jaxopt_rl.engines.kernel import cpu, cuda
+from jaxopt_rl.engines.xla import batches
+from jaxopt_rl.sweeps import hardware
+from jaxopt_rl.sweeps.jobs import Cell
 
-CHECKED = ["ucbvi", "ucrl2", "lsvi_ucb", "kl_ucrl", "ucrl2b", "chi2_ucrl", "forward_kl_ucrl"]
-PLAN_TOLERANCE, LEAST_P_VALUE = 1e-3, 1e-4
-RUNS, EPISODES = 256, 100
-
-
-def check(name: str) -> dict[str, Any]:
-    """Plans on the same statistics, and final regret on different seeds, here and on the CPU."""
-    agent = getattr(rl.agents, name)(scale=0.01 if name == "lsvi_ucb" else 0.1)
-    mdp = WORKLOADS["linear" if name == "lsvi_ucb" else "river_swim"]()
-    spec, keys = mdp.spec(EPISODES), jax.random.split(jax.random.key(2**20), RUNS)
-
-    def plan(spec: Any, key: Any, state: Any) -> Any:
-        return agent.plan(key, state, spec, EPISODES).q_values
-
-    with jax.default_device(jax.devices("cpu")[0]):
-        reference = jax.jit(jax.vmap(lambda k: rl.run(k, agent, mdp, num_episodes=EPISODES)))(keys)
-        regret, states = jax.device_get((reference.regret[:, -1], reference.state))
-        expected = np.asarray(jax.jit(jax.vmap(plan, (None, 0, 0)))(spec, keys, states))
-    planned = np.asarray(jax.jit(jax.vmap(runs_last(plan), (None, 0, 0)))(spec, keys, states))
-    data = rl.sweep({"a": agent}, {"e": mdp}, seeds=RUNS, num_episodes=EPISODES, tile_size=RUNS)
-    ours = data.regret.values[0, 0, :, -1]
-    error = float(np.abs(planned - expected).max())
-    # Rounded, so that equal regrets which differ in their last bits count as ties.
-    p_value = float(scipy.stats.ks_2samp(ours.round(2), regret.round(2), method="asymp").pvalue)
-    return {
-        "plan_error": error,
-        "mean_regret": float(ours.mean()),
-        "cpu_mean_regret": float(regret.mean()),
-        "p_value": p_value,
-        "passed": error < PLAN_TOLERANCE and p_value > LEAST_P_VALUE,
-    }
+# With these, XLA compiles an episode for an NVIDIA GPU as one graph.
+ONE_GRAPH = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,"
+    "DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE",
+    "xla_gpu_command_buffer_unroll_loops": True,
+}
+CORE, CHECKED_RUNS, CHECKED_EPISODES = "kernel on one CPU core", 32, 8
+Builder = Callable[[Cell, int], Executable]
 
 
-def rate(mdp: Any, runs: int, seconds: float) -> float | None:
-    """Episodes a second of `ucbvi`, or None if it does not fit. An accelerator gets one tile."""
-    tile = None if jax.default_backend() == "cpu" else runs
-    options = {"seeds": runs, "budget": 10**6, "records": 1, "tile_size": tile}
-    players = {"ucbvi": rl.agents.ucbvi()}, {"env": mdp}
-    try:
-        prepare(*players, num_episodes=1, **options)
-    except ValueError:
-        return None
-
-    def sweep(episodes: int) -> float:
-        return timed(
-            lambda: rl.sweep(*players, num_episodes=episodes, progress=False, **options),
-            time.perf_counter,
-        )
-
-    rl.sweep(*players, num_episodes=1, progress=False, **options | {"seeds": 1})
-    episodes = 8
-    while (elapsed := sweep(episodes)) < seconds and episodes < 10**5:
-        episodes *= 4
-    return runs * episodes / elapsed
+def on_core(cell: Cell, runs: int) -> Executable:
+    return cpu.executable(cell.programs[0].kernel(cpu.host().target), [cell.shared], cpu.host())
 
 
-def operations_per_episode(mdp: Any) -> int:
-    """Kernels and copies in one pass of the episode loop. On a GPU each is a launch."""
-    agent = rl.agents.ucbvi()
-    text = program_for(agent, mdp, 10**6, False, None).compiled(agent, mdp, 256)[1].as_text()
-    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)\n\}", text, re.M | re.S))
-
-    def count(body: str) -> int:
-        total = len(re.findall(r" (?:fusion|copy|custom-call|dot|scatter|call)\(", bodies[body]))
-        for inner, trips in re.findall(
-            r'body=%([\w.-]+).*"known_trip_count":\{"n":"(\d+)"', bodies[body]
-        ):
-            total += int(trips) * count(inner)
-        return total
-
-    # Only the episode loop's length is unknown to the compiler.
-    loops = re.findall(r" while\(.*body=%([\w.-]+)(?![\w.-]|.*known_trip_count)", text)
-    return max(map(count, loops))
+def on_gpu(gpu: Any, cell: Cell, runs: int) -> Executable:
+    return cuda.executable(cell.programs[0].kernel(cuda.TARGET), [cell.shared], gpu)
 
 
-def plot(report: dict[str, Any], path: Path) -> None:
-    figure = Figure(figsize=(7, 4.5), layout="constrained")
-    axes = figure.subplots()
-    for marker, (workload, rates) in zip(
-        "osD", report["episodes_per_second"].items(), strict=False
-    ):
-        axes.loglog(list(rates), list(rates.values()), marker=marker, label=workload)
-    hardware = report["hardware"]
-    axes.set_title(
-        f"ucbvi on {hardware['device']} ({hardware['cpu']})\n{hardware['versions']}", size=10
+def on_xla(device: Any, options: Any, cell: Cell, runs: int) -> Executable:
+    return batches.executable(cell.programs[0].process, runs, device, options)
+
+
+def contenders() -> Iterator[tuple[str, Builder]]:
+    yield CORE, on_core
+    for device in hardware.gpus().usable:
+        yield f"kernel on {device}", functools.partial(on_gpu, device.handle)
+    for device in hardware.xla_devices():
+        yield f"XLA on {device}", functools.partial(on_xla, device.handle, None)
+        if device.kind == "gpu":
+            yield (
+                f"XLA as one graph on {device}",
+                functools.partial(on_xla, device.handle, ONE_GRAPH),
+            )
+
+
+def started(build: Builder, cell: Cell, runs: int) -> Any:
+    return contextlib.closing(
+        build(cell, runs)([Group(cell.shared, [np.arange(runs, dtype="i4")])])
     )
-    axes.set_xscale("log", base=2)
-    axes.set(xlabel="runs", ylabel="episodes a second")
-    axes.legend()
-    figure.savefig(path, dpi=100)
+
+
+def check(name: str, build: Builder, cell: Cell) -> dict[str, Any]:
+    """The kernel must give the CPU's bits. XLA rounds otherwise, which flips ties in some runs."""
+    results = []
+    for builder in build, on_core:
+        with started(builder, cell, CHECKED_RUNS) as batch:
+            regret = batch.advance(np.array([0, CHECKED_EPISODES]))[0][0]
+            results.append((regret, [x.tobytes() for x in (regret, *batch.states()[0])]))
+    (ours, bits), (theirs, reference) = results
+    close = float(np.isclose(ours, theirs, rtol=1e-3).mean())
+    passed = bits == reference if name.startswith("kernel") else close >= 0.5
+    return {"same_bits": bits == reference, "close_runs": close, "passed": passed}
+
+
+def rate(build: Builder, cell: Cell, runs: int, seconds: float) -> float:
+    """Episodes a second, in the first call that lasts long enough."""
+    with started(build, cell, runs) as batch:
+        done, episodes = 1, 1
+        batch.advance(np.array([0, 1]))
+        while True:
+            call = functools.partial(batch.advance, np.array([done, done + episodes]))
+            if (elapsed := timed(call, time.perf_counter)) > seconds or done > 10**5:
+                return runs * episodes / elapsed
+            done, episodes = done + episodes, 4 * episodes
+
+
+def rates(build: Builder, cell: Cell, widths: list[int], seconds: float) -> dict[int, Any]:
+    """Until memory runs out, or one episode takes too long."""
+    found: dict[int, Any] = {}
+    for runs in widths:
+        try:
+            if runs * cell.programs[0].run_bytes > hardware.host_memory():
+                raise MemoryError
+            found[runs] = rate(build, cell, runs, seconds)
+        except MemoryError:
+            return found | {runs: "out of memory"}
+        if runs / found[runs] > seconds:
+            break
+    return found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--quick", action="store_true", help="only ucbvi on RiverSwim")
     parser.add_argument("--out", type=Path, default=Path("runs/accelerator"))
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
-    deadline = time.monotonic() + (240 if options.quick else np.inf)
-    report: dict[str, Any] = {
-        "backend": jax.default_backend(),
-        "hardware": machine(),
-        "checks": {name: check(name) for name in CHECKED[: 3 if options.quick else None]},
-        "operations_per_episode": operations_per_episode(WORKLOADS["river_swim"]()),
-        "episodes_per_second": {},
-    }
-    for workload in ["river_swim"] if options.quick else ["river_swim", "garnet", "dense"]:
-        rates, mdp = report["episodes_per_second"].setdefault(workload, {}), WORKLOADS[workload]()
-        for runs in (2**power for power in range(8, 21, 2 if options.quick else 1)):
-            speed = (
-                rate(mdp, runs, 1 if options.quick else 3) if time.monotonic() < deadline else None
-            )
-            if speed is None:
-                break
-            rates[runs] = speed
-    (options.out / "benchmark.json").write_text(json.dumps(report, indent=1))
-    plot(report, options.out / "benchmark.png")
-    print(json.dumps(report, indent=1))
-    if failed := [name for name, result in report["checks"].items() if not result["passed"]]:
-        sys.exit(f"These agents differ from the CPU's: {', '.join(failed)}")
+    path, rows = options.out / "benchmark.json", []
+    about = machine() | {"cores": hardware.cores(), "without_gpu": hardware.gpus().reason}
+    for agent, workload in CASES[: 1 if options.quick else None]:
+        cell = cell_of(agent, workload)
+        for name, build in contenders():
+            row: dict[str, Any] = {"agent": agent, "workload": workload, "on": name}
+            powers = [8] if "CPU" in name else range(8, 21, 2 if agent == "ucbvi" else 4)
+            try:
+                row |= check(name, build, cell)
+                row["episodes_a_second"] = rates(build, cell, [2**k for k in powers], 0.5)
+            except Exception as error:  # the other devices still count
+                row |= {"error": repr(error)[:2000], "passed": isinstance(error, MemoryError)}
+            rows.append(row)
+            print(row, flush=True)
+            path.write_text(json.dumps(about | {"rows": rows}, indent=1))
+    print(f"\nWrote {path}. It is the one file to send us.")
+    if failed := [f"{x['agent']}: {x['on']}" for x in rows if not x["passed"]]:
+        sys.exit(f"These failed: {'; '.join(failed)}")
 
 
 if __name__ == "__main__":

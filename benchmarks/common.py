@@ -7,9 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import cpuinfo
-
 import jaxopt_rl as rl
+from jaxopt_rl.engines.kernel import cpu
+from jaxopt_rl.sweeps.jobs import Cell, prepare
+from jaxopt_rl.sweeps.programs import versions
 
 FIGURES = Path(__file__).parent.parent / "docs" / "figures"
 WORKLOADS: dict[str, Callable[[], Any]] = {
@@ -18,6 +19,19 @@ WORKLOADS: dict[str, Callable[[], Any]] = {
     "dense": lambda: rl.envs.garnet(50, 4, 50, 20),
     "linear": lambda: rl.envs.linear_mdp(20, 4, 8, 20),
 }
+LINEAR = "lsvi_ucb", "lsvi_phe", "eleanor"
+TABULAR = [x for x in rl.agents.__all__ if x not in (*LINEAR, "optimistic", "neural_lsvi_ucb")]
+# Every agent without a network, with its default options.
+CASES = [
+    *(("ucbvi", workload) for workload in ("river_swim", "garnet", "dense")),
+    *((name, "river_swim") for name in TABULAR if name != "ucbvi"),
+    *((name, "linear") for name in LINEAR),
+]
+
+
+def cell_of(agent: str, workload: str) -> Cell:
+    players = {agent: getattr(rl.agents, agent)()}, {workload: WORKLOADS[workload]()}
+    return prepare(*players, seeds=1, num_episodes=1, budget=10**6).cells[0]
 
 
 def use_cores(count: int) -> None:
@@ -31,18 +45,18 @@ def timed(action: Callable[[], Any], clock: Callable[[], float] = time.process_t
     return clock() - start
 
 
-def sweep_rate(agent: Any, mdp: Any, seeds: int, episodes: int) -> Callable[[], float]:
+def sweep_rate(
+    agent: Any, mdp: Any, seeds: int, episodes: int, **options: Any
+) -> Callable[[], float]:
     """A function that measures episodes per CPU-second through `rl.sweep`, once compiled."""
 
-    def sweep(seeds: int) -> None:
-        rl.sweep({"a": agent}, {"e": mdp}, seeds=seeds, num_episodes=episodes, progress=False)
+    def sweep(seeds: int, played: int) -> None:
+        sizes = {"seeds": seeds, "num_episodes": played, "budget": episodes}
+        rl.sweep({"a": agent}, {"e": mdp}, progress=False, device="cpu", **sizes, **options)
 
-    sweep(1)
-    return lambda: seeds * episodes / timed(lambda: sweep(seeds))
+    sweep(1, 1)
+    return lambda: seeds * episodes / timed(lambda: sweep(seeds, episodes))
 
 
 def machine() -> dict[str, str]:
-    from jaxopt_rl.sweeps.hardware import provenance
-
-    cpu = cpuinfo.get_cpu_info().get("brand_raw", platform.machine())
-    return {**provenance(), "cpu": cpu, "python": platform.python_version()}
+    return {"cpu": cpu.host().name, "python": platform.python_version(), "versions": versions()}

@@ -18,10 +18,10 @@ from jax import Array, lax
 import jaxopt_rl as rl
 from benchmarks.common import WORKLOADS, machine, sweep_rate, timed, use_cores
 from benchmarks.peers import SIZES
-from jaxopt_rl.sweeps.hardware import tuning
-from jaxopt_rl.sweeps.jobs import prepare
+from jaxopt_rl.engines.xla.batches import OPTIONS
 
 WORK = 2**32  # multiply-adds in one measurement
+RUNS = 32  # whose tables are read together
 
 
 def loop_rate(step: Callable[[Any, Array], Array], table: Any, start: Any) -> Callable[[], float]:
@@ -31,7 +31,7 @@ def loop_rate(step: Callable[[Any, Array], Array], table: Any, start: Any) -> Ca
     def loop(table: Any, start: Array) -> Array:
         return lax.fori_loop(0, WORK // each, lambda _, x: step(table, x), start)
 
-    compiled = jax.jit(loop).lower(table, start).compile(tuning().compiler_options)
+    compiled = jax.jit(loop).lower(table, start).compile(OPTIONS["cpu"])
     return lambda: WORK // each * each / timed(lambda: compiled(table, start).block_until_ready())
 
 
@@ -48,8 +48,7 @@ def main() -> None:
     for name in "river_swim", "garnet", "dense":
         mdp, agent = WORKLOADS[name](), rl.agents.ucbvi()
         states, actions, slots = mdp.dynamics.probabilities.shape
-        width = prepare({"a": agent}, {"e": mdp}, seeds=1, num_episodes=1).cells[0].width
-        values = np.ones(states * actions * width, np.float32)
+        values = np.ones(states * actions * RUNS, np.float32)
         reading = loop_rate(read, [values / slots for _ in range(slots)], values)
         ours, work = sweep_rate(agent, mdp, *SIZES[name]), mdp.horizon * states * actions * slots
         rounds = [(ours() * work, reading(), arithmetic()) for _ in range(5)]

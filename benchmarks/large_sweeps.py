@@ -55,10 +55,10 @@ def spawn(
     )
 
 
-def overhead(rounds: int = 15) -> list[float]:
-    """Time with checkpoints every 3 s, results and a progress bar, over time without."""
+def overhead(rounds: int = 7) -> list[float]:
+    """Time with checkpoints every second, results and a progress bar, over time without."""
     players = {"ucbvi": rl.agents.ucbvi()}, {"river": rl.envs.river_swim()}
-    job = functools.partial(rl.sweep, *players, num_episodes=5000, checkpoint_seconds=3)
+    job = functools.partial(rl.sweep, *players, num_episodes=5000, checkpoint_seconds=1)
 
     def seconds(stored: bool, seeds: int = 4096) -> float:
         with tempfile.TemporaryDirectory() as folder:
@@ -78,7 +78,7 @@ def _median(ratios: list[float]) -> str:
 def main() -> None:
     parts = sys.argv[1:] or ["memory", "overhead", "cores", "models"]
     if "memory" in parts:
-        for size in (1_000_000, 100), (64, 100_000), (64, 1_000_000):
+        for size in (1_000_000, 100), (32, 100_000), (32, 1_000_000):
             print("{:,} seeds x {:,} episodes: {:.0f} s, {:.2f} GB".format(*size, *spawn(*size)))
     if "overhead" in parts:
         print(f"With a folder and a progress bar: {_median(overhead())} times as long")

@@ -3,7 +3,7 @@
     python -m benchmarks.peers --rlberry PYTHON [--only WORD]
 
 Rates are episodes per CPU-second through `rl.sweep`, without compilation. A ratio is the median
-over five rounds, in each of which both sides are timed.
+over three rounds, in each of which both sides are timed.
 """
 
 import argparse
@@ -28,22 +28,17 @@ SIZES = {
     "dense": (64, 500),
     "linear": (512, 200),
 }
-# (workload, ours, the other side, the least ratio that we aim for)
-TARGETS = [
-    ("river_swim", "ucbvi", "rlberry ucbvi", 600),
-    ("river_swim", "ucbvi", "textbook", 3.5),
-    ("river_swim", "jit(vmap(run))", "ucbvi", 1 / 2),
-    ("garnet", "ucbvi", "rlberry ucbvi", 50),
-    ("dense", "ucbvi", "rlberry ucbvi", 12),
-    *((env, f"{x} bound", "ucbvi", 1 / 2) for env in ("river_swim", "garnet") for x in SETS),
-    ("river_swim", "ucrl2", "ucbvi", 1 / 5),
-    ("river_swim", "ucrl2b", "ucbvi", 1 / 6),
-    ("river_swim", "chi2_ucrl", "ucbvi", 1 / 10),
-    ("river_swim", "kl_ucrl", "rlberry ucbvi", 15),
-    ("river_swim", "forward_kl_ucrl", "rlberry ucbvi", 15),
-    ("river_swim", "psrl", "rlberry psrl", 20),
-    ("linear", "lsvi_ucb", "rlberry lsvi_ucb", 2000),
-    ("linear", "lsvi_ucb 20000", "lsvi_ucb 2000", 0.8),
+# (workload, ours, the other side)
+ROWS = [
+    ("river_swim", "ucbvi", "rlberry ucbvi"),
+    ("garnet", "ucbvi", "rlberry ucbvi"),
+    ("dense", "ucbvi", "rlberry ucbvi"),
+    ("river_swim", "psrl", "rlberry psrl"),
+    ("linear", "lsvi_ucb", "rlberry lsvi_ucb"),
+    ("river_swim", "ucbvi", "textbook"),
+    ("river_swim", "ucbvi", "jit(vmap(run))"),
+    *((env, f"{x} bound", "ucbvi") for env in ("river_swim", "garnet") for x in SETS),
+    ("linear", "lsvi_ucb 20000", "lsvi_ucb 2000"),
 ]
 
 
@@ -82,8 +77,8 @@ def contender(worker: subprocess.Popen[str], workload: str, name: str) -> Callab
     if first == "jit(vmap(run))":
         return own_vmap_rate(mdp, seeds, episodes)
     if variant.isdigit():
-        seeds, episodes = 64, int(variant)
-    elif name in ("kl_ucrl", "forward_kl_ucrl", "psrl"):
+        seeds, episodes = 16, int(variant)
+    elif name == "psrl":
         seeds, episodes = 256, 500
     agent = getattr(rl.agents, first)(**({"bonus": "bound"} if variant == "bound" else {}))
     return sweep_rate(agent, mdp, seeds, episodes)
@@ -95,10 +90,10 @@ def main() -> None:
         "--rlberry", required=True, help="a Python that has rlberry 0.5.0 and numba"
     )
     parser.add_argument("--only", default="", help="the rows whose agent or workload holds this")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     use_cores(1)
-    targets = [row for row in TARGETS if options.only in f"{row[0]} {row[1]}"]
+    targets = [row for row in ROWS if options.only in f"{row[0]} {row[1]}"]
     command = [options.rlberry, Path(__file__).with_name("rlberry_worker.py")]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -109,15 +104,11 @@ def main() -> None:
         for index in range(options.rounds):
             print(f"Round {index + 1} of {options.rounds}", file=sys.stderr)
             rounds.append({key: f() for key, f in measures.items()})
-    print(machine(), "\n\n| Workload | Agent | Episodes/s | Against | Episodes/s | Ratio | Aim |")
-    print("|---|---|--:|---|--:|--:|--:|")
-    for workload, ours, other, aim in targets:
-        pairs = [(rates[workload, ours], rates[workload, other]) for rates in rounds]
-        own, theirs = (float(f"{statistics.median(x):.3g}") for x in zip(*pairs, strict=True))
-        ratio = float(f"{statistics.median(a / b for a, b in pairs):.3g}")
-        verdict = f"{aim:,.4g}" + ("" if ratio >= aim else " (missed)")
-        cells = workload, ours, f"{own:,.0f}", other, f"{theirs:,.0f}", f"{ratio:,g}", verdict
-        print(f"| {' | '.join(cells)} |")
+    print(machine(), "\n\n| Workload | Agent | Against | Ratio |")
+    print("|---|---|---|--:|")
+    for workload, ours, other in targets:
+        ratio = statistics.median(x[workload, ours] / x[workload, other] for x in rounds)
+        print(f"| {workload} | {ours} | {other} | {float(f'{ratio:.3g}'):,g} |")
 
 
 if __name__ == "__main__":

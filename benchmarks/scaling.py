@@ -2,8 +2,8 @@
 
     python -m benchmarks.scaling
 
-Memory is what the compiled program allocates for a tile, plus the results. Compilation includes
-tracing. It also times the compilation of every agent, and `jaxopt-rl --help`.
+Memory is the kernel's buffers for a tile, plus the results. Compilation includes tracing. It also
+times `jaxopt-rl --help`.
 """
 
 import subprocess
@@ -16,33 +16,31 @@ from matplotlib.figure import Figure
 
 import jaxopt_rl as rl
 from benchmarks.common import FIGURES, machine, timed, use_cores
+from jaxopt_rl.sweeps.jobs import prepare
+from jaxopt_rl.sweeps.plans import Plan
 
 TILE = 64
-BASE = {"states": 20, "actions": 2, "horizon": 10, "branching": 3, "seeds": TILE, "episodes": 200}
+BASE = {"states": 20, "actions": 2, "horizon": 10, "branching": 3, "seeds": TILE, "episodes": 1000}
 
 
 def measure(agent: Any, mdp: Any, seeds: int, episodes: int) -> tuple[float, int, float]:
     """CPU-seconds, bytes, and the CPU-seconds of compilation."""
-    from jaxopt_rl.sweeps.programs import program_for
+    players, options = ({"a": agent}, {"e": mdp}), {"budget": episodes, "tile_size": TILE}
 
-    def compile_it() -> Any:
-        return program_for(agent, mdp, episodes, False, None).compiled(agent, mdp, TILE)[1]
+    def sweep(seeds: int, played: int) -> float:
+        return timed(lambda: rl.sweep(*players, seeds=seeds, num_episodes=played, **options))
 
-    def sweep() -> None:
-        options = {"seeds": seeds, "num_episodes": episodes, "tile_size": TILE, "progress": False}
-        rl.sweep({"a": agent}, {"e": mdp}, **options)
-
-    compiling = timed(compile_it)
-    usage = compile_it().memory_analysis()
-    memory = usage.temp_size_in_bytes + usage.argument_size_in_bytes + usage.output_size_in_bytes
-    return min(timed(sweep) for _ in range(2)), memory + 4 * seeds * min(episodes, 200), compiling
+    rl.solve(mdp)
+    compiling = sweep(1, 1) - sweep(1, 1)
+    estimate = Plan(prepare(*players, seeds=seeds, num_episodes=episodes, **options)).estimate()
+    return min(sweep(seeds, episodes) for _ in range(2)), sum(estimate), compiling
 
 
 def grow(axis: str, index: int) -> np.ndarray:
     """[factor, (time, memory, compilation)] at 1, 10 and 100 times the base."""
     rows = []
     for step, factor in enumerate((1, 10, 100)):
-        size = BASE | ({"states": 300, "episodes": 20} if axis == "branching" else {})
+        size = BASE | ({"states": 300, "episodes": 40} if axis == "branching" else {})
         size[axis] *= factor
         mdp = rl.envs.garnet(*(size[x] for x in ("states", "actions", "branching", "horizon")))
         # A budget of its own for each point, so that none finds its program compiled already.
@@ -77,9 +75,6 @@ def main() -> None:
     time_axes.legend()
     figure.savefig(FIGURES / "scaling.png", dpi=100)
 
-    for name in sorted(set(rl.agents.__all__) - {"optimistic"}):
-        seconds = measure(getattr(rl.agents, name)(), rl.envs.river_swim(), 1, 1)[2]
-        print(f"{name} compiles in {seconds:.1f} s")
     command = [sys.executable, "-m", "jaxopt_rl", "--help"]
     calls = (lambda: subprocess.run(command, check=True, capture_output=True) for _ in range(5))
     print(f"--help answers in {np.median([timed(x, time.perf_counter) for x in calls]):.2f} s")

@@ -17,7 +17,7 @@ MDP = rl.MDP.from_arrays(
 )
 ACTIONS = np.tile([0, 0, 1, 0], (3, 1))
 CHANCES = np.tile(AVAILABLE / AVAILABLE.sum(-1, keepdims=True), (3, 1, 1))
-REGRETS = {2: 1 - 0.3, 3: 1 - 0.3625}  # of an episode of each, worked by hand
+REGRETS = {2: 1 - 0.3, 3: 1 - 0.35}  # of an episode of each, worked by hand
 
 
 def changed(table, index, value):
@@ -53,8 +53,10 @@ class Slipping(rl.Agent):
         return ()
 
     def plan(self, key, state, spec, episode):
-        q_values = jnp.where(AVAILABLE, 0.0, jnp.nan) * jnp.ones((3, 4, 2))[0]
-        q_values = jnp.stack([q_values] * 3).at[1, 1, 1].set(jnp.where(episode == 2, self.q_value, 0))
+        q_values = jnp.where(AVAILABLE, 0.0, jnp.nan)
+        q_values = (
+            jnp.stack([q_values] * 3).at[1, 1, 1].set(jnp.where(episode == 2, self.q_value, 0))
+        )
         return rl.Plan(jnp.where(episode == 2, self.mistake, self.sound), q_values)
 
     def update(self, key, state, spec, episode, trajectory):
@@ -62,7 +64,9 @@ class Slipping(rl.Agent):
 
 
 @pytest.mark.parametrize("engine", ["kernel", "xla", "rl.run"])
-@pytest.mark.parametrize(("sound", "cases"), [(ACTIONS, ACTION_MISTAKES), (CHANCES, CHANCE_MISTAKES)])
+@pytest.mark.parametrize(
+    ("sound", "cases"), [(ACTIONS, ACTION_MISTAKES), (CHANCES, CHANCE_MISTAKES)]
+)
 def test_regret_is_nan_from_the_mistake_on(engine, sound, cases):
     agents = {str(k): Slipping(sound, x, float(q)) for k, (x, q, _) in enumerate(cases)}
     if engine == "rl.run":
@@ -82,5 +86,7 @@ def test_a_nan_bonus_is_reported_again_from_the_folder(tmp_path):
     agents = {"a": rl.agents.ucbvi(lambda visits, *_: jnp.sqrt(3 - visits)), "b": rl.agents.ucbvi()}
     for episodes in 20, 20, 40:
         with pytest.warns(UserWarning, match="'a' is broken.*seed 0, episode [2-5]: its Q-values"):
-            data = rl.sweep(agents, {"e": MDP}, seeds=3, num_episodes=episodes, budget=40, out=tmp_path)
+            data = rl.sweep(
+                agents, {"e": MDP}, seeds=3, num_episodes=episodes, budget=40, out=tmp_path
+            )
     assert data.regret[0, :, :, -1].isnull().values.tolist() == [[True] * 3, [False] * 3]

@@ -206,9 +206,9 @@ def test_users_files_are_never_removed(shard, tmp_path):
     own[0].parent.mkdir(parents=True)
     for path in own:
         path.write_text("mine")
-    sweep(tmp_path, shard=shard)
-    with pytest.warns(UserWarning, match="00000000.ckpt is truncated or damaged"):
-        sweep(tmp_path, shard=shard, num_episodes=100)
+    for episodes in 45, 100:
+        with pytest.warns(UserWarning, match="00000000.ckpt is truncated or damaged"):
+            sweep(tmp_path, shard=shard, num_episodes=episodes)
     own.pop().rename(own[0].with_name("kept"))
     sweep(tmp_path, overwrite=True, seeds=3)
     assert all(path.read_text() == "mine" for path in [*own, own[0].with_name("kept")])

@@ -163,7 +163,8 @@ def test_a_sweep_without_a_folder_needs_neither_pydantic_nor_hdf5():
     script = """
 import sys
 sys.modules.update(pydantic=None, h5netcdf=None, h5py=None)
-import jaxopt_rl as rl, benchmarks.accelerator
-print(rl.sweep({"a": rl.agents.ucbvi()}, {"e": rl.envs.river_swim()}, seeds=1, num_episodes=1).engine)
+import jaxopt_rl as rl
+players = {"a": rl.agents.ucbvi()}, {"e": rl.envs.river_swim()}
+print(rl.sweep(*players, seeds=1, num_episodes=1).engine)
 """
     assert finish(python("-c", script)) == "kernel\n"

@@ -102,7 +102,11 @@ def test_two_processes_give_the_results_of_one(meet, tmp_path):
     address = free_address()
     for process in [python("-c", HOST, address, index, tmp_path, meet) for index in range(2)]:
         finish(process)
-    for source in [tmp_path / "returned-0.nc", tmp_path / "returned-1.nc", *[tmp_path] * bool(meet)]:
+    for source in [
+        tmp_path / "returned-0.nc",
+        tmp_path / "returned-1.nc",
+        *[tmp_path] * bool(meet),
+    ]:
         xr.testing.assert_equal(rl.load_results(source), expected(101, 200))
 
 

@@ -1,0 +1,105 @@
+"""Every agent without a network, in every kind of MDP, is the same agent on both engines."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.stats
+import xarray as xr
+
+import jaxopt_rl as rl
+from jaxopt_rl.engines.contract import Group, Process
+from jaxopt_rl.engines.kernel import compiler, cpu
+from tests.support import awkward_mdp, keys
+
+NAMES = [name for name in rl.agents.__all__ if name not in ("optimistic", "neural_lsvi_ucb")]
+LINEAR = "lsvi_ucb", "lsvi_phe", "eleanor"
+MDPS = {
+    "sparse": lambda: rl.envs.garnet(8, 3, 2, 4, reward_noise="gaussian"),
+    "dense": lambda: rl.envs.garnet(4, 2, 4, 3),
+    "factored": lambda: rl.envs.linear_mdp(6, 2, 3, 4),
+    "mixed": lambda: rl.envs.linear_mdp(6, 2, 3, 4, misspecification=0.2),
+    "by stage": awkward_mdp,
+    "for each seed": lambda: lambda seed: rl.envs.garnet(5, 2, 2, 3, seed=seed),
+}
+
+
+def agent_and_mdp(name):
+    options = {"starts": 3, "steps": 2} if name == "eleanor" else {}
+    options |= {} if name in ("psrl", "opsrl", "epsilon_greedy") else {"scale": 0.1}
+    return getattr(rl.agents, name)(**options), MDPS["mixed" if name in LINEAR else "by stage"]()
+
+
+def measure(state, mdp, *, plan):
+    return {"q_values": plan.q_values}
+
+
+def slow_but(*quick):
+    return [x if x in quick else pytest.param(x, marks=pytest.mark.slow) for x in NAMES]
+
+
+@pytest.mark.parametrize("name", slow_but("ucrl2b", "psrl", "lsvi_ucb"))
+def test_plans_agree_on_fixed_states_and_regret_in_distribution(name):
+    agent, mdp = agent_and_mdp(name)
+    loop = rl.learner(agent, mdp, budget=40)
+
+    def run(key):
+        result = rl.run(key, agent, mdp, num_episodes=40, records=1, measure=measure)
+        return result.regret[0], result.state, result.measures["q_values"][0]
+
+    regret, states, q_values = jax.jit(jax.vmap(run))(keys(256))
+    leaves, layout = jax.tree.flatten(states)
+
+    def start(shared, own):
+        return [loop.plan(jax.random.key(own[0]), jax.tree.unflatten(layout, own[1:]), 40).q_values]
+
+    own = [np.arange(256, dtype=np.int32), *map(np.asarray, leaves)]
+    process = Process(start, lambda shared, own, state, span: (state, []), [], [x[0] for x in own])
+    program, shared = compiler.Program(process, cpu.host().target), []
+    (planned,) = cpu.executable(program, [shared], cpu.host())([Group(shared, own)]).states()[0]
+    close = np.isclose(planned, q_values, rtol=1e-4, atol=1e-3).all((1, 2, 3))
+    # ELEANOR's search, and a sampler's rejections, turn on comparisons that rounding can flip.
+    assert close.mean() >= (0.9 if name in ("eleanor", "psrl", "opsrl") else 1)
+
+    others = range(1000, 1256)
+    data = rl.sweep({"a": agent}, {"e": mdp}, seeds=others, num_episodes=40, engine="kernel")
+    # Rounded, so that equal regrets count as ties. A sound engine fails once in 10^4.
+    samples = data.regret.values[0, 0, :, -1].round(2), np.asarray(regret).round(2)
+    assert scipy.stats.ks_2samp(*samples, method="asymp").pvalue > 1e-4
+
+
+@pytest.mark.parametrize("name", slow_but("kl_ucrl"))
+def test_a_seed_has_the_same_bits_at_any_width_and_with_any_instructions(name, monkeypatch):
+    agent, mdp = agent_and_mdp(name)
+    host = cpu.host()
+    results = []
+    for processor, tile_size in (
+        (host, None),
+        (cpu.Processor("", "", 4), 3),
+        (host._replace(lanes=1), 7),
+    ):
+        monkeypatch.setattr(cpu, "host", lambda processor=processor: processor)
+        options = {"seeds": 19, "num_episodes": 30, "tile_size": tile_size, "measure": measure}
+        results.append(rl.sweep({"a": agent}, {"e": mdp}, engine="kernel", **options))
+    for other in results[1:]:
+        xr.testing.assert_equal(other, results[0])
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["factored", *(pytest.param(x, marks=pytest.mark.slow) for x in MDPS if x != "factored")],
+)
+def test_diagnostics_and_measures_agree_in_every_kind_of_mdp(kind):
+    def bounds(state, mdp, *, plan, episode):
+        return {"top": jnp.sort(plan.q_values[0].max(-1))[-2:] + episode}
+
+    players = {"a": rl.agents.ucrl2(scale=0.3)}, {"e": MDPS[kind]()}
+    options = {"seeds": 16, "num_episodes": 20, "tile_size": 16}
+    kernel, xla = (
+        rl.sweep(*players, engine=engine, diagnostics=True, measure=bounds, **options)
+        for engine in ("kernel", "xla")
+    )
+    for name in kernel.keys() - {"optimal_value"}:
+        close = np.isclose(kernel[name], xla[name], rtol=1e-4, atol=1e-3)
+        assert close[0, 0].reshape(16, -1).all(-1).mean() > 0.8, name  # a tie may flip
+    np.testing.assert_array_equal(kernel.regret, rl.sweep(*players, **options).regret)

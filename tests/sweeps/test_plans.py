@@ -92,7 +92,7 @@ def test_code_that_the_kernel_cannot_compile_is_named_once():
     with pytest.warns(UserWarning, match="cannot compile (fft|arrays of complex64)") as caught:
         assert rl.sweep(agents, RIVER, seeds=2, num_episodes=3).engine == "xla"
     assert len(caught) == 1
-    with pytest.raises(ValueError, match="cannot compile (fft|arrays of complex64)"):
+    with pytest.raises(ValueError, match=r"cannot compile (fft|arrays of complex64)"):
         rl.sweep(agents, RIVER, seeds=2, num_episodes=3, engine="kernel")
 
 
@@ -132,7 +132,7 @@ def test_chunks_follow_the_cost_of_one_more_episode(fixed, each, chunk):
             "sys/fs/cgroup/slurm/job_7/cpu.max": "250000 100000\n",
         },
         {
-            "proc/self/cgroup": "5:memory:/slurm/job_7\n3:cpu,cpuacct:/docker/a\n1:name=systemd:/\n",
+            "proc/self/cgroup": "5:memory:/slurm/job_7\n3:cpu,cpuacct:/docker/a\n1:name=x:/\n",
             "sys/fs/cgroup/memory/memory.limit_in_bytes": "9223372036854771712\n",
             "sys/fs/cgroup/memory/slurm/job_7/memory.limit_in_bytes": "1000000\n",
             "sys/fs/cgroup/cpu/docker/cpu.cfs_quota_us": "-1\n",

@@ -24,9 +24,27 @@ def river_swim(
 ) -> MDP:
     """RiverSwim: a sure trifle downstream, and a large reward against the current.
 
-    Action 0 drifts left, and pays `small_reward` in the first state. Action 1 swims right, and pays
-    `large_reward` in the last. A swimmer moves `back` or `on` with those probabilities, or else
-    stays; at the ends they are `first_on` and `last_back`. The horizon defaults to ceil(10 S/3).
+    Action 0 drifts one state left for certain. Action 1 swims right: it moves back, moves on, or
+    else stays. After Strehl and Littman (2008).
+
+    Args:
+        num_states: the river's length S.
+        horizon: by default ceil(10 S/3). It has to grow with the river: in 20 steps, the end of 25
+            states is out of reach.
+        back: a swimmer's chance of moving back from an inner state.
+        on: that of moving on from an inner state.
+        first_on: that of moving on from the first state.
+        last_back: that of moving back from the last state.
+        small_reward: what action 0 pays in the first state.
+        large_reward: what action 1 pays in the last state.
+        reward_noise: None, "bernoulli", or the standard deviation of Gaussian noise.
+
+    Returns:
+        An MDP that starts in state 0.
+
+    Example:
+        >>> round(float(rl.solve(rl.envs.river_swim()).value), 4)
+        3.3973
     """
     num_states = checks.integer("num_states", num_states, 2)
     check_size("river_swim", num_states, 2, 3)
@@ -53,9 +71,17 @@ def river_swim(
 def deep_sea(size: int = 10, seed: int = 0, *, horizon: int | None = None) -> MDP:
     """Deep Sea (Osband et al.): of 2^size paths down a grid, one finds the treasure.
 
-    Each step goes down a row, and left or right; `seed` fixes which action is which in each cell.
-    Right costs 0.01/size, and pays 1 in the bottom right cell. The horizon defaults to `size`.
-    State `row * size + column` is a cell, and the last state absorbs once the dive is over.
+    Each step goes down a row, and left or right. Right costs 0.01/size, and in the bottom right
+    cell also pays 1.
+
+    Args:
+        size: the number of rows and of columns.
+        seed: fixes which action is right in each cell.
+        horizon: by default `size`.
+
+    Returns:
+        An MDP that starts at the top left. State `row * size + column` is a cell, and the last
+        state absorbs once the dive is over.
     """
     size = checks.integer("size", size)
     check_size("deep_sea", size, size, size, 2)
@@ -72,6 +98,14 @@ def combination_lock(horizon: int = 10, num_actions: int = 4, seed: int = 0) -> 
     """A lock: one secret action at each stage stays on the chain, and the last pays 1.
 
     Any other pays a decoy of 0.1 and leads to the last state, which absorbs and pays nothing.
+
+    Args:
+        horizon: the number of secrets H.
+        num_actions: A, so that one of A^H sequences opens the lock.
+        seed: fixes the secrets.
+
+    Returns:
+        An MDP of H + 1 states, with V* = 1.
     """
     horizon = checks.integer("horizon", horizon)
     num_actions = checks.integer("num_actions", num_actions, 2)

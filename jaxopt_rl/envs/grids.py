@@ -27,9 +27,22 @@ _MOVES = {"left": (0, -1), "right": (0, 1), "down": (1, 0), "up": (-1, 0)}
 def grid_world(layout: str = FOUR_ROOMS, *, slip: float = 0.1, horizon: int = 50) -> MDP:
     """A grid from a text map; four rooms by default.
 
-    In the map, rows end at white space or "/". "#" is a wall, "." is open, "S" is a start and "G"
-    pays 1 for each step taken from it, without absorbing. A move into a wall or the border stays
-    put. Any other slips, with probability `slip`, evenly to the other open neighbours.
+    The actions are left, right, down and up. A move into a wall or the border stays put. These are
+    rlberry's rules, which published experiments use.
+
+    Args:
+        layout: the map, whose rows end at white space or "/". "#" is a wall and "." is open. "S" is
+            a start; several are equally likely. "G" pays 1 for each step taken from it, and does
+            not absorb.
+        slip: the chance that a move goes, evenly, to one of the other open neighbours.
+        horizon: the number of steps in an episode.
+
+    Returns:
+        An MDP with a state for each open cell, named as in "r0c2".
+
+    Example:
+        >>> float(rl.solve(rl.envs.grid_world("S.#/..G", slip=0, horizon=5)).value)
+        2.0
     """
     slip = checks.number("slip", slip, 0, 1)
     cells = _read_map(layout)

@@ -23,9 +23,22 @@ def linear_mdp(
 ) -> MDP:
     """A random linear MDP, with Dirichlet features and factors and uniform reward weights.
 
-    `form` is "factored" (state features, and factors for each action) or "state_action". A lower
-    `concentration` makes features more distinct. With probability `misspecification`, a step
-    follows a deterministic random kernel that the features do not describe.
+    No S x S table is built. The model is that of Jin, Yang, Wang and Jordan (2020).
+
+    Args:
+        num_states: S.
+        num_actions: A.
+        dim: the number of features D.
+        horizon: the number of steps in an episode.
+        seed: fixes the MDP, not the runs in it.
+        form: "factored" has features [S, D] and factors for each action. "state_action" has
+            features [S, A, D] and one set of factors.
+        concentration: the Dirichlet parameter. A lower one makes features more distinct.
+        misspecification: the chance that a step follows a deterministic random kernel which the
+            features do not describe. Regret is measured in the mixture.
+
+    Returns:
+        An MDP with `features`, and reward weights in [0, 1].
     """
     num_states = checks.integer("num_states", num_states, 2)
     num_actions, dim = checks.integer("num_actions", num_actions), checks.integer("dim", dim)
@@ -53,9 +66,21 @@ def linear_lock(
 ) -> MDP:
     """A linear MDP that is hard to explore: a lock of dim - 1 levels, and a sink.
 
-    A level's secret action leads to the next level, and pays 1 at the last; any other leads to the
-    sink. Each state's features put a share of at most `leak` on the sink. The horizon defaults to
-    dim - 1, where a uniformly random policy earns `V*/A^H`.
+    A level's secret action leads to a random state of the next level. At the last it pays 1 and
+    stays there. Any other action leads to the sink, which absorbs.
+
+    Args:
+        dim: the number of features, which mark a state's level.
+        num_actions: A.
+        states_per_level: the number of states in each level, and in the sink.
+        horizon: by default dim - 1, where a uniformly random policy earns `V*/A^H`.
+        seed: fixes the secrets and the leaks.
+        leak: the largest share of a state's features that marks the sink. That share is the chance
+            of falling into it.
+        misspecification: as in `linear_mdp`.
+
+    Returns:
+        An MDP with `features` [S, D].
     """
     dim, num_actions = checks.integer("dim", dim, 2), checks.integer("num_actions", num_actions, 2)
     size = checks.integer("states_per_level", states_per_level)

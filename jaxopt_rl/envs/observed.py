@@ -21,10 +21,21 @@ def observed_lock(
 ) -> MDP:
     """A lock whose levels, and whose sink, each show as many different observations.
 
-    A level's secret action leads to the next level, and pays 1 at the last; any other leads to the
-    sink. The horizon defaults to `levels`. A state is one observation: its level's unit vector,
-    orthogonal to the others, plus Gaussian noise of deviation `noise` in every coordinate. A
-    level is entered at a uniformly random one of its states. The MDP has no `features`.
+    It is `linear_lock` without a leak. A state is one fixed observation: its level's unit vector,
+    orthogonal to the others, plus noise. A tabular agent has to learn each observation apart.
+
+    Args:
+        levels: the number of secrets.
+        num_actions: A.
+        states_per_level: the number of observations of each level, and of the sink.
+        horizon: by default `levels`.
+        seed: fixes the secrets and the observations.
+        observation_dim: an observation's length.
+        noise: the deviation of the Gaussian noise in each coordinate.
+
+    Returns:
+        An MDP with `observations` and no `features`, which starts in a random state of the first
+        level. `V* = H - levels + 1`.
     """
     latent = checks.integer("levels", levels) + 1
     size = checks.integer("states_per_level", states_per_level)

@@ -19,8 +19,19 @@ def garnet(
 ) -> MDP:
     """A Garnet: a random MDP in which every row has `branching` successors.
 
-    Their probabilities are uniform on the simplex, and mean rewards are uniform on [0, 1].
-    `branching` defaults to 5, or to S if that is less.
+    Their probabilities are uniform on the simplex, and mean rewards are uniform on [0, 1]. After
+    Archibald, McKinnon and Thomas (1995).
+
+    Args:
+        num_states: S.
+        num_actions: A.
+        branching: by default 5, or S if that is less. S gives a dense MDP.
+        horizon: the number of steps in an episode.
+        seed: fixes the MDP, not the runs in it.
+        reward_noise: None, "bernoulli", or the standard deviation of Gaussian noise.
+
+    Returns:
+        An MDP that starts in state 0.
     """
     num_states = checks.integer("num_states", num_states, 2)
     rows = num_states, checks.integer("num_actions", num_actions)

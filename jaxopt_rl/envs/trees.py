@@ -13,9 +13,19 @@ def hard_tree(
 ) -> MDP:
     """A tree whose leaves are coins; one secret (leaf, action) is better by `gap`.
 
-    Actions pick children until the leaves at `depth`. There, each action reaches an absorbing state
-    that pays 1 a step with probability 1/2, or else one that pays nothing.
-    `V* = (1/2 + gap)(H - depth - 1)`.
+    Actions pick children until the leaves. There, each action reaches an absorbing state that pays
+    1 a step with probability 1/2, or else one that pays nothing. This is the family behind the
+    lower bound on regret, after Domingues et al. (2021).
+
+    Args:
+        depth: the number of steps from the root to a leaf.
+        num_actions: A, and so each node's number of children.
+        horizon: at least depth + 2.
+        gap: what the secret adds to the probability of 1/2.
+        seed: fixes the secret.
+
+    Returns:
+        An MDP with `V* = (1/2 + gap)(H - depth - 1)`.
     """
     depth = checks.integer("depth", depth, 0, 30)
     num_actions = checks.integer("num_actions", num_actions, 2)

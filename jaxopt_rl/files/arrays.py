@@ -12,7 +12,7 @@ from jaxopt_rl.files import keys, rewards
 from jaxopt_rl.files.containers import Variable, Variables, open_arrays, scalar
 from jaxopt_rl.files.options import Options, build
 from jaxopt_rl.mdp import layouts, parts
-from jaxopt_rl.mdp.limits import MAX_HORIZON
+from jaxopt_rl.mdp.limits import MAX_HORIZON, check_outcomes
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.mdp.outcomes import Outcomes, name_row, spell_option
 
@@ -45,7 +45,7 @@ def read(variables: Variables, options: Options, first: int) -> MDP:
         paid = rewards.from_table(outcomes, states, actions, None, options, names)
         outcomes = dataclasses.replace(outcomes, rewards=paid, means=None)
     mdp = build(outcomes, states, actions, options, start=states[0])
-    keys.notice_ignored(left, len(states) if options.initial is None else None)
+    keys.notice_ignored(left, len(states), started=options.initial is not None)
     return mdp
 
 
@@ -105,6 +105,8 @@ def _read_arrays(found: Variables, options: Options, first: int) -> tuple[Option
     if paid is not None:
         with rewards.naming(f"Beside {stored.name} of shape {shape}, read as {layout}"):
             axes = keys.reward_axes(paid, sizes, layout, axes)
+    if len(shape) == 2:
+        check_outcomes("The next states", math.prod(shape))
     if transitions is None:
         transitions = stored.read_nonzero() if len(shape) > 2 else stored.read()
     if len(shape) > 2 and getattr(transitions, "nnz", 1) == 0:

@@ -166,11 +166,16 @@ def _mat_variables(file: BinaryIO) -> Iterator[Variable]:
         head = (
             zlib.decompressobj().decompress(body, 4096) if kind == _MAT_COMPRESSED else head + body
         )
-        if tag.unpack_from(head, 16)[0] & 0xFF != _MAT_OBJECT:
+        if tag.unpack_from(head, 16)[0] & 0xFF == _MAT_OBJECT:
+            packed, length = tag.unpack_from(head, 24)  # a short name shares its tag's 8 bytes
+            name = (head[28 : 28 + (packed >> 16)] if packed >> 16 else head[32:][:length]).decode()
+            yield Variable(name, (1, 1), "object", 0, dict)
+        else:
             name, shape, matlab_class = scipy.io.whosmat(io.BytesIO(header + head))[0]
+            holds = "array" if matlab_class == "char" else _kind(matlab_class)
             if name != "__function_workspace__":
-                unpacked, reader = tag.unpack_from(head)[1], functools.partial(load, name)
-                yield Variable(name, shape, _kind(matlab_class), unpacked, reader)
+                unpacked = tag.unpack_from(head)[1]
+                yield Variable(name, shape, holds, unpacked, functools.partial(load, name))
         file.seek(end)
 
 

@@ -135,7 +135,7 @@ def _layers(env: Any) -> list[Any]:
     """The wrappers from the outside in, then the environment."""
     layers, core = [env], getattr(env, "unwrapped", env)
     while layers[-1] is not core:
-        layers.append(layers[-1].env)
+        layers.append(getattr(layers[-1], "env", core))
     return layers
 
 

@@ -57,7 +57,7 @@ class Roles:
                 return line
         for line in lines:
             if titles := self._implied_by(line.titles):
-                self._check_titles_above(line, lines)
+                self._check_titles_above(line, lines, titles)
                 return Header(titles, line.separator, line.above - 1)
         raise ValueError(self._explain(lines))
 
@@ -103,14 +103,19 @@ class Roles:
                     return titles
         return None
 
-    def _check_titles_above(self, first: Header, lines: list[Header]) -> None:
+    def _check_titles_above(self, first: Header, lines: list[Header], titles: list[str]) -> None:
         """Only a title may be skipped: anything wider could be a row with a slip in it."""
         for line in lines:
             wide = sum(map(bool, line.titles)) > 1 and not line.titles[0].startswith("#")
             if wide and line.above < first.above and line.separator == first.separator:
+                if any(re.search(r"\d", cell) for cell in line.titles):
+                    cure = "Mend it, or remove it if it is a title."
+                else:
+                    cure = f"If it is a header: {self._explain([line])}"
                 raise ValueError(
-                    f"Line {line.above} is not a row like line {first.above}. "
-                    + (self._explain([line]) if not self._holds_number(line) else "Mend it.")
+                    f"Line {line.above} is not a row like line {first.above}, which has "
+                    f"{', '.join(filter(None, titles))}: it holds "
+                    f"{', '.join(map(repr, line.titles))}. {cure}"
                 )
 
     def _explain(self, lines: list[Header]) -> str:
@@ -122,11 +127,14 @@ class Roles:
         widest = max((sum(map(bool, line.titles)) for line in lines), default=0)
         wide = [x for x in lines if sum(map(bool, x.titles)) >= max(2, min(widest, 4))]
         worded = [line for line in wide if not self._holds_number(line)]
+        if self.implied:  # rows that lack their numbers are no header
+            worded = [x for x in worded if not any(re.search(r"\d", cell) for cell in x.titles)]
         if not worded:
             titles = list(USUAL)[: max(4, min(widest, 5))]
             listing = f" If it has none, list its columns, as in {spell_option('names', titles)}."
             if self.implied:
-                return f"No row has the columns {', '.join(self.implied[-1])}."
+                forms = " or ".join(f"({', '.join(names)})" for names in self.implied)
+                return f"No row has the columns {forms}, with numbers where they are due."
             return f"No header. {needs}{listing * ('action' in self.required)}"
         best = min(worded, key=lambda line: len(self._missing(line.titles)))
         missing = self._missing(best.titles)

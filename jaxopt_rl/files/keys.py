@@ -1,5 +1,6 @@
 """Which variable of a NumPy or MATLAB file plays which role in the model, and in what form."""
 
+import itertools
 import math
 import re
 import warnings
@@ -11,6 +12,11 @@ from jaxopt_rl.files.options import Options
 from jaxopt_rl.mdp import layouts
 from jaxopt_rl.mdp.outcomes import spell_option
 
+_STARTS = itertools.product(
+    ("initial", "init", "start", "starting"),
+    ("", "state"),
+    ("", "dist", "distrib", "distribution", "prob", "probs", "probability", "probabilities"),
+)
 # Case and underscores do not count. Later groups of names count only if no earlier one is there.
 USUAL = {
     "transitions": (
@@ -22,10 +28,7 @@ USUAL = {
     "horizon": ("H horizon",),
     "initial": (
         "initial",
-        "initial_state_distribution initial_state_distrib initial_distribution initial_state_dist "
-        "initial_dist initial_probs initial_probabilities init_dist init_distribution init_probs "
-        "init_state_dist isd start_distribution start_state_distribution start_dist start_probs "
-        "d_0 mu_0 rho_0 nu_0 p_0 initial_state init_state start_state s_0",
+        " ".join(map("".join, _STARTS)) + " isd d_0 mu_0 rho_0 nu_0 p_0 s_0 d_init mu_init p_init",
     ),
     "available": ("available",),
     "terminal_rewards": ("terminal_rewards terminal_reward final_rewards final_reward", "h"),
@@ -109,22 +112,28 @@ def pop_misfits(found: Variables, names: dict[str, str], num_states: int) -> Var
         role
         for role in ("initial", "terminal_rewards")
         if role in found.keys() - names.keys()
-        and len(_plain(found[role].name)) <= 4
+        and len(_plain(found[role].name)) <= 5
         and math.prod(found[role].shape) not in (1, num_states)
     ]
     return {variable.name: variable for variable in map(found.pop, misfits)}
 
 
-def notice_ignored(left: Variables, num_states: int | None) -> None:
-    """Name what was not read. Pass `num_states` if a vector [S] might be the missing start."""
-    vectors = [x for x in _arrays(left) if math.prod(x.shape) == max(x.shape) == num_states]
-    if left:
-        hint = spell_option("names", {"initial": vectors[0].name}) if vectors else None
-        warnings.warn(
-            f"Ignored {', '.join(left)} in the file."
-            + (f" The start is the first state; for another, pass {hint}." if hint else ""),
-            stacklevel=2,
-        )
+def notice_ignored(left: Variables, num_states: int, started: bool) -> None:
+    """Name what was not read. A vector [S] may be the start, if no other was given."""
+    if not left:
+        return
+    advice = ""
+    for variable in left.values():
+        word, count = _plain(variable.name), math.prod(variable.shape)
+        vector = count > 1 and count == max(variable.shape) == num_states
+        if vector and re.search("^h$|term|final", word):
+            option = spell_option("names", {"terminal_rewards": variable.name})
+            advice += f" If {variable.name} is paid after the last step, pass {option}."
+        elif not started and (vector or (count == 1 and word in ("start", "init"))):
+            option = spell_option("names", {"initial": variable.name})
+            advice += f" The start is the first state; if it is {variable.name}, pass {option}."
+            started = True
+    warnings.warn(f"Ignored {', '.join(left)} in the file.{advice}", stacklevel=2)
 
 
 def matrices(variable: Variable) -> Any:
@@ -187,7 +196,7 @@ def _suits(variable: Variable, role: str) -> bool:
     count, word = math.prod(variable.shape), _plain(variable.name)
     vector = count > 1 and count == max(variable.shape)
     if variable.kind not in ("array", "sparse", "cell", "pickle"):
-        return False
+        return variable.kind != "struct" and word == role  # to be refused, not dropped
     if role == "transitions":
         return variable.kind != "array" or len(variable.shape) > 2 or count > 1
     if role == "horizon":

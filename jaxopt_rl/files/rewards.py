@@ -81,7 +81,9 @@ def _join(
         same, lines = own == own[clash.argmax()], table.columns["reward"].lines
         other = lines[same & (values != values[same][0])][0]
         problem = f"Lines {lines[same][0]} and {other} differ only in their rewards."
-        raise ValueError(f"{problem} {table.advise()}".strip())
+        raise ValueError(
+            f"{problem} {table.advise('next_state' if 'action' in table.columns else 'action')}".strip()
+        )
     return found[others]
 
 
@@ -121,5 +123,5 @@ def from_arrays(
             outcomes.shape
         ):
             raise ValueError("The rewards have stages, so the transitions need a stage column.")
-    keys.notice_ignored(left, None)
+    keys.notice_ignored(left, 0, started=True)
     return paying.by_outcome()[: len(outcomes.next_states)]

@@ -5,6 +5,7 @@ import csv
 import dataclasses
 import functools
 import itertools
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -36,11 +37,17 @@ class Sheet:
     def numbers(self, *roles: str) -> list[np.ndarray]:
         return cells.numbers([self.columns[role] for role in roles], self.header.separator)
 
-    def advise(self) -> str:
-        """What may help if the rows of several models were added up."""
-        first = dict(itertools.islice(self.ignored.items(), 1))
-        where = spell_option("where", {k: int(x) if x.isdecimal() else x for k, x in first.items()})
-        return f"If the table holds several models, keep one, as in {where}." * bool(first)
+    def advise(self, role: str) -> str:
+        """What may help if rows clash that an ignored column tells apart."""
+        if not self.ignored:
+            return ""
+        title = max(self.ignored, key=lambda x: bool(re.search("(?i)outcome|model|sample", x)))
+        first = int(cell) if (cell := self.ignored[title]).isdecimal() else cell
+        return (
+            f"If the table holds several models, keep one, as in "
+            f"{spell_option('where', {title: first})}. If {title!r} is the {role}, pass "
+            f"{spell_option('names', {role: title})}."
+        )
 
     def check_names(self, names: dict[str, str], *roles: str) -> None:
         """A title that the user gave for one of these roles must be there."""
@@ -132,7 +139,7 @@ def _kept(rows: Rows, title: str, place: int, wanted: Any) -> Rows:
         elif len(others) < 10:
             others[clean(row[place])] = None
     if not found:
-        raise ValueError(f"No row has {title} = {wanted!r}; there are {', '.join(others)}.")
+        raise ValueError(f"No row has {title} = {wanted!r}; it is {', '.join(others) or 'empty'}.")
 
 
 def _collect(rows: Rows, header: Header, places: dict[str, int], used: Iterable[int]) -> Sheet:

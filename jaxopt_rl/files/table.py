@@ -88,7 +88,7 @@ def _listing(sheet: sheets.Sheet, unpaid: bool) -> Listing:
     done = cells.flags(columns["done"]) if "done" in columns else np.zeros(len(moves), bool)
     rows, lines = (*steps, sources, moves), columns["state"].lines
     return Listing(
-        states, actions, stages, rows, targets, chances, paid, done, lines, sheet.advise()
+        states, actions, stages, rows, targets, chances, paid, done, lines, sheet.advise("stage")
     )
 
 

@@ -55,6 +55,8 @@ def read_pairs(
     states: Any, actions: Any, transitions: Any, rewards: Any, first: int = 0
 ) -> Outcomes:
     """The outcomes of one row for each available pair, whose indices count from `first`."""
+    if checks.traced(states, actions, transitions, rewards):
+        raise ValueError("from_pairs cannot take traced arrays; from_arrays can.")
     entries = _entries(transitions if is_sparse(transitions) else _real("transitions", transitions))
     if len(entries.shape) != 2 or 0 in entries.shape:
         raise ValueError(f"transitions has shape {entries.shape}; expected [pairs, S].")
@@ -225,17 +227,19 @@ def _matrices_layout(layout: str | None) -> str:
 
 def notice_square(transitions: Any) -> None:
     """Say so if the default layout was used, and the shape would have allowed another."""
-    if not checks.traced(transitions) and _is_matrices(transitions, None):
-        return
-    table = jnp.asarray(transitions) if checks.traced(transitions) else transitions
+    read, table = "sas", jnp.asarray(transitions) if checks.traced(transitions) else transitions
+    if not checks.traced(table) and _is_matrices(table, None):
+        if any(map(is_sparse, table)):
+            return
+        read, table = "ass", np.array(list(table))
     shape = np.shape(table)
     if len(shape) != 3 or shape[0] != shape[1] or shape[0] == 1:
         return
     known = not (checks.traced(table) or is_sparse(table))
     if not (known and np.array_equal(table, np.swapaxes(table, 0, 1))):
         warnings.warn(
-            f"Read transitions of shape {shape} as [S, A, S], though with S = A the shape cannot "
-            "tell. Pass layout='sas' if that is right, or layout='ass' for [A, S, S], as in "
+            f"Read transitions of shape {shape} as {_spell(read)}, though with S = A the shape "
+            "cannot tell. Pass layout='sas' for [S, A, S], or layout='ass' for [A, S, S], as in "
             "pymdptoolbox.",
             stacklevel=3,
         )
@@ -330,8 +334,11 @@ def with_rewards(
         reward_layout = _matrices_layout(reward_layout or ("ans" if layout == "ans" else None))
         # Dense matrices need not fit the limit on outcomes.
         rewards = _stack("rewards", rewards) if any(map(is_sparse, rewards)) else list(rewards)
+    boxed = getattr(rewards, "dtype", None) == np.dtype(object) and rewards.ndim == 1
     if not isinstance(rewards, _Entries):
         rewards = dense("rewards", rewards)
+    if boxed and len(rewards.shape) == 2 and reward_layout is None:
+        raise ValueError("Vectors of rewards may be by action or by state: pass reward_layout.")
     num_states, num_actions = outcomes.shape[-2:]
     sizes = {"h": horizon, "s": num_states, "n": num_states, "a": num_actions}
     axes = reward_axes(rewards.shape, sizes, layout, reward_layout)

@@ -75,10 +75,12 @@ class MDP(struct.PyTreeNode):
         """An MDP from arrays of transitions and rewards.
 
         A row of n probabilities may miss 1 by what three decimals explain, 0.0005 n and at most
-        0.02, and is then renormalized with a notice.
+        0.02, and is then renormalized with a notice. Rewards so close for their size that rounding
+        would merge them are refused, and a penalty that dwarfs all others earns a notice.
 
         The arrays may be traced, under `jit`, `vmap` or `grad`. Checks that need their entries are
-        then skipped, such as that rows sum to 1, and transitions are stored densely.
+        then skipped, such as that rows sum to 1, and transitions must be probabilities, which are
+        stored densely.
 
         Args:
             transitions: probabilities with the axes that `layout` spells; or a matrix [S, S] for

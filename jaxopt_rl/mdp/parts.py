@@ -40,18 +40,19 @@ def mask(available: Any, horizon: int, num_states: int, num_actions: int) -> np.
     shape = num_states, num_actions
     if available is None:
         return np.ones(shape, bool)
-    given = checks.numbers("available", available)
+    flags = isinstance(available, np.ndarray) and available.dtype == bool  # kept as small as it is
+    given = available if flags else checks.numbers("available", available)
     traced = checks.traced(given)
     if given.shape not in (shape, (horizon, *shape)) or not (
-        traced or np.isin(given, (0, 1)).all()
+        traced or flags or np.isin(given, (0, 1)).all()
     ):
         raise ValueError(
             f"available must hold booleans of shape [S, A] = {shape} or [H, S, A] = "
             f"{(horizon, *shape)}; its shape is {given.shape}."
         )
-    stuck: Any = [] if traced else np.argwhere(~given.any(axis=-1))
-    if len(stuck):
-        place = name_row(*stuck[0], 0).removesuffix(", action 0")
+    if not (traced or (acting := given.any(axis=-1)).all()):
+        stuck = map(int, np.unravel_index(acting.argmin(), acting.shape))
+        place = name_row(*stuck, 0).removesuffix(", action 0")
         raise ValueError(f"available leaves no action in {place}; every state needs one.")
     return given.astype(bool)
 

@@ -53,7 +53,7 @@ def test_own_keys_are_advised_and_then_read(save):
         load(path, names={"transition": "tx_mat"})
 
 
-@pytest.mark.parametrize("key", ["d_0", "initial_state_distribution", "mu0", "InitialDist"])
+@pytest.mark.parametrize("key", ["d_0", "initial_state_distribution", "start", "InitialProbs"])
 def test_the_start_is_read_under_its_usual_names(save, key):
     assert load(save(P=P, R=R, **{key: START})) == optimum(start=START)
 
@@ -143,7 +143,11 @@ def test_matlab_objects_are_skipped(tmp_path):
     arrays = {"P": P.transpose(0, 2, 1), "R": R, "initial": 2}
     scipy.io.savemat(tmp_path / "old.mat", arrays)
     expected = optimum(start=np.eye(S)[1])
-    assert load(append_object(append_object(tmp_path / "old.mat", "title"), "date")) == expected
+    with pytest.warns(UserWarning, match="Ignored date, title in"):
+        assert load(append_object(append_object(tmp_path / "old.mat", "title"), "date")) == expected
+    scipy.io.savemat(tmp_path / "old.mat", {"P": P, "R": R})
+    with pytest.raises(ValueError, match="initial is a MATLAB object"):
+        load(append_object(tmp_path / "old.mat", "initial"))
     with pytest.warns(UserWarning, match="Ignored title"):
         assert load(save_v73(tmp_path / "new.mat", **arrays, title="A model")) == expected
 

@@ -167,7 +167,7 @@ LISTED = {"names": [*COLUMNS, "reward"]}
             BARE,
             None,
             LISTED | {"where": {"action": "run"}},
-            "No row has action = 'run'; there are go",
+            "No row has action = 'run'; it is go",
         ),
         ("id,s,a,sp,p,r\n1,a,go,b,1,2\n,a,run,b,1,3\n", None, {"where": {"id": 1}}, "3 has no id"),
         (BARE, None, LISTED | {"terminal_rewards": {"d": 1}}, "is not a state"),

@@ -161,6 +161,7 @@ def test_matrices_in_any_container():
         ({"transitions": [scipy.sparse.eye(S), np.eye(3)]}, r"must be matrices \[S, S\]"),
         ({"rewards": scipy.sparse.csr_matrix((10**6, 10**6))}, "the limit is"),
         ({"terminal_rewards": [1, 2]}, r"terminal_rewards has shape \(2,\)"),
+        ({"rewards": boxed(R.T)}, "by action or by state"),
         ({"available": "zeros"}, "Choose from: nonzero"),
         ({"costs": "no"}, "costs must be true or false"),
     ],
@@ -184,6 +185,8 @@ def test_a_square_shape_does_not_tell_the_layout():
     with pytest.warns(UserWarning, match="layout='ass'"):
         jax.eval_shape(lambda x: build(x, rewards), transitions)
     meant = optimum(transitions.swapaxes(0, 1), rewards)
+    with pytest.warns(UserWarning, match=r"as \[A, S, S\], though"):
+        assert value(build(boxed(transitions), rewards)) == meant
     assert value(build(transitions, rewards, layout="ass")) == meant
 
 

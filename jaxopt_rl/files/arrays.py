@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,16 @@ import numpy as np
 from jaxopt_rl.core import checks
 from jaxopt_rl.files import keys, rewards
 from jaxopt_rl.files.containers import Variable, Variables, open_arrays, scalar
-from jaxopt_rl.files.options import Options, build
+from jaxopt_rl.files.options import Options, build, naming
 from jaxopt_rl.mdp import layouts, parts
 from jaxopt_rl.mdp.limits import MAX_HORIZON, check_outcomes
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.mdp.outcomes import Outcomes, name_row, spell_option
+
+
+def first_label(path: Path) -> int:
+    """What the file's language counts states and actions from."""
+    return int(path.suffix.lower() == ".mat")
 
 
 def read(variables: Variables, options: Options, first: int) -> MDP:
@@ -23,26 +29,29 @@ def read(variables: Variables, options: Options, first: int) -> MDP:
     options.refuse("a file of arrays", *(["reward_layout"] if tabled else ["where"]))
     names = options.renamed([*(rewards.ROLES if tabled else ()), *keys.USUAL])
     with contextlib.ExitStack() as stack:
-        found: Variables = {}
+        found, foreign = Variables(), Variables()
         if options.rewards and not tabled:
-            with rewards.naming(options.rewards):
+            with naming(options.rewards):
                 second = stack.enter_context(open_arrays(options.rewards))
-                found, left = keys.choose(second, ["rewards"], names, options)
-            variables = left | variables
+                found, foreign = keys.choose(second, ["rewards"], names, options)
+            if first_label(options.rewards) == first:  # else its indices would count differently
+                variables, foreign = foreign | variables, {}
         roles = [role for role in keys.USUAL if role != "rewards" or not options.rewards]
         own, left = keys.choose(variables, roles, names, options)
-        found |= own
+        found, left = found | own, left | foreign
         if {"states", "actions"} & set(found):
             options, outcomes = _read_pairs(found, options, first)
         else:
             options, outcomes = _read_arrays(found, options, first)
         left |= keys.pop_misfits(found, names, outcomes.shape[-2])
         options = _with_stored(options, found, *outcomes.shape[-2:])
-    states, actions = ([str(first + i) for i in range(size)] for size in outcomes.shape[-2:])
+    *stages, states, actions = ([str(first + i) for i in range(size)] for size in outcomes.shape)
     outcomes = dataclasses.replace(outcomes, describe=lambda *i: name_row(*np.add(i, first)))
     if tabled:
         outcomes = outcomes.with_loops(~outcomes.possible(), probability=0)
-        paid = rewards.from_table(outcomes, states, actions, None, options, names)
+        paid = rewards.from_table(
+            outcomes, states, actions, stages[0] if stages else None, options, names
+        )
         outcomes = dataclasses.replace(outcomes, rewards=paid, means=None)
     mdp = build(outcomes, states, actions, options, start=states[0])
     keys.notice_ignored(left, len(states), started=options.initial is not None)
@@ -103,7 +112,7 @@ def _read_arrays(found: Variables, options: Options, first: int) -> tuple[Option
     sizes = layouts.axis_sizes(shape, layout, options.horizon)
     axes = "sa" if paid is None else options.reward_layout
     if paid is not None:
-        with rewards.naming(f"Beside {stored.name} of shape {shape}, read as {layout}"):
+        with naming(f"Beside {stored.name} of shape {shape}, read as {layout}"):
             axes = keys.reward_axes(paid, sizes, layout, axes)
     if len(shape) == 2:
         check_outcomes("The next states", math.prod(shape))
@@ -150,6 +159,6 @@ def _with_stored(options: Options, found: Variables, num_states: int, num_action
             table = layouts.dense(role, found[role].read())
             stored[role] = table if role == "available" else table.ravel()
         if role == "initial" and np.ndim(stored[role]):
-            with rewards.naming(f"{found[role].name} is read as the start"):
+            with naming(f"{found[role].name} is read as the start"):
                 parts.start(stored[role], num_states)
     return dataclasses.replace(options, **stored)

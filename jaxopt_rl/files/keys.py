@@ -147,11 +147,11 @@ def matrices(variable: Variable) -> Any:
 
 def reward_axes(
     variable: Variable, sizes: dict[str, int], layout: str, reward_layout: str | None
-) -> str | None:
-    """The layout of rewards, from their header. That of a cell array is not known until read."""
+) -> str:
+    """The layout of rewards, from their header. A cell array has a matrix for each action."""
     variable.check()
     if variable.kind == "cell":
-        return reward_layout
+        return "ans" if (reward_layout or layout) == "ans" else "ass"
     return layouts.reward_axes(_shape(variable, sizes), sizes, layout, reward_layout)
 
 
@@ -183,6 +183,9 @@ def _matches(variables: Variables, role: str, names: dict[str, str], costs: bool
     if costs and role in _COSTS:
         groups = (_COSTS[role][0], *groups, *_COSTS[role][1:])
     variables = {key: x for key, x in variables.items() if key not in names.values()}
+    if "states" not in names and "sindices" not in map(_plain, variables):
+        # Without pairs, a matrix Q holds action values.
+        variables = {k: x for k, x in variables.items() if _plain(k) != "q" or len(x.shape) > 2}
     for group in groups:
         words = set(map(_plain, group.split()))
         keys = [key for key, x in variables.items() if _plain(key) in words and _suits(x, role)]

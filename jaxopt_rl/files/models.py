@@ -9,10 +9,10 @@ from typing import Any
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.files import archive, arrays, containers, table
-from jaxopt_rl.files.options import Options
-from jaxopt_rl.files.rewards import naming
+from jaxopt_rl.files.options import Options, naming
 from jaxopt_rl.files.sheets import SEPARATORS
 from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.mdp.outcomes import spell_option
 
 SUFFIXES = (*SEPARATORS, *containers.SUFFIXES)
 
@@ -77,15 +77,19 @@ def load_mdp(
                 _suffix(second, SUFFIXES)
         if not isinstance(where, Mapping | None):
             raise ValueError(f"where must map a column to the value to keep, not be {where!r}.")
-        costs = costs is not None and checks.flag("costs", costs)
-        given = names, second, costs, where, available, terminal_rewards
+        negate = costs is not None and checks.flag("costs", costs)
+        given = names, second, negate, where, available, terminal_rewards
         options = Options(horizon, initial, layout, reward_layout, *given)
         if suffix in SEPARATORS:
-            return table.read(path, options)
-        with containers.open_arrays(path) as variables:
-            if archive.MARKER in variables:
-                return archive.read(variables, options)
-            return arrays.read(variables, options, first=int(suffix == ".mat"))
+            mdp = table.read(path, options)
+        else:
+            with containers.open_arrays(path) as variables:
+                if archive.MARKER in variables:
+                    return archive.read(variables, options)
+                mdp = arrays.read(variables, options, arrays.first_label(path))
+    if costs is None:
+        _notice_costs(names, second)
+    return mdp
 
 
 def save_mdp(path: str | os.PathLike[str], mdp: MDP) -> None:
@@ -117,6 +121,17 @@ def save_mdp(path: str | os.PathLike[str], mdp: MDP) -> None:
                 stacklevel=2,
             )
         draft.replace(path)
+
+
+def _notice_costs(names: Any, second: Path | None) -> None:
+    own = names if isinstance(names, Mapping) else {}
+    sources = own.get("reward"), own.get("rewards"), second and second.name
+    if costly := [str(name) for name in sources if "cost" in str(name).lower()]:
+        warnings.warn(
+            f"{costly[0]} is read as rewards, to be maximized. If it holds costs, pass "
+            f"{spell_option('costs', True)}; costs=False silences this.",
+            stacklevel=3,
+        )
 
 
 def _suffix(path: Path, known: tuple[str, ...]) -> str:

@@ -1,7 +1,8 @@
 """What a user says about a model file, and what every kind of file is read into."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,12 +42,23 @@ class Options:
                 f"names must map some of {', '.join(roles)} to the file's own names. Only a table "
                 "with no header takes a list."
             )
+        if len(set(map(str, self.names.values()))) < len(self.names):
+            raise ValueError(f"names gives one name two roles: {dict(self.names)}.")
         renamed = {}
         for key, name in self.names.items():
             twins = [x for x in roles if {x, key} == {"reward", "rewards"}]
             for role in [*twins, *([key] if key in roles else [])] or [key]:
                 renamed[checks.choice("names", role, roles)] = str(name)
         return renamed
+
+
+@contextlib.contextmanager
+def naming(what: object) -> Iterator[None]:
+    """Say which file, or which part of one, an error is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{what}: {error}") from None
 
 
 def build(

@@ -1,7 +1,6 @@
 """Rewards from a second file: by state, by state and action, or by outcome."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from jaxopt_rl.files import cells, keys, labels, sheets
 from jaxopt_rl.files.containers import open_arrays
 from jaxopt_rl.files.headers import Roles
-from jaxopt_rl.files.options import Options
+from jaxopt_rl.files.options import Options, naming
 from jaxopt_rl.mdp import layouts
 from jaxopt_rl.mdp.outcomes import END, Outcomes
 
@@ -18,15 +17,6 @@ ROLES = ("stage", "state", "action", "next_state", "reward")
 
 def is_table(path: Path | None) -> bool:
     return path is not None and path.suffix.lower() in sheets.SEPARATORS
-
-
-@contextlib.contextmanager
-def naming(what: object) -> Iterator[None]:
-    """Say which file, or which part of one, an error is about."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{what}: {error}") from None
 
 
 def from_table(
@@ -81,9 +71,8 @@ def _join(
         same, lines = own == own[clash.argmax()], table.columns["reward"].lines
         other = lines[same & (values != values[same][0])][0]
         problem = f"Lines {lines[same][0]} and {other} differ only in their rewards."
-        raise ValueError(
-            f"{problem} {table.advise('next_state' if 'action' in table.columns else 'action')}".strip()
-        )
+        advice = table.advise("next_state" if "action" in table.columns else "action")
+        raise ValueError(f"{problem} {advice}".strip())
     return found[others]
 
 

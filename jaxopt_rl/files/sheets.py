@@ -129,10 +129,15 @@ def _kept(rows: Rows, title: str, place: int, wanted: Any) -> Rows:
             return int(text)
         return text if np.isnan(found := cells.number(text)) else found
 
-    target, others, found = value(str(wanted)), dict[str, None](), False
+    target, others, found = value(str(wanted)), dict[str, None](), None
     for line, row in rows:
         if value(row[place]) == target:
-            found = True
+            found = found or row[place]
+            if row[place] != found and clean(row[place]) != clean(found):
+                raise ValueError(
+                    f"The {title} {row[place]!r} on line {line} looks like {found!r} above it. "
+                    "Spell them alike, or clearly apart."
+                )
             yield line, row
         elif value(row[place]) == "":  # as below a merged cell
             raise ValueError(f"Line {line} has no {title}, so it may belong to any model.")

@@ -59,7 +59,10 @@ def _roles(options: Options, arrays: bool) -> headers.Roles:
     titles = [str(title) for title in options.names]
     roles = headers.Roles(required, {}, bool(options.costs), [titles])
     if missing := [role for role in required if role not in roles.places(titles)]:
-        second = f" For rewards in another file, pass {spell_option('rewards', 'FILE')}."
+        second = (
+            f" For a column of costs, pass {spell_option('costs', True)}; for rewards in another "
+            f"file, {spell_option('rewards', 'FILE')}."
+        )
         raise ValueError(f"names lacks {', '.join(missing)}.{second * ('reward' in missing)}")
     return roles
 

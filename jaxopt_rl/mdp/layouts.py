@@ -337,8 +337,8 @@ def with_rewards(
     boxed = getattr(rewards, "dtype", None) == np.dtype(object) and rewards.ndim == 1
     if not isinstance(rewards, _Entries):
         rewards = dense("rewards", rewards)
-    if boxed and len(rewards.shape) == 2 and reward_layout is None:
-        raise ValueError("Vectors of rewards may be by action or by state: pass reward_layout.")
+    if boxed and len(rewards.shape) > 1 and reward_layout is None:
+        raise ValueError("The rewards' members may be by action or by state: pass reward_layout.")
     num_states, num_actions = outcomes.shape[-2:]
     sizes = {"h": horizon, "s": num_states, "n": num_states, "a": num_actions}
     axes = reward_axes(rewards.shape, sizes, layout, reward_layout)

@@ -179,7 +179,7 @@ class Outcomes:
             row = wrong.argmax()
             nonzero = spell_option("available", "nonzero")
             empty = f"If a row of zeros is an unavailable action, pass {nonzero}."
-            advice = [self.advise(), empty if totals[row] == 0 else ""]
+            advice = [self.advise() if totals[wrong].any() else "", "" if totals[row] else empty]
             total = "NaN" if np.isnan(totals[row]) else f"{totals[row]:.6g}"
             problem = f"The transition probabilities of {self._name(row)} sum to {total}, not 1."
             raise ValueError(" ".join(filter(None, [problem, *advice])))

@@ -67,13 +67,15 @@ def check_scale(paid: np.ndarray, reward_range: Any = None) -> None:
     dtype = jnp.result_type(float)
     lost = np.ptp(paid.astype(dtype) - paid)
     # Terminal states pay 0, however far from 0 the other rewards are.
-    if lost > _NOISE * np.abs(paid).max() and lost > 1e-3 * np.ptp(own := paid[paid != 0]):
+    if lost > max(_NOISE * np.abs(paid).max(), 1e-6) and lost > 1e-3 * np.ptp(
+        own := paid[paid != 0]
+    ):
         problem = (
             f"Rewards from {own.min():.12g} to {own.max():.12g} are too close for their size: "
             f"{dtype} changes their differences by up to {lost:.3g}. Subtract a constant from "
             "every reward, which changes no regret, or set JAX_ENABLE_X64=1."
         )
-        if lost > max(1e-2 * np.ptp(paid), 1e-6):
+        if lost > 0.1 * np.ptp(paid):
             raise ValueError(problem)
         warnings.warn(problem, stacklevel=2)
     if reward_range is None and paid.min() <= _PENALTY:

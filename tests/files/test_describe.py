@@ -63,7 +63,7 @@ def test_a_large_factored_mdp_without_gaps_fits_on_a_screen():
     assert "9,980 more" in lines[-1]
 
 
-@pytest.mark.parametrize("misspecification", [0, 0.3])
+@pytest.mark.parametrize("misspecification", [pytest.param(0, marks=pytest.mark.slow), 0.3])
 def test_factored_mdps_are_described_as_their_tables_are(misspecification):
     mdp = rl.envs.linear_mdp(6, 2, 3, 4, misspecification=misspecification)
     tables = rl.MDP.from_arrays(*mdp.to_arrays(), horizon=4, initial=mdp.initial)

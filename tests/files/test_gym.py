@@ -197,6 +197,7 @@ def test_episodes_in_the_exported_environment_earn_the_policys_value():
         env.step(3)
 
 
+@pytest.mark.slow
 def test_an_outside_agent_learns(capsys):
     runpy.run_path(str(ROOT / "examples" / "outside_agent.py"))
     first, *_, last = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())

@@ -40,12 +40,12 @@ def load(path, **options):
 
 
 def test_own_keys_are_advised_and_then_read(save):
-    path = save(r_mat=PAID, tx_mat=P, d_0=START, expert_policy=np.full((S, A), 1 / A))
+    path = save(r_mat=PAID, tx_mat=P, d_0=START, Q=np.zeros((S, A)))
     advice = 'names={"transitions": "tx_mat", "rewards": "r_mat"} .--names transitions=tx_mat,rew'
     with pytest.raises(ValueError, match=advice):
         load(path)
     names = {"transitions": "tx_mat", "rewards": "r_mat"}
-    with pytest.warns(UserWarning, match="Ignored expert_policy in"):
+    with pytest.warns(UserWarning, match="Ignored Q in"):
         assert load(path, names=names) == optimum(P, PAID, start=START)
     with pytest.raises(ValueError, match="no 'tx' for the transitions"):
         load(path, names=names | {"transitions": "tx"})
@@ -100,6 +100,14 @@ def test_costs_in_a_second_file(save):
     with pytest.raises(ValueError, match=r"costs\.\w+: .*--costs"):
         load(path, rewards=costs)
     assert load(path, rewards=costs, costs=True) == optimum(mask=MASK)
+
+
+def test_costs_that_are_named_as_rewards_earn_a_notice(save):
+    path, names = save(P=P, step_cost=R), {"rewards": "step_cost"}
+    with pytest.warns(UserWarning, match="step_cost is read as rewards"):
+        assert load(path, names=names) == optimum()
+    assert load(path, names=names, costs=False) == optimum()
+    assert load(path, names=names, costs=True) == optimum(P, -R)
 
 
 def test_rewards_in_a_second_file_of_any_kind(save, tmp_path):
@@ -166,6 +174,13 @@ def test_structs_and_cells(save):
     with pytest.warns(UserWarning, match="Ignored settings"):
         assert load(path) == optimum()
     assert load(path, names={"initial": "settings.d0"}) == optimum(start=START)
+
+
+@matlab_only
+def test_a_cell_of_rewards_is_by_action_even_if_the_shape_is_square(save):
+    chances, paid = np.full((A, A, A), 1 / A), PAID[:A, :, :A]
+    path = save(P=chances, R=np.fromiter(paid.swapaxes(0, 1), object))
+    assert load(path, layout="sas") == optimum(chances, paid)
 
 
 def test_a_vast_variable_of_version_7_3_is_not_allocated(tmp_path):

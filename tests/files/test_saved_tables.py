@@ -170,6 +170,13 @@ LISTED = {"names": [*COLUMNS, "reward"]}
             "No row has action = 'run'; it is go",
         ),
         ("id,s,a,sp,p,r\n1,a,go,b,1,2\n,a,run,b,1,3\n", None, {"where": {"id": 1}}, "3 has no id"),
+        (
+            "id,s,a,sp,p,r\n1.1,a,x,b,1,2\n1.10,a,y,b,1,3\n",
+            None,
+            {"where": {"id": 1.1}},
+            "looks like",
+        ),
+        (TWO, None, {"names": {"state": "s", "action": "s"}}, "one name two roles"),
         (BARE, None, LISTED | {"terminal_rewards": {"d": 1}}, "is not a state"),
         (BARE.replace("1,2", "1,inf"), None, LISTED, r"\(line 1\) is inf.*--costs"),
     ],
@@ -220,6 +227,16 @@ def test_options_in_an_experiment_file_and_an_edited_second_file(tmp_path, capsy
         assert "values are costs negated" in capsys.readouterr().err
         found = {label: value(mdp) for label, mdp in envs.items()}
         assert found == {"m:where={id:0}": 0, "m:where={id:1}": optimum(P, sign * R)}
+
+
+@pytest.mark.slow
+def test_stored_results_are_not_reused_once_the_second_file_changes(cli):  # noqa: F811
+    write_pair(Path())
+    model = f"m.csv:names=[id,{','.join(COLUMNS)}],where={{id=1}} --rewards c.csv --costs"
+    line = f"run {model} --horizon 2 --agent ucbvi --seeds 2 --episodes 3 --out o"
+    assert cli(line) == cli(line)
+    write_pair(Path(), -1)
+    assert "has changed" in cli(line, fails=True)
 
 
 def test_a_plain_file_keeps_its_settings(tmp_path):

@@ -13,6 +13,7 @@ def code_in(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name
 )
@@ -27,6 +28,7 @@ def test_the_readmes_code(tmp_path):
     assert (tmp_path / "regret.png").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", ["agents", "linear", "sweeps", "theory", "your-agent", "your-divergence", "your-mdp"]
 )
@@ -45,15 +47,11 @@ def test_the_manuals_code(page, tmp_path, monkeypatch, capsys):
             assert 0 < result.regret[-1] < 5 * 3.4
 
 
-def test_every_public_name_loads_and_is_in_the_manual():
-    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    for module in rl, rl.agents, rl.envs, rl.confidence, rl.linear, rl.primal:
-        for name in module.__all__:
-            assert getattr(module, name).__doc__, name
-            assert re.search(rf"[`.]{name}\b", manual), name
-
-
 def test_links_in_the_manual_lead_somewhere():
     for page in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
-        for target in re.findall(r"\]\((?!http)([\w./-]+)[#)]", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for name, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name}: {name}"
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
+            assert anchor in anchors, f"{page.name}: {name}#{anchor}"

@@ -63,7 +63,7 @@ def launch(
         raise ValueError("--shard needs --out, the folder in which the parts meet.")
     job, leader = prepare(**request, shard=part), jax.process_index() == 0
     if dry_run:
-        print(_size(plan_for(job, out and Folder(out.expanduser(), job.shard), overwrite)))
+        print(_size(plan_for(job, Folder(out.expanduser(), job.shard) if out else None, overwrite)))
         return
 
     def begin(line: str) -> None:

@@ -271,6 +271,7 @@ class MDP(struct.PyTreeNode):
             rewards=self.to_unit(self.rewards),
             reward_spread=jnp.hypot(noise, 0.5) if random_mean else jnp.maximum(noise, 0.5),
             successors=self.dynamics.successors,
+            noisy_rewards=self.reward_noise == "gaussian",
         )
 
     def reset(self, key: Array) -> Array:

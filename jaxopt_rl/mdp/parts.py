@@ -67,9 +67,8 @@ def check_scale(paid: np.ndarray, reward_range: Any = None) -> None:
     dtype = jnp.result_type(float)
     lost = np.ptp(paid.astype(dtype) - paid)
     # Terminal states pay 0, however far from 0 the other rewards are.
-    if lost > max(_NOISE * np.abs(paid).max(), 1e-6) and lost > 1e-3 * np.ptp(
-        own := paid[paid != 0]
-    ):
+    own = paid[paid != 0]
+    if lost > max(_NOISE * np.abs(paid).max(), 1e-6) and lost > 1e-3 * (np.ptp(own) or np.inf):
         problem = (
             f"Rewards from {own.min():.12g} to {own.max():.12g} are too close for their size: "
             f"{dtype} changes their differences by up to {lost:.3g}. Subtract a constant from "

@@ -61,7 +61,7 @@ def play(
         span[0], span[1], episode, (progress, *jnp.zeros(2, jnp.int32))
     )
     measures = _measured(key, learner, progress.state, span[1], measure) if measure else {}
-    diagnostics = progress.ledger and progress.ledger.read()
+    diagnostics = progress.ledger.read() if progress.ledger else None
     return progress, Record(progress.regret.total, diagnostics, measures, jnp.stack(fault))
 
 

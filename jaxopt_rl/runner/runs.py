@@ -37,9 +37,9 @@ class Result(struct.PyTreeNode):
 
     episodes: Int[Array, " R"]
     regret: Float[Array, " R"]
-    state: Any
     diagnostics: Diagnostics | None
     measures: dict[str, Array]
+    state: Any
     sums: Any
     schedule: tuple[int, ...] = struct.field(pytree_node=False)
     budget: int = struct.field(pytree_node=False)
@@ -111,9 +111,8 @@ def run(
         kept = np.isin(resume.schedule, episodes)
         old = resume.regret, resume.diagnostics, resume.measures
         curves = jax.tree.map(lambda a, b: jnp.concatenate([a[kept], b]), old, curves)
-    regret, *others = curves
     sums, listed = (progress.regret, progress.ledger), tuple(episodes.tolist())
-    return Result(jnp.asarray(episodes), regret, progress.state, *others, sums, listed, budget)
+    return Result(jnp.asarray(episodes), *curves, progress.state, sums, listed, budget)
 
 
 @functools.partial(jax.jit, static_argnums=(5, 6, 7))
@@ -134,7 +133,7 @@ def _run(
         return lax.scan(step, progress, (edges[:-1], edges[1:]))
 
     # Lanes trace, which would hide the values that `jax.disable_jit` is meant to show.
-    function = one if jax.config.jax_disable_jit else runs_last(one)
+    function = one if jax.config.values["jax_disable_jit"] else runs_last(one)
     progress, records = function(mdp, key, agent, progress, edges)
     for name, values in records.measures.items():
         check_size(f"The records of the measure '{name}'", *values.shape)

@@ -163,7 +163,7 @@ def disagreement(first: Manifest, second: Manifest) -> str | None:
 def merge(parts: Sequence[xr.Dataset], stored: Sequence[Manifest]) -> xr.Dataset:
     """Every shard of a sweep, in order, as one Dataset."""
     first, seeds = parts[0], manifests.seeds_of(stored[0])
-    whole = stored[0] | {"shard": [0, 1]}
+    whole: Manifest = stored[0] | {"shard": [0, 1]}
     whole |= {key: [x for each in stored for x in each[key]] for key in ("computed_with", "faults")}
     curves = {
         str(name): np.empty((*x.shape[:2], len(seeds), *x.shape[3:]), x.dtype)

@@ -59,7 +59,7 @@ class Gpus(NamedTuple):
 
 def gpus() -> Gpus:
     """Those of the kernel engine."""
-    platforms = jax.config.jax_platforms
+    platforms = jax.config.values["jax_platforms"]
     if platforms and not {"cuda", "gpu"} & set(platforms.split(",")):
         return Gpus([], f"JAX_PLATFORMS is {platforms}.")
     if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip()[:1] in ("", "-"):

@@ -118,7 +118,7 @@ def prepare(
     device: str = "auto",
 ) -> Job:
     """Check everything, and trace each program, without compiling or writing anything."""
-    if jax.config.jax_disable_jit:
+    if jax.config.values["jax_disable_jit"]:
         raise ValueError(
             "A sweep is always compiled, so it cannot run under jax.disable_jit(). To debug an "
             "agent, use rl.run or rl.learner."

@@ -49,7 +49,7 @@ def structure(tree: Any) -> Any:
 def program_for(agent: Agent, mdp: MDP, options: Options) -> "Program":
     # A user's code is traced every time, since it may have been edited.
     traced = Program(agent, mdp, options) if options.measure or not _is_built_in(agent) else None
-    settings = jax.config.jax_enable_x64, jax.config.jax_threefry_partitionable, generator()
+    settings = jax.enable_x64.value, jax.threefry_partitionable.value, generator()
     key = structure((agent, mdp)), options, settings, traced and (traced.code, *traced.variables)
     if key not in _programs:
         _programs[key] = traced or Program(agent, mdp, options)
@@ -60,7 +60,7 @@ def program_for(agent: Agent, mdp: MDP, options: Options) -> "Program":
 
 
 def generator() -> str:
-    return str(jax.config.jax_default_prng_impl)
+    return str(jax.default_prng_impl.value)
 
 
 class Program:
@@ -126,7 +126,9 @@ class Program:
     ) -> tuple[Leaves, Leaves]:
         key, loop = self._learner(shared, own)
         stored = iter(state)
-        leaves = [loop.spec.successors if borrowed else next(stored) for borrowed in self._borrowed]
+        leaves: Leaves = [
+            loop.spec.successors if borrowed else next(stored) for borrowed in self._borrowed
+        ]
         leaves = [
             jax.random.wrap_key_data(x, dtype=dtype) if _is_key(dtype) else x
             for x, dtype in zip(leaves, self._types, strict=True)

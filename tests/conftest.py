@@ -4,9 +4,10 @@ import hypothesis
 import jax
 import pytest
 
-from jaxopt_rl.sweeps.execution import Execution
+from tests import shapes
 from tests.stand_in import Unavailable, build
 
+shapes.enforce("agents", "confidence", "linear", "mdp", "planning", "runner")
 # A shell starts background jobs with Ctrl-C ignored, which the tests' own processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -18,6 +19,8 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture
 def played(monkeypatch):
     """Call it for the episodes that have been computed since the last call."""
+    from jaxopt_rl.sweeps.execution import Execution  # only now, since shapes are hooked on import
+
     counts, run = [], Execution.run
 
     def counting(self, *arguments):

@@ -9,6 +9,10 @@ import jax
 import jaxtyping
 
 
+def enforce(*packages):
+    jaxtyping.install_import_hook([f"jaxopt_rl.{x}" for x in packages], "tests.shapes.check")
+
+
 def _array_types(annotation):
     union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     options = typing.get_args(annotation) if union else [annotation]
@@ -25,9 +29,10 @@ def check(function):
     signature = inspect.signature(function)
     wanted = {name: _array_types(x.annotation) for name, x in signature.parameters.items()}
     returned = _array_types(signature.return_annotation)
-    if signature.return_annotation in (signature.empty, None) or not any(
-        [*wanted.values(), returned]
-    ):
+    finished = (
+        signature.return_annotation is not signature.empty and function.__name__ != "__init__"
+    )
+    if not (finished and any([*wanted.values(), returned])):
         return function
 
     @functools.wraps(function)

@@ -19,8 +19,16 @@ MAX_POINTS = 10_000
 def grid(function: Callable[..., Any], /, **options: Any) -> dict[str, Any]:
     """Call `function` with each combination of the options that are lists.
 
-    The keys are labels such as "ucbvi:scale=0.1". In a sweep, the options become coordinates.
-    Ranges and one-axis arrays count as lists; tuples are passed on whole.
+    Args:
+        function: makes an agent or an MDP.
+        **options: its own. Ranges and one-axis arrays count as lists; tuples are passed on whole.
+
+    Returns:
+        A dict of at most 10,000 points. In a sweep, the options in its labels become coordinates.
+
+    Example:
+        >>> list(rl.grid(rl.agents.ucbvi, scale=[0.1, 1], ties="first"))
+        ['ucbvi:scale=0.1,ties=first', 'ucbvi:scale=1,ties=first']
     """
     name = getattr(function, "__name__", type(function).__name__)
     return labelled(name, function, options)
@@ -30,14 +38,14 @@ def labelled(
     name: str,
     function: Callable[..., Any],
     options: Mapping[str, Any],
-    unspoken: Mapping[str, Any] | None = None,
+    unlabelled: Mapping[str, Any] | None = None,
     resolve: Callable[[str, Any], Any] = lambda key, value: value,
 ) -> dict[str, Any]:
-    """`grid` under any name. `unspoken` options are passed too, but stay out of the labels.
+    """`grid` under any name. `unlabelled` options are passed too, but stay out of the labels.
 
     `resolve` turns an option's value into what the function takes.
     """
-    given = {**(unspoken or {}), **options}
+    given = {**(unlabelled or {}), **options}
     defaults = _defaults(name, function, given)
     axes = {key: _values(key, value) for key, value in options.items()}
     count = math.prod(map(len, axes.values()))

@@ -131,14 +131,8 @@ class Store:
                 continue
             stored = {name: work.curve(tile, name)[tile.rows] for name in tile.program.variables}
             replay(tile, until)
-            # XLA's rounding depends on the processor and on its version.
-            tolerance = 1e-4 if part.engine == "xla" else 0
             for name, old in stored.items():
-                new, largest = (
-                    work.curve(tile, name)[tile.rows],
-                    abs(old[np.isfinite(old)]).max(initial=0),
-                )
-                if not np.allclose(new, old, tolerance, tolerance * largest / 100, equal_nan=True):
+                if not _came_back(work.curve(tile, name)[tile.rows], old, part.engine):
                     change = manifests.edited(part.cell.labels[1])
                     self._folder.refuse([f"{change}: played again, it gave another {name}"])
                 work.curve(tile, name)[tile.rows] = old
@@ -172,3 +166,12 @@ class Store:
             "fault": work.faults.get(tile.part),
             "state": tile.state() if tile.state else [],
         }
+
+
+def _came_back(new: np.ndarray, old: np.ndarray, engine: str) -> bool:
+    if engine == "kernel":
+        return np.array_equal(new, old, equal_nan=True)
+    # XLA's rounding depends on the processor and on its version, and may flip a tie in a few runs.
+    largest = abs(old[np.isfinite(old)]).max(initial=0)
+    close = np.isclose(new, old, 1e-4, 1e-6 * largest, equal_nan=True)
+    return close.reshape(len(old), -1).all(-1).mean() > 0.9

@@ -48,27 +48,23 @@ def at_stage(table: Array, stage: ArrayLike, rank: int) -> Array:
     return lax.dynamic_index_in_dim(table, stage, keepdims=False, allow_negative_indices=False)
 
 
-def _flat_index(shape: tuple[int, ...], indices: tuple[ArrayLike, ...]) -> Array:
-    first, *rest = jnp.broadcast_arrays(*indices[len(indices) - len(shape) :])
-    for size, index in zip(shape[1:], rest, strict=True):
-        first = first * size + index
-    return first
+def _points(table: Array, indices: tuple[ArrayLike, ...]) -> Array:
+    return jnp.stack(jnp.broadcast_arrays(*indices[len(indices) - table.ndim :]), -1)
 
 
 def take(table: Array, *indices: ArrayLike) -> Array:
     """`table[indices]`. Surplus leading indices are dropped, so a stage may always be given."""
-    axes = lax.GatherDimensionNumbers((), (0,), (0,))
-    index = _flat_index(table.shape, indices)[..., None]
-    return lax.gather(table.ravel(), index, axes, (1,), mode=_IN_BOUNDS)
+    every = tuple(range(table.ndim))
+    axes = lax.GatherDimensionNumbers((), every, every)
+    return lax.gather(table, _points(table, indices), axes, (1,) * table.ndim, mode=_IN_BOUNDS)
 
 
 def add_at(table: Array, amounts: ArrayLike, *indices: ArrayLike) -> Array:
     """`table.at[indices].add(amounts)`, with indices read as `take` reads them."""
-    axes = lax.ScatterDimensionNumbers((), (0,), (0,))
-    index = _flat_index(table.shape, indices)
-    amounts = jnp.broadcast_to(jnp.asarray(amounts, table.dtype), index.shape)
-    flat = lax.scatter_add(table.ravel(), index[..., None], amounts, axes, mode=_IN_BOUNDS)
-    return flat.reshape(table.shape)
+    every, points = tuple(range(table.ndim)), _points(table, indices)
+    axes = lax.ScatterDimensionNumbers((), every, every)
+    amounts = jnp.broadcast_to(jnp.asarray(amounts, table.dtype), points.shape[:-1])
+    return lax.scatter_add(table, points, amounts, axes, mode=_IN_BOUNDS)
 
 
 def choose(table: Array, index: Array) -> Array:

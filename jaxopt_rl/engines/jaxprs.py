@@ -1,9 +1,10 @@
 """Reading jaxprs, in ways that hold for every JAX release that we allow."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.extend.core import jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 # Primitives that only call a jaxpr, and the parameter that holds it.
@@ -38,6 +39,19 @@ def trace(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
 def evaluate(closed: Any, *arguments: Any) -> list[Any]:
     jaxpr, consts, _ = opened(closed)
     return jax.core.eval_jaxpr(jaxpr, consts, *arguments)
+
+
+def nested(equations: Sequence[Any]) -> Iterator[Any]:
+    """The equations, with all those inside them."""
+    for equation in equations:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from nested(inner.eqns)
+
+
+def may_not_end(equation: Any) -> bool:
+    """Such work must not move to where it would be done without being asked for."""
+    return any(inner.primitive.name == "while" for inner in nested([equation]))
 
 
 def scan_sizes(equation: Any) -> tuple[int, int]:

@@ -61,7 +61,7 @@ class Program:
         g.settle_levels()
         Scheduler(g, target.lanes).schedule(g.setup)
         self.memory = Memory(g.setup)
-        if max(x.words for x in self.memory.buffers) * target.lanes > UNBOUNDED:
+        if max((x.words for x in self.memory.buffers), default=0) * target.lanes > UNBOUNDED:
             raise Unsupported("an array too large for 32-bit positions")
         self._cache: dict[Any, Any] = {}
         self._lock = threading.RLock()
@@ -165,9 +165,9 @@ def _from_words(words: np.ndarray, dtype: np.dtype) -> np.ndarray:
 def _fields(shapes: Leaves, region: str, level: int) -> list[Field]:
     fields, offset = [], 0
     for x in shapes:
-        fields.append(
-            Field(x.shape, Buffer(math.prod(x.shape), dtype_of(x), level, region, offset))
-        )
+        if (dtype := dtype_of(x)) == KEY:
+            raise Unsupported("a key in a run's state or records")
+        fields.append(Field(x.shape, Buffer(math.prod(x.shape), dtype, level, region, offset)))
         offset += fields[-1].buffer.words
     return fields
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxopt_rl.engines.kernel.indices import Axis, Index, Ref, axes_of, ravel
+from jaxopt_rl.engines.kernel.indices import Axis, Index, Ref, axes_of, ravel, shifted
 
 Shape = tuple[int, ...]
 BOOL, INT, WORD, KEY, REAL = map(np.dtype, ("bool", "int32", "uint32", "uint64", "float32"))
@@ -66,6 +66,7 @@ class Node:
     shape: Shape = ()
     operands: tuple[Ref, ...] = ()
     detail: Any = None  # a constant's value or a clamp's extent
+    parts: Sequence[tuple[Shape, "Array"]] = ()  # of a joined buffer, each with its corner
     over: Shape | None = None  # further axes, along which the operands' product is folded by `op`
     scope: Any = None
     buffer: Buffer | None = None
@@ -86,7 +87,20 @@ class Array(NamedTuple):
 
     def view(self, shape: Sequence[int], axes: Sequence[Index]) -> "Array":
         """`self[axes]`, where those are in terms of the axes of `shape`."""
-        return Array(self.ref.substitute(axes), tuple(shape))
+        ref = self.ref.substitute(axes)
+        while inner := _in_one_part(ref):
+            ref = inner
+        return Array(ref, tuple(shape))
+
+
+def _in_one_part(ref: Ref) -> Ref | None:
+    """The same elements before they were joined, where more is known of their range and level."""
+    if ref.node.parts and (axes := ref.at.unravel(ref.node.shape)):
+        for corner, part in ref.node.parts:
+            at = [shifted(axis, -start) for axis, start in zip(axes, corner, strict=True)]
+            if all(x.within(size) for x, size in zip(at, part.shape, strict=True)):
+                return part.ref.substitute(at)
+    return None
 
 
 @dataclasses.dataclass(eq=False)
@@ -170,7 +184,7 @@ class Graph:
         scope = self.scope_for(refs)
         key = op, dtype, own, tuple(refs), detail, over, scope
         if key not in self._nodes:
-            self._nodes[key] = Node(*key)
+            self._nodes[key] = Node(op, dtype, own, tuple(refs), detail, over=over, scope=scope)
             scope.items.append(self._nodes[key])
             self._log.append((self._nodes[key], None))
         return Array(Ref(self._nodes[key], ravel(used, own)), shape)
@@ -194,9 +208,10 @@ class Graph:
             self._log.append((write, scope.test if last else None))
 
     def scope_for(self, refs: Iterable[Ref], *, endless: bool = False) -> Scope:
-        """Work leaves a branch only for the setup, and not even then if it might never end."""
+        """Work leaves a branch only for the setup. If `endless`, it leaves no "if" or "while"."""
         scope, branch = deepest(refs, self.setup), self._current
-        while branch.depth > scope.depth and branch.kind != "if":
+        walls = ("if", "while") if endless else ("if",)
+        while branch.depth > scope.depth and branch.kind not in walls:
             assert branch.parent
             branch = branch.parent
         pinned = branch.depth > scope.depth and (endless or scope is not self.setup)

@@ -30,6 +30,10 @@ class Index(NamedTuple):
         below, above = sum(x for x in reach if x < 0), sum(x for x in reach if x > 0)
         return self.offset + below, self.offset + above
 
+    def within(self, size: int) -> bool:
+        low, high = self.bounds
+        return low >= 0 and high < size
+
     def atoms(self) -> Iterator[Atom]:
         """With those in the indices of looked-up atoms."""
         for atom, _ in self.terms:
@@ -54,7 +58,7 @@ class Index(NamedTuple):
             own = {(atom, step) for atom, step in terms if step % stride == 0 and size > 1}
             axes.append(affine(offset // stride, [(atom, step // stride) for atom, step in own]))
             offset, terms = offset % stride, terms - own
-            if not 0 <= axes[-1].bounds[0] <= axes[-1].bounds[1] < size:
+            if not axes[-1].within(size):
                 return None
         return None if terms else axes
 

@@ -119,6 +119,9 @@ class Scheduler:
         return min(statements, key=_order) if len(statements) > 1 else next(iter(statements), None)
 
     def _insert(self, statement: Any, scope: Scope, before: Any) -> Any:
+        if isinstance(before, Scope) and before.kind == "function":
+            # The whole setup has run before any function does.
+            before = next(x for x in scope.body if getattr(x, "kind", "") == "function")
         scope.body.insert(scope.body.index(before) if before else len(scope.body), statement)
         statement.parent = scope
         if isinstance(statement, Scope):

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from jaxopt_rl.engines.jaxprs import CALLS, opened, scan_sizes
+from jaxopt_rl.engines.jaxprs import CALLS, may_not_end, opened, scan_sizes
 from jaxopt_rl.engines.kernel import rewrites
 from jaxopt_rl.engines.kernel.graph import (
     BOOL,
@@ -128,7 +128,7 @@ def _scan(g: Graph, eqn: Any, *xs: Array) -> list[Array]:
     start, size = scan_sizes(eqn)
     fixed, first, scanned = xs[:start], xs[start : start + size], xs[start + size :]
     stacks, avals = _empty(eqn.outvars[size:]), [name.aval for name in eqn.outvars]
-    parent = g.scope_for(x.ref for x in xs)
+    parent = g.scope_for((x.ref for x in xs), endless=may_not_end(eqn))
     if not eqn.params["length"]:
         return [*first, *_held(g, stacks, avals[size:], parent)]
     buffers = _begin(g, parent, first)
@@ -179,7 +179,8 @@ def _cond(g: Graph, eqn: Any, which: Array, *xs: Array) -> list[Array]:
         return lower(g, branches[taken[0]], xs)
     index = Array(Ref(IOTA, clamp(g, which, len(branches) - 1)[0]))
     tests = [g.map("eq", BOOL, index, g.constant(k, index.dtype)) for k in range(len(branches))]
-    parent, buffers = g.scope_for(x.ref for x in (*tests, *xs)), _empty(eqn.outvars)
+    parent = g.scope_for((x.ref for x in (*tests, *xs)), endless=may_not_end(eqn))
+    buffers = _empty(eqn.outvars)
     for test, branch in zip(tests, branches, strict=True):
         scope = Scope("if", parent, 1, test.ref)
         with g.inside(scope):

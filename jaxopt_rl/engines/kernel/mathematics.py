@@ -147,7 +147,7 @@ def _sin_cos(x: Array) -> tuple[Array, Array]:
     quarter = _nearest(4 * turns)
     r = (turns - quarter / 4) * (2 * math.pi)
     sin, cos = (
-        _polynomial(-r * r, [1 / math.factorial(k) for k in range(first, 14, 2)])
+        _polynomial(-r * r, [1 / math.factorial(k) for k in range(first, 18, 2)])
         for first in (1, 0)
     )
     sin, odd = sin * r, abs(quarter) == 1

@@ -207,12 +207,15 @@ def filled(x: Array, buffer: Buffer | None = None) -> Write:
 @rule("concatenate")
 def _concatenate(g: Graph, call: Call, *xs: Array) -> Array:
     buffer, axis = Buffer(math.prod(call.shape), call.dtype), call.params["dimension"]
-    writes, start = [], 0
+    writes, parts, corner = [], [], [0] * len(call.shape)
     for x in xs:
-        axes = axes_of(x.shape)
-        axes[axis], start = shifted(axes[axis], start), start + x.shape[axis]
-        writes.append(Write(buffer, ravel(axes, call.shape), x.ref, x.shape))
-    return g.assemble(call.shape, writes)
+        at = ravel(list(map(shifted, axes_of(x.shape), corner)), call.shape)
+        writes.append(Write(buffer, at, x.ref, x.shape))
+        parts.append((tuple(corner), x))
+        corner[axis] += x.shape[axis]
+    joined = g.assemble(call.shape, writes)
+    joined.ref.node.parts = parts
+    return joined
 
 
 @rule("pad")
@@ -234,7 +237,7 @@ def _pad(g: Graph, call: Call, x: Array, padding: Array) -> Array:
 
 def clamp(g: Graph, x: Array, last: int) -> tuple[Index, list[Array]]:
     """`x` as an index in [0, last], and the conditions on which it lay there already."""
-    if x.ref.node is IOTA and 0 <= x.ref.at.bounds[0] <= x.ref.at.bounds[1] <= last:
+    if x.ref.node is IOTA and x.ref.at.within(last + 1):
         return x.ref.at, []
     if x.dtype == WORD:
         x = g.map("min", WORD, x, g.constant(last + 1, WORD))

@@ -1,19 +1,57 @@
 """How single operations run with the run axis last. See `lanes`."""
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-
-from jaxopt_rl.engines.xla.lane_values import Value
 
 # XLA's reductions over an outer axis are slow on the CPU, so short ones are written out.
 SHORT_AXIS = 64
 # Picking from this many entries is quicker by comparisons than by a look-up in each lane.
 SHORT_TABLE = 8
+_IN_BOUNDS = lax.GatherScatterMode.PROMISE_IN_BOUNDS
+
+
+@dataclasses.dataclass
+class Value:
+    array: Any
+    batched: bool  # whether the array ends in a run axis
+    costly: bool = False  # whether it rests on a written-out sum that is not yet in memory
+
+    def spread(self, width: int) -> Array:
+        """The array with a run axis, whether or not it had one."""
+        if self.batched:
+            return self.array
+        shape = jnp.shape(self.array)
+        return lax.broadcast_in_dim(self.array, (*shape, width), tuple(range(len(shape))))
+
+    def stored(self) -> "Value":
+        """The value as a loop or a branch sees it: what enters one is in memory already."""
+        return Value(self.array, self.batched)
+
+    def store(self) -> None:
+        """Have a costly array computed once, before its elements are each read many times.
+
+        On the CPU, XLA would repeat the whole sum for each reading, and it drops
+        `optimization_barrier` before it fuses. It does not fuse across a scatter.
+        """
+        if self.costly and self.array.dtype in (jnp.float32, jnp.float64, jnp.int32):
+            self.array = lax.platform_dependent(self.array, cpu=_write_nothing, default=lambda x: x)
+            self.costly = False
+
+
+def _write_nothing(x: Array) -> Array:
+    every = tuple(range(x.ndim))
+    axes = lax.ScatterDimensionNumbers((), every, every)
+    # With a single index, XLA would rewrite this as an update that it can fuse.
+    beyond = np.array([x.shape] * 2, np.int32)
+    return lax.scatter(x, beyond, np.zeros(2, x.dtype), axes, mode="drop") if x.size else x
 
 
 def apply_rule(equation: Any, operands: list[Value], width: int) -> list[Value]:
@@ -82,23 +120,38 @@ def _slice(equation: Any, operands: list[Value], width: int) -> Array:
     start, limit, strides = (
         equation.params[k] for k in ("start_indices", "limit_indices", "strides")
     )
-    return lax.slice(operands[0].array, (*start, 0), (*limit, width), strides and (*strides, 1))
+    return lax.slice(operands[0].array, (*start, 0), (*limit, width), (*strides, 1) if strides else None)
+
+
+def _corner(start: list[Value]) -> list[Array]:
+    return [*(x.array for x in start), jnp.zeros_like(start[0].array) if start else jnp.int32(0)]
 
 
 def _dynamic_slice(equation: Any, operands: list[Value], width: int) -> Array | None:
     table, *start = operands
     if any(x.batched for x in start):
         return None
-    corner = [*(x.array for x in start), jnp.zeros_like(start[0].array)]
-    return lax.dynamic_slice(
-        table.array, corner, _shape(equation, width), allow_negative_indices=False
-    )
+    shape = _shape(equation, width)
+    return lax.dynamic_slice(table.array, _corner(start), shape, allow_negative_indices=False)
+
+
+def _dynamic_update_slice(equation: Any, operands: list[Value], width: int) -> Array | None:
+    table, new, *start = operands
+    if any(x.batched for x in start):
+        return None
+    arrays = table.spread(width), new.spread(width)
+    return lax.dynamic_update_slice(*arrays, _corner(start), allow_negative_indices=False)
+
+
+def _is_narrow(dtype: Any) -> bool:
+    """XLA sums such floats in float32, which a written-out sum would not."""
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
 
 
 def _reduction(combine: Callable[[Array, Array], Array]) -> Callable[..., Array]:
     def rule(equation: Any, operands: list[Value], width: int) -> Array:
         x, axes = operands[0].array, equation.params["axes"]
-        if not x.size:
+        if not x.size or _is_narrow(x.dtype):
             return _bind(equation, x)
         for axis in sorted(axes, reverse=True):
             x = _fold(combine, axis, x)
@@ -135,7 +188,7 @@ def _product(equation: Any, operands: list[Value], width: int) -> Array | None:
     summed, paired = equation.params["dimension_numbers"]
     dtype = equation.outvars[0].aval.dtype
     shared = not all(x.batched for x in operands) and not paired[0]
-    if shared or dtype == jnp.bool or not all(x.array.size for x in operands):
+    if shared or dtype == jnp.bool or _is_narrow(dtype) or not all(x.array.size for x in operands):
         return None
     sides = []
     for operand, inner, outer in zip(operands, summed, paired, strict=True):
@@ -149,58 +202,66 @@ def _product(equation: Any, operands: list[Value], width: int) -> Array | None:
     return _fold(jnp.add, wide_a.ndim - 2, wide_a, wide_b)
 
 
-def _lane_index(index: Value, width: int) -> Array:
+def _points(equation: Any, index: Value, width: int) -> tuple[Array, Array] | None:
+    """For one index into each axis: the nearest entry's flat position, and whether it is exact.
+
+    Each axis is clamped apart, as `vmap` would. So no position reaches another run's entries.
+    """
+    table = equation.invars[0].aval
+    window, collapsed, indexed, *_ = equation.params["dimension_numbers"]
+    complete = not window and 0 < table.ndim == len(collapsed) == len(indexed)
+    if not (complete and 0 < table.size * width < 2**31 and index.array.dtype == jnp.int32):
+        return None
+    columns = _entries(index.spread(width), -2)
+    position, inside = jnp.zeros_like(columns[0]), jnp.ones_like(columns[0], bool)
+    for axis, column in zip(indexed, columns, strict=True):
+        nearest = jnp.clip(column, 0, table.shape[axis] - 1)
+        position += nearest * math.prod(table.shape[axis + 1 :])
+        inside &= nearest == column
+    return position, inside
+
+
+def _in_lanes(position: Array) -> Array:
     """Positions in a flattened [entry, run] table."""
-    entries = index.spread(width)[..., 0, :]
-    lanes = lax.broadcasted_iota(entries.dtype, entries.shape, entries.ndim - 1)
-    return (entries * width + lanes)[..., None]
-
-
-def _is_flat(equation: Any, width: int) -> bool:
-    """Whether this is a look-up or an update as `tables.take` and `tables.add_at` make them."""
-    table, axes = equation.invars[0].aval, equation.params["dimension_numbers"]
-    return (
-        table.ndim == 1
-        and table.size * width < 2**31
-        and equation.invars[1].aval.dtype == jnp.int32
-        and tuple(axes)[:3] == ((), (0,), (0,))
-        and equation.params["mode"] == lax.GatherScatterMode.PROMISE_IN_BOUNDS
-    )
+    lanes = lax.broadcasted_iota(position.dtype, position.shape, position.ndim - 1)
+    return position * position.shape[-1] + lanes
 
 
 def _gather(equation: Any, operands: list[Value], width: int) -> Array | None:
     table, index = operands
     axes, mode = equation.params["dimension_numbers"], equation.params["mode"]
-    shape = _shape(equation, width)
+    shape, fill = _shape(equation, width), equation.params["fill_value"]
     if not index.batched:
         axes = axes._replace(offset_dims=(*axes.offset_dims, len(shape) - 1))
         sizes = (*equation.params["slice_sizes"], width)
-        fill = equation.params["fill_value"]
         return lax.gather(table.array, index.array, axes, sizes, mode=mode, fill_value=fill)
-    if not _is_flat(equation, width):
+    if not (points := _points(equation, index, width)):
         return None
-    if len(table.array) <= SHORT_TABLE:
-        first, *rest = (jnp.broadcast_to(x, shape) for x in _entries(table.spread(width), 0))
-        for position, entry in enumerate(rest, 1):
-            first = jnp.where(index.array[..., 0, :] == position, entry, first)
-        return first
-    if table.batched:
-        return lax.gather(table.array.ravel(), _lane_index(index, width), axes, (1,), mode=mode)
-    return lax.gather(table.array, index.array[..., 0, :, None], axes, (1,), mode=mode)
+    (position, inside), size = points, equation.invars[0].aval.size
+    if size <= SHORT_TABLE:
+        entries = _entries(table.spread(width).reshape(size, width), 0)
+        found, *rest = (jnp.broadcast_to(x, shape) for x in entries)
+        for place, entry in enumerate(rest, 1):
+            found = lax.select(position == place, entry, found)
+    else:
+        flat = _in_lanes(position) if table.batched else position
+        axes = lax.GatherDimensionNumbers((), (0,), (0,))
+        found = lax.gather(jnp.ravel(table.array), flat[..., None], axes, (1,), mode=_IN_BOUNDS)
+    if mode != lax.GatherScatterMode.FILL_OR_DROP:
+        return found
+    return lax.select(inside, found, lax.full_like(found, fill))
 
 
 def _scatter_add(equation: Any, operands: list[Value], width: int) -> Array | None:
-    if not _is_flat(equation, width):
-        return None
     table, index, amounts = operands
-    flat = lax.scatter_add(
-        table.spread(width).ravel(),
-        _lane_index(index, width),
-        amounts.spread(width),
-        equation.params["dimension_numbers"],
-        mode=equation.params["mode"],
-    )
-    return flat.reshape(-1, width)
+    if not (points := _points(equation, index, width)):
+        return None
+    flat, axes = _in_lanes(points[0]), lax.ScatterDimensionNumbers((), (0,), (0,))
+    if equation.params["mode"] != lax.GatherScatterMode.CLIP:
+        flat = jnp.where(points[1], flat, -1)
+    entries = table.spread(width).ravel()
+    entries = lax.scatter_add(entries, flat[..., None], amounts.spread(width), axes, mode="drop")
+    return entries.reshape(_shape(equation, width))
 
 
 _ELEMENTWISE = """
@@ -226,6 +287,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "transpose": _transpose,
     "slice": _slice,
     "dynamic_slice": _dynamic_slice,
+    "dynamic_update_slice": _dynamic_update_slice,
     "gather": _gather,
     "scatter-add": _scatter_add,
     **_FOLDS,

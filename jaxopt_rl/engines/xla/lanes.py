@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Literal
 
-from jaxopt_rl.engines.xla.lane_rules import apply_rule
-from jaxopt_rl.engines.xla.lane_values import Value
+from jaxopt_rl.engines.jaxprs import may_not_end, nested, opened, scan_sizes
+from jaxopt_rl.engines.xla.lane_rules import Value, apply_rule
 
 Jaxpr = Any  # a closed jaxpr; its class differs between JAX releases
 Known = dict[Any, Value]  # the values of a jaxpr's variables
@@ -28,11 +28,15 @@ def runs_last(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function(shared, *arguments)`, where `shared` is what runs usually have in common."""
 
     def traced(shared: Any, *arguments: Any) -> Any:
-        jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(shared, *arguments)
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(shared, *arguments)
+        jaxpr, consts, _ = opened(closed)
+        operands = (name.aval for equation in nested(jaxpr.eqns) for name in equation.invars)
+        if not all(isinstance(x, jax.core.ShapedArray) for x in operands):
+            return function(shared, *arguments)  # a reference has no axis that we could move
         # Captured values become arguments, since a rule cannot see batched closures.
-        leaves = [*jaxpr.consts, *jax.tree.leaves((shared, arguments))]
-        common = range(len(jaxpr.consts), len(jaxpr.consts) + len(jax.tree.leaves(shared)))
-        outputs = _batchable(jaxpr.jaxpr, common, [False] * len(leaves))(*leaves)
+        leaves = [*consts, *jax.tree.leaves((shared, arguments))]
+        common = range(len(consts), len(consts) + len(jax.tree.leaves(shared)))
+        outputs = _batchable(jaxpr, common, [False] * len(leaves))(*leaves)
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return traced
@@ -105,17 +109,17 @@ def _evaluate(equation: Any, known: Known, width: int) -> None:
 def _call(
     closed: Jaxpr, inputs: Sequence[Value], width: int, known: Known | None = None
 ) -> list[Value]:
-    inputs = [*(Value(x, False) for x in closed.consts), *inputs]
-    return _replay(closed.jaxpr, inputs, width, known or {})
+    jaxpr, consts, _ = opened(closed)
+    return _replay(jaxpr, [*(Value(x, False) for x in consts), *inputs], width, known or {})
 
 
 def _hoist(body: Jaxpr, fixed: Sequence[Value], width: int) -> Known:
     """Compute before a loop what is the same in every pass, which XLA on the CPU does not."""
-    known = dict(zip(body.jaxpr.invars, fixed, strict=False))
-    kept = {}
-    for equation in body.jaxpr.eqns:
+    jaxpr = opened(body)[0]
+    known, kept = dict(zip(jaxpr.invars, fixed, strict=False)), {}
+    for equation in jaxpr.eqns:
         ready = all(isinstance(name, Literal) or name in known for name in equation.invars)
-        if ready and not equation.effects:
+        if ready and not equation.effects and not may_not_end(equation):
             _evaluate(equation, known, width)
             if equation.primitive.name not in _FREE:
                 kept.update({name: known[name].stored() for name in equation.outvars})
@@ -124,15 +128,16 @@ def _hoist(body: Jaxpr, fixed: Sequence[Value], width: int) -> Known:
 
 def _depends(closed: Jaxpr, batched: Sequence[bool]) -> list[bool]:
     """Which outputs may differ between runs, given which inputs do."""
-    varying = {name for name, has in zip(closed.jaxpr.invars, batched, strict=True) if has}
+    jaxpr = opened(closed)[0]
+    varying = {name for name, has in zip(jaxpr.invars, batched, strict=True) if has}
 
     def varies(name: Any) -> bool:
         return not isinstance(name, Literal) and name in varying
 
-    for equation in closed.jaxpr.eqns:
+    for equation in jaxpr.eqns:
         if any(map(varies, equation.invars)):
             varying.update(equation.outvars)
-    return [varies(name) for name in closed.jaxpr.outvars]
+    return [varies(name) for name in jaxpr.outvars]
 
 
 def _settle(body: Jaxpr, *groups: Sequence[Value]) -> list[bool]:
@@ -158,15 +163,8 @@ def _scan(equation: Any, operands: list[Value], width: int) -> list[Value] | Non
     options = equation.params
     if not options["length"]:
         return None
-    body = options["jaxpr"]
-
-    def stacked(outside: Any, inside: Any) -> int:
-        # Read from the shapes, which unlike the parameters mean the same in every JAX release.
-        return sum(a.aval.ndim > b.aval.ndim for a, b in zip(outside, inside, strict=True))
-
-    size = len(equation.outvars) - stacked(equation.outvars, body.jaxpr.outvars)
-    end = len(operands) - stacked(equation.invars, body.jaxpr.invars)
-    fixed, first, scanned = operands[: end - size], operands[end - size : end], operands[end:]
+    body, (end, size) = options["jaxpr"], scan_sizes(equation)
+    fixed, first, scanned = operands[:end], operands[end : end + size], operands[end + size :]
     carried, sliced = _settle(body, fixed, first, scanned), [x.batched for x in scanned]
     emitted = _depends(body, [x.batched for x in fixed] + carried + sliced)[size:]
 

@@ -1,7 +1,6 @@
 """The commands and their flags."""
 
 import os
-import signal
 import sys
 import warnings
 from pathlib import Path
@@ -11,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 import jaxopt_rl
+from jaxopt_rl.cli import interruptions
 
 app = typer.Typer(
     help="Optimistic exploration in episodic RL, with exact regret over thousands of seeds.",
@@ -25,8 +25,19 @@ app = typer.Typer(
 
 Horizon = Annotated[int | None, Option(help="For every environment without a horizon= of its own.")]
 Initial = Annotated[str | None, Option(help="The start state of a model file, by its label.")]
-Layout = Annotated[str | None, Option(help="The axes of a file's transitions: sas, ass, ssa, ...")]
+Layout = Annotated[str | None, Option(help="The axes of a file's transitions: sas, ass, nas, ...")]
 RewardLayout = Annotated[str | None, Option(help="The axes of a file's rewards: sa, hsa, sas, ...")]
+Names = Annotated[
+    list[str] | None,
+    Option("--names", help="A file's own keys, as transitions=tx_mat, or its columns in order."),
+]
+Rewards = Annotated[str | None, Option(metavar="FILE", help="A second file, with the rewards.")]
+Costs = Annotated[bool, Option("--costs", help="A file holds costs. Values come out negated.")]
+Where = Annotated[list[str] | None, Option(help="Keep only these rows of a table, as idoutcome=1.")]
+Available = Annotated[str | None, Option(help="nonzero: a row of zeros is an unavailable action.")]
+TerminalRewards = Annotated[
+    list[str] | None, Option(help="Paid after the last step: 0,5,1 or by label, as sold=5.")
+]
 Out = Annotated[Path | None, Option(help="A folder for results and checkpoints. Rerun to resume.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Discard what the folder holds.")]
 Shard = Annotated[str | None, Option(metavar="I/N", help="Run part I of N, counted from 0.")]
@@ -37,6 +48,8 @@ Budget = Annotated[
     int | None, Option(help="The most episodes ever to be run: the K in the widths.")
 ]
 TileSize = Annotated[int | None, Option(help="Runs that advance together; suits the hardware.")]
+Engine = Annotated[str | None, Option(help="kernel or xla. By default the kernel, where it can.")]
+Device = Annotated[str | None, Option(help="cpu or gpu. By default the GPUs, for a wide job.")]
 Period = Annotated[float, Option(help="The time between checkpoints.")]
 
 
@@ -66,7 +79,15 @@ def run(
     initial: Initial = None,
     layout: Layout = None,
     reward_layout: RewardLayout = None,
+    own_names: Names = None,
+    rewards: Rewards = None,
+    costs: Costs = False,
+    where: Where = None,
+    available: Available = None,
+    terminal_rewards: TerminalRewards = None,
     diagnostics: Diagnostics = False,
+    engine: Engine = None,
+    device: Device = None,
     tile_size: TileSize = None,
     out: Out = None,
     overwrite: Overwrite = False,
@@ -80,6 +101,8 @@ def run(
 
     launch.start_jax(distributed)
     defaults = _given(horizon=horizon, initial=initial, layout=layout, reward_layout=reward_layout)
+    defaults |= names.flags(names=own_names, where=where, terminal_rewards=terminal_rewards)
+    defaults |= _given(rewards=rewards, costs=costs or None, available=available)
     job = {
         "agents": names.merge(names.agents(*names.parse(text)) for text in agent),
         "envs": names.environments(envs, defaults),
@@ -90,6 +113,7 @@ def run(
         "budget": budget,
         "diagnostics": diagnostics,
         "tile_size": tile_size,
+        **_given(engine=engine, device=device),
     }
     launch.launch(job, out, overwrite, shard, checkpoint_seconds, dry_run)
 
@@ -102,6 +126,8 @@ def sweep(
     episodes: Annotated[int | None, Option(help="In place of the file's.")] = None,
     budget: Budget = None,
     diagnostics: Diagnostics = False,
+    engine: Engine = None,
+    device: Device = None,
     tile_size: TileSize = None,
     overwrite: Overwrite = False,
     shard: Shard = None,
@@ -115,18 +141,45 @@ def sweep(
     launch.start_jax(distributed)
     job = experiments.read(experiment)
     job |= _given(seeds=seeds, num_episodes=episodes, budget=budget, tile_size=tile_size)
+    job |= _given(engine=engine, device=device)
     job["diagnostics"] |= diagnostics
     launch.launch(job, out, overwrite, shard, checkpoint_seconds, dry_run)
 
 
 @app.command()
-def report(folder: Annotated[Path, Argument(help="A sweep's --out. Shards are merged.")]) -> None:
+def report(
+    folder: Annotated[Path, Argument(help="A sweep's --out. Shards are merged.")],
+    variable: Annotated[
+        list[str] | None, Option(help="A measure or diagnostic to show. By default, all.")
+    ] = None,
+    over: Annotated[
+        list[str] | None, Option(help="An option to tune. By default, all that were swept.")
+    ] = None,
+    by: Annotated[str, Option(help="The variable that tuning minimizes.")] = "regret",
+    maximize: Annotated[bool, Option("--maximize", help="Tune for its highest mean.")] = False,
+    band: Annotated[str, Option(help="Around each line: mean, quantiles or none.")] = "mean",
+    color: Annotated[
+        list[str] | None, Option(metavar="AGENT=COLOR", help="An agent's colour.")
+    ] = None,
+    label: Annotated[
+        list[str] | None, Option(metavar="AGENT=TEXT", help="Its name, with any $mathematics$.")
+    ] = None,
+    width: Annotated[float | None, Option(help="Of each figure, in inches.")] = None,
+) -> None:
     """Write figures, tables and one HTML page into a results folder."""
+    from jaxopt_rl.reports.names import read_pairs
     from jaxopt_rl.reports.report import write_report
 
     data = jaxopt_rl.load_results(folder)
     folder = folder.parent if folder.is_file() else folder
-    print(write_report(data, folder))
+    options: dict[str, Any] = {
+        "variables": variable or (),
+        "over": over or (),
+        "band": None if band.lower() == "none" else band,
+        "colors": read_pairs("--color", color or (), data),
+        "labels": read_pairs("--label", label or (), data),
+    }
+    print(write_report(data, folder, by=by, maximize=maximize, width=width, **options))
     print(f"\nWrote {folder / 'report.html'}, with its figures and tables beside it.")
 
 
@@ -137,19 +190,31 @@ def solve(
     initial: Initial = None,
     layout: Layout = None,
     reward_layout: RewardLayout = None,
+    own_names: Names = None,
+    rewards: Rewards = None,
+    costs: Costs = False,
+    where: Where = None,
+    available: Available = None,
+    terminal_rewards: TerminalRewards = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, with the whole policy.")] = False,
 ) -> None:
     """Show what was read, the optimal value and policy, and how hard the MDP is."""
+    import dataclasses
     import json
 
     from jaxopt_rl.cli import describe, names
 
     defaults = _given(horizon=horizon, initial=initial, layout=layout, reward_layout=reward_layout)
-    mdp, *others = names.environments([env], defaults).values()
+    defaults |= names.flags(names=own_names, where=where, terminal_rewards=terminal_rewards)
+    defaults |= _given(rewards=rewards, costs=costs or None, available=available)
+    (label, mdp), *others = names.environments([env], defaults).items()
     if others:
         raise ValueError(f"solve takes one MDP, but {env} is a grid of {len(others) + 1}.")
-    description = describe.describe(mdp)
-    print(json.dumps(description) if as_json else describe.render(description))
+    found, negated = jaxopt_rl.describe(mdp), names.has_costs(label)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(found) | ({"costs": True} if negated else {})))
+    else:
+        print(describe.render(found, negated))
 
 
 @app.command("list")
@@ -158,6 +223,15 @@ def list_names() -> None:
     from jaxopt_rl.cli import names
 
     print(names.catalogue())
+
+
+@app.command()
+def doctor() -> None:
+    """Name the devices, check each engine on each, and say what to install for the rest."""
+    from jaxopt_rl.cli import doctor, launch
+
+    launch.start_jax(False)
+    raise typer.Exit(0 if doctor.examine() else 1)
 
 
 def _given(**options: Any) -> dict[str, Any]:
@@ -173,12 +247,16 @@ def main() -> None:
     # XLA logs a false alarm about processor features for each program that it finds in the cache.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     warnings.showwarning = _notice
-    # A scheduler that is about to preempt a job sends this; it should save, as on Ctrl-C.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interruptions.leave_on_signals()
     try:
         app(prog_name="jaxopt-rl")
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         sys.exit(f"Error: {place}{error.strerror or error}")
+    except MemoryError as error:
+        sys.exit(
+            f"Error: out of memory ({error or 'on the host'}). Lower --seeds, --records or "
+            "--tile-size, or the model's size. What was saved is intact."
+        )
     except ValueError as error:
         sys.exit(f"Error: {error}")

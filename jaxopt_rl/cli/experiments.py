@@ -11,7 +11,7 @@ from pydantic import Discriminator, Field, Tag
 from jaxopt_rl.cli import names
 from jaxopt_rl.cli.grammar import parse
 from jaxopt_rl.core import checks
-from jaxopt_rl.sweeps.settings import Label
+from jaxopt_rl.storage.settings import Label
 
 Count = Annotated[int, Field(ge=1)]
 _BY_SHAPE = Discriminator(lambda value: "list" if isinstance(value, list) else "count")
@@ -30,6 +30,8 @@ class Experiment(pydantic.BaseModel, extra="forbid", strict=True):
     horizon: Count | None = None
     diagnostics: bool = False
     measure: str | None = None
+    engine: Literal["auto", "kernel", "xla"] = "auto"
+    device: Literal["auto", "cpu", "gpu"] = "auto"
     tile_size: Count | None = None
 
 
@@ -106,6 +108,7 @@ def _entry(entry: Any, build: Callable[..., dict[str, Any]]) -> dict[str, Any]:
         return built
     if not (isinstance(entry["label"], str) and entry["label"].strip()):
         raise ValueError(f"label must be text, not {entry['label']!r}.")
+    options = names.with_whole_lists(entry["name"], options)
     swept = [key for key, value in options.items() if isinstance(value, list)]
     return {_relabel(entry["label"], label, swept): made for label, made in built.items()}
 

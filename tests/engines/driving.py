@@ -13,6 +13,10 @@ from jaxopt_rl.engines.kernel.compiler import Program
 from jaxopt_rl.engines.xla.lanes import runs_last
 
 RUNS = 19  # more than a vector, and not a whole number of them
+# Compiling takes nearly all of the time.
+_QUICKLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+if jax.__version_info__ < (0, 11):
+    _QUICKLY["xla_cpu_use_fusion_emitters"] = False
 
 
 class Case(NamedTuple):
@@ -48,6 +52,10 @@ def on_kernel(case, processor=None):
     return played(case, cpu.executable(program, [case.shared], processor))
 
 
+def quickly(function):
+    return jax.jit(function, compiler_options=_QUICKLY)
+
+
 def on_xla(case, wrap=lambda function: function):
     """What `played` gives, by `jax.jit(jax.vmap(wrap(...)))`."""
     process, size = case.process, len(case.process.state)
@@ -61,9 +69,7 @@ def on_xla(case, wrap=lambda function: function):
         return [*records, *state]
 
     arguments = case.shared, case.own, np.stack([case.edges[:-1], case.edges[1:]], -1)
-    lowered = jax.jit(jax.vmap(wrap(run), (None, 0, None))).lower(*arguments)
-    quickly = {"xla_backend_optimization_level": 0}  # compiling takes nearly all of the time
-    return list(map(np.asarray, lowered.compile(quickly)(*arguments)))
+    return list(map(np.asarray, quickly(jax.vmap(wrap(run), (None, 0, None)))(*arguments)))
 
 
 def on_lanes(case):

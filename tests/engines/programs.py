@@ -9,6 +9,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 
 from jaxopt_rl.core.tables import add_at, take
@@ -320,3 +321,9 @@ def random_case(seed, size=10):
 
     process = Process(start, step, shared, [x[0] for x in own])
     return Case(process, shared, own, np.array([0, 1, 3, 4], np.int32))
+
+
+def seeds(quick, slow):
+    """For `parametrize`."""
+    later = [pytest.param(k, marks=pytest.mark.slow) for k in range(quick, quick + slow)]
+    return [*range(quick), *later]

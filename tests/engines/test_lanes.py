@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxopt_rl.core.tables import add_at, dot, sum_over, take
 from jaxopt_rl.engines.xla.lanes import runs_last
+from tests.engines.driving import quickly
 
 SHARED = jnp.asarray(np.random.default_rng(0).normal(size=(5, 70)), float)
 
@@ -26,6 +27,12 @@ def costly_value_in_a_loop(w, x, i):
     totals = x.sum(1)
     inside = lax.scan(lambda c, _: (c + (totals[:, None] * w).sum(), None), 0.0, length=2)[0]
     return inside, totals[:, None] + x
+
+
+def with_a_reference(w, x, i):
+    reference = jax.new_ref(x)
+    lax.fori_loop(0, 3, lambda k, _: reference.set(reference[...] + w[k, 0]), None)
+    return reference[...]
 
 
 FUNCTIONS = {
@@ -54,6 +61,23 @@ FUNCTIONS = {
     ],
     "no rule": lambda w, x, i: (jnp.linalg.inv(x[:2, :2] / 9 + jnp.eye(2)), jax.nn.relu(x)),
     "keys": lambda w, x, i: jax.random.normal(jax.random.fold_in(jax.random.key(1), i), (3,)),
+    "indices out of range": lambda w, x, i: [
+        [take(x, k, 70 * k), take(w, 1, 99 * k), take(x[:, 0], k), add_at(x, 1.0, k, 3 * k)]
+        + [x.at[k[None], 1].get(mode=mode) for mode in ("clip", "fill")]
+        + [x.at[k[None], k[None]].add(2.0, mode=mode) for mode in ("clip", "drop")]
+        for k in [4 * i - 7]
+    ],
+    "a short table out of range": lambda w, x, i: jnp.array([1, 0.5, 0.1, 0])[x.argmax(1) - 9],
+    "windows": lambda w, x, i: [
+        *(lax.dynamic_update_slice(y, x[:2, :3], (k, 69)) for y in (w, x) for k in (w.argmax(), i)),
+        lax.dynamic_slice_p.bind(x[0, 0], slice_sizes=()),
+        lax.slice(x[0, 0], (), (), ()),
+    ],
+    "bfloat16": lambda w, x, i: [
+        (y @ y.T, lax.reduce_sum(y, (1,)), y.max(0), y + y[i, 0], jnp.where(y > 0, y, 0))
+        for y in [(8 * x).round().astype(jnp.bfloat16)]
+    ],
+    "a reference": with_a_reference,
     "unbatched output": lambda w, x, i: w.sum(),
 }
 
@@ -66,13 +90,14 @@ def inputs(*batch):
 
 def assert_close(actual, expected):
     chex.assert_trees_all_equal_shapes_and_dtypes(actual, expected)
+    actual, expected = jax.tree.map(lambda x: np.asarray(x, float), (actual, expected))
     chex.assert_trees_all_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_equals_vmap(name):
     function, arguments = FUNCTIONS[name], (SHARED, *inputs(7))
-    ours, theirs = (jax.jit(jax.vmap(f, (None, 0, 0))) for f in (runs_last(function), function))
+    ours, theirs = (quickly(jax.vmap(f, (None, 0, 0))) for f in (runs_last(function), function))
     assert_close(ours(*arguments), theirs(*arguments))
 
 
@@ -82,7 +107,7 @@ def test_nested_vmap_and_batched_closures(outer):
         def one(w, x, i):
             return wrap(lambda w, x: (take(x * w, i, 0), (x + w).sum()))(w, x)
 
-        return jax.jit(jax.vmap(jax.vmap(one, (None, None, 0)), outer))
+        return quickly(jax.vmap(jax.vmap(one, (None, None, 0)), outer))
 
     w = SHARED if outer[0] is None else inputs(3)[0]
     x = inputs(3)[0] if outer[1] == 0 else inputs()[0]

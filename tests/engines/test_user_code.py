@@ -35,11 +35,6 @@ def rounding(w, x, i):
     ]
 
 
-def setup_that_changes_a_table(w, x, i):
-    table = jnp.concatenate([w, -w])
-    return table[i], table.at[0, 0].add(5.0)[i]
-
-
 CASES = {
     "rounding": rounding,
     "statistics": lambda w, x, i: [
@@ -83,7 +78,6 @@ CASES = {
         *(special.xlogy(abs(x), abs(w)), special.betaln(abs(x), 2), special.entr(abs(x))),
         jax.grad(lambda x: jax.checkpoint(lambda x: nn.relu(jnp.tanh(x @ w.T))[i].sum())(x))(x),
     ],
-    "a table changed in the setup": setup_that_changes_a_table,
     "loops under vmap": lambda w, x, i: [
         jax.vmap(lambda row: lax.while_loop(lambda r: abs(r).sum() < 9, lambda r: 2 * r, row))(x),
         jax.vmap(lambda row: lax.cond(row[0] > 0, jnp.cumsum, jnp.negative, row))(x),

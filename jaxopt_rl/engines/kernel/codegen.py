@@ -141,7 +141,10 @@ class Module(Code):
             test = self.emit(self.call(name, "i1", self.typed(self._mask)), BOOL)
         self.lines += [f"br i1 {test.text}, label %taken{n}, label %after{n}", f"taken{n}:"]
         self._body(scope)
-        self.lines += [f"br label %{'test' if scope.kind == 'while' else 'after'}{n}", f"after{n}:"]
+        # Without a tag of its own, a "while" may inherit an inner loop's, and LLVM then warns.
+        again = f"test{n}, !llvm.loop !{len(self._metadata)}"
+        self._metadata.append(f"distinct !{{!{len(self._metadata)}, !2}}")
+        self.lines += [f"br label %{again if scope.kind == 'while' else f'after{n}'}", f"after{n}:"]
         self._mask = outer
         self.cost += self._target.unroll
 

@@ -1,6 +1,7 @@
 """Rarer primitives, written in JAX over the common ones."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,15 +17,24 @@ from jaxopt_rl.core.threefry import rounds
 from jaxopt_rl.engines.jaxprs import trace
 from jaxopt_rl.engines.kernel.graph import Unsupported
 
+_HINTS = {"accuracy", "out_sharding", "unroll"}  # parameters that change no result of ours
+
 
 def rewritten(eqn: Any) -> Any:
     """A jaxpr that does what the equation does."""
     name = eqn.primitive.name
-    if name not in REWRITES:
+    # Newer releases of JAX bring their own definitions of some operations.
+    function = eqn.primitive.to_lojax if name == "call_hi_primitive" else REWRITES.get(name)
+    if function is None:
         raise Unsupported(name)
+    params = {key: value for key, value in eqn.params.items() if key not in _HINTS}
+    try:
+        inspect.signature(function).bind(*eqn.invars, **params)
+    except TypeError:
+        raise Unsupported(f"{name} with {', '.join(params)}") from None
     shapes = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars]
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        return trace(functools.partial(REWRITES[name], **eqn.params), *shapes)[0]
+        return trace(functools.partial(function, **params), *shapes)[0]
 
 
 # Element by element
@@ -51,6 +61,11 @@ def _nextafter(x: Array, y: Array) -> Array:
     bits = x.view(jnp.int32) + jnp.where((y > x) == (x > 0), 1, -1)
     step = jnp.where(x == 0, y.view(jnp.int32) & np.int32(-(2**31)) | 1, bits).view(x.dtype)
     return jnp.where((x < y) | (x > y), step, jnp.where(x == y, y, jnp.nan))
+
+
+def _sinpi(x: Array) -> Array:
+    whole = jnp.round(x)
+    return jnp.where(whole / 2 == lax.floor(whole / 2), 1, -1) * jnp.sin(np.pi * (x - whole))
 
 
 def _mulhi(x: Array, y: Array) -> Array:
@@ -206,10 +221,19 @@ def _fold_in(keys: Array, data: Array) -> Array:
     return _key(_for_each_key(fry.fold_in, *(jnp.broadcast_to(x, shape) for x in (keys, data))))
 
 
-def _bits(keys: Array, *, bit_width: int, shape: tuple[int, ...], **others: Any) -> Array:
-    if any(value not in (None, 1) for value in others.values()):
-        raise Unsupported(f"random_bits with {others}")
-    return _for_each_key(lambda key: fry.random_bits(key, bit_width, shape), keys)
+def _counter(*, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """The high and the low word of each element's position."""
+    positions = jnp.arange(math.prod(shape)).reshape(shape)
+    return jnp.zeros(shape, jnp.uint32), positions.astype(jnp.uint32)
+
+
+def _bits(keys: Array, *, bit_width: int, shape: tuple[int, ...], num_streams: int = 1) -> Any:
+    if num_streams == 1:
+        return _for_each_key(lambda key: fry.random_bits(key, bit_width, shape), keys)
+    if num_streams > 2 or not jax.config.jax_threefry_partitionable:
+        raise Unsupported(f"random_bits with {num_streams} streams")
+    both = _for_each_key(lambda key: rounds(tuple(key), *_counter(shape=shape)), keys)
+    return [x.astype(f"uint{bit_width}") for x in both]
 
 
 def _gamma(keys: Array, alpha: Array, *, log_space: bool) -> Array:
@@ -244,6 +268,45 @@ def _gamma(keys: Array, alpha: Array, *, log_space: bool) -> Array:
     return lax.map(lambda pair: draw(*pair), (keys, alpha.ravel())).reshape(alpha.shape)
 
 
+def _poisson(keys: Array, rates: Array, *, dtype: Any) -> Array:
+    """Knuth's method below 10 and Hormann's (1993) from there, with JAX's keys."""
+
+    def by_products(key: Array, rate: Array) -> Array:
+        def multiply(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            (key, own), count, total = jax.random.split(state[0]), *state[1:]
+            factor = jax.random.uniform(own, rate.shape)
+            return key, count + (total > -rate), total + jnp.log(factor)
+
+        first = key, jnp.full_like(rate, -1), jnp.zeros_like(rate)
+        return lax.while_loop(lambda state: (state[2] > -rate).any(), multiply, first)[1]
+
+    def by_rejection(key: Array, rate: Array) -> Array:
+        b = 0.931 + 2.53 * jnp.sqrt(rate)
+        a = 0.02483 * b - 0.059
+
+        def propose(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            key, *own = jax.random.split(state[0], 3)
+            u, v = (jax.random.uniform(x, rate.shape) for x in own)
+            edge = 0.5 - abs(u - 0.5)
+            k = jnp.floor((2 * a / edge + b) * (u - 0.5) + rate + 0.43)
+            height = jnp.log(v * (1.1239 + 1.1328 / (b - 3.4)) / (a / (edge * edge) + b))
+            below = height <= k * jnp.log(rate) - rate - lax.lgamma(k + 1)
+            surely = (edge >= 0.07) & (v <= 0.9277 - 3.6224 / (b - 2))
+            accepted = surely | below & (k >= 0) & ((edge >= 0.013) | (v <= edge))
+            return key, jnp.where(accepted & (state[1] < 0), k, state[1])
+
+        first = key, jnp.full_like(rate, -1)
+        return lax.while_loop(lambda state: (state[1] < 0).any(), propose, first)[1]
+
+    def draw(words: Array, rate: Array) -> Array:
+        large = (rate >= 10) & (rate < jnp.inf)
+        few = by_products(_key(words), jnp.where(rate < 10, rate, 0))
+        many = by_rejection(_key(words), jnp.where(large, rate, 1e5))
+        return jnp.where(rate == 0, 0, jnp.where(large, many, few)).astype(dtype)
+
+    return _for_each_key(draw, keys, rates)
+
+
 REWRITES: dict[str, Callable[..., Any]] = {
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
     "empty": lambda *, shape, dtype, **_: jnp.zeros(shape, dtype),
@@ -251,14 +314,16 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "fmuladd": lambda x, y, z: x * y + z,
     "integer_pow": _integer_pow,
     "is_finite": lambda x: abs(x) < jnp.inf,
+    "eq_to": lambda x, y: _ordered(x) == _ordered(y),
     "le_to": lambda x, y: _ordered(x) <= _ordered(y),
     "lt_to": lambda x, y: _ordered(x) < _ordered(y),
     "mulhi": _mulhi,
     "nextafter": _nextafter,
-    "one_minus_square": lambda x, **_: (1 - x) * (1 + x),
+    "one_minus_square": lambda x: (1 - x) * (1 + x),
     "polynomial": lambda x, *cs: functools.reduce(lambda total, c: total * x + c, cs[::-1]),
     "round": _round,
     "sign": lambda x: jnp.where((x > 0) | (x < 0), (x > 0).astype(x.dtype) - (x < 0), x),
+    "sinpi": _sinpi,
     "square": lambda x: x * x,
     "argmax": _argument(jnp.max),
     "argmin": _argument(jnp.min),
@@ -279,16 +344,11 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "custom_linear_solve": _linear_solve,
     "lu": jnp.vectorize(_lu, signature="(n,m)->(n,m),(k),(n)"),
     "triangular_solve": _triangular_solve,
-    "iota_2x32_shape": lambda *, shape: (
-        jnp.zeros(shape, jnp.uint32),
-        sum(
-            lax.broadcasted_iota(jnp.int32, shape, k) * math.prod(shape[k + 1 :])
-            for k in range(len(shape))
-        ).astype(jnp.uint32),  # type: ignore[union-attr]
-    ),
+    "iota_2x32_shape": _counter,
     "random_bits": _bits,
     "random_fold_in": _fold_in,
     "random_gamma": _gamma,
+    "random_poisson": _poisson,
     "random_seed": lambda x, *, impl: _key(jnp.stack([x & 0, x], -1).astype(jnp.uint32)),
     "random_split": lambda keys, *, shape: _key(_for_each_key(lambda k: fry.split(k, shape), keys)),
     "threefry2x32": lambda a, b, x, y: rounds((a, b), x, y),

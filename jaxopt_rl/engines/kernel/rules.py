@@ -128,7 +128,7 @@ def _bitcast(g: Graph, call: Call, x: Array) -> Array:
     return g.map("bitcast", call.dtype, x)
 
 
-@rule("copy copy_p device_put name optimization_barrier random_clone reshard stop_gradient")
+@rule("copy copy_p device_put name optimization_barrier random_clone reshard stage stop_gradient")
 def _identity(g: Graph, call: Call, *xs: Array) -> list[Array]:
     return list(xs)
 

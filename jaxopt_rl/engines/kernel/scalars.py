@@ -14,6 +14,7 @@ from jaxopt_rl.engines.kernel.graph import BOOL, KEY, REAL, WORD
 _INSTRUCTIONS = {"add", "sub", "mul", "and", "or", "xor"}
 _INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "fma": "fma"}
 _INTRINSICS |= {"population_count": "ctpop"}
+_CASTS = {"convert_element_type": "convert", "bitcast_convert_type": "bitcast"}
 _LOGICAL = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
 
@@ -212,12 +213,6 @@ class Code:
             elif name == "select_n":
                 results = [self.select(xs[0], xs[2], xs[1])]
             else:
-                results = [
-                    self.op(
-                        name.split("_element")[0].split("_convert")[0],
-                        *xs,
-                        dtype=eqn.outvars[0].aval.dtype,
-                    )
-                ]
+                results = [self.op(_CASTS.get(name, name), *xs, dtype=eqn.outvars[0].aval.dtype)]
             known.update(zip(eqn.outvars, results, strict=True))
         return [read(name) for name in jaxpr.outvars]

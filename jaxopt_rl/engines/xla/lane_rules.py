@@ -120,7 +120,9 @@ def _slice(equation: Any, operands: list[Value], width: int) -> Array:
     start, limit, strides = (
         equation.params[k] for k in ("start_indices", "limit_indices", "strides")
     )
-    return lax.slice(operands[0].array, (*start, 0), (*limit, width), (*strides, 1) if strides else None)
+    return lax.slice(
+        operands[0].array, (*start, 0), (*limit, width), (*strides, 1) if strides else None
+    )
 
 
 def _corner(start: list[Value]) -> list[Array]:

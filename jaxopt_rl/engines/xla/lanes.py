@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Literal
 
-from jaxopt_rl.engines.jaxprs import may_not_end, nested, opened, scan_sizes
+from jaxopt_rl.engines.jaxprs import nested, opened, scan_sizes
 from jaxopt_rl.engines.xla.lane_rules import Value, apply_rule
 
 Jaxpr = Any  # a closed jaxpr; its class differs between JAX releases
@@ -119,7 +119,7 @@ def _hoist(body: Jaxpr, fixed: Sequence[Value], width: int) -> Known:
     known, kept = dict(zip(jaxpr.invars, fixed, strict=False)), {}
     for equation in jaxpr.eqns:
         ready = all(isinstance(name, Literal) or name in known for name in equation.invars)
-        if ready and not equation.effects and not may_not_end(equation):
+        if ready and not equation.effects:
             _evaluate(equation, known, width)
             if equation.primitive.name not in _FREE:
                 kept.update({name: known[name].stored() for name in equation.outvars})

@@ -1,0 +1,102 @@
+"""Programs that are very long, very large or empty, and loops that must not be entered."""
+
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxopt_rl.engines.contract import Process
+from jaxopt_rl.engines.kernel.graph import Unsupported
+from tests.engines.driving import Case, assert_close, case_of, on_kernel, on_xla
+from tests.support import finish, python
+
+NUMBERS = np.arange(5, dtype=np.int32)
+
+
+def chain(x, library):
+    for k in range(1250):
+        x = library.maximum(x * 3 + k, -(2**30)) ^ k
+    return x
+
+
+def look_ups(i, library):
+    table = library.arange(50, dtype=np.int32) * 7 % 50 + i % 1
+    for _ in range(300):
+        i = table[i]
+    return i
+
+
+def large(i, library):
+    x = library.arange(2**19, dtype=np.int32) ^ i
+    return library.cumsum(x, dtype=np.int32)[::-1][i]
+
+
+def settings():
+    return sys.getrecursionlimit(), threading.stack_size(), dict(jax.config.values), np.geterr()
+
+
+def in_a_small_thread(function):
+    """In a process of its own, which an overflow would kill."""
+    case, before = case_of(lambda i: function(i, jnp), [], [NUMBERS]), settings()
+    threading.stack_size(2**19)  # as on macOS
+    with ThreadPoolExecutor(1) as pool:
+        found = pool.submit(on_kernel, case).result()[0][:, 0]
+    assert threading.stack_size(0) == 2**19 and settings() == before
+    np.testing.assert_array_equal(found, [function(i[None], np).item() for i in NUMBERS])
+
+
+def is_never_entered():
+    """In a process of its own, which is killed if it hangs."""
+
+    def function(zero, x):
+        def endless():
+            return lax.while_loop(lambda k: k >= 0, lambda k: k * zero, zero)
+
+        def within_a_scan():
+            return lax.scan(lambda total, _: (total + endless(), None), zero, length=2)[0]
+
+        passes = lax.fori_loop(0, zero, lambda _, y: y + endless(), x)
+        return passes + lax.cond(zero > 0, within_a_scan, lambda: zero)
+
+    case = case_of(function, [np.int32(0)], [NUMBERS])
+    np.testing.assert_array_equal(on_kernel(case)[0][:, 0], NUMBERS)
+
+
+@pytest.mark.parametrize(
+    "calls",
+    ["[in_a_small_thread(f) for f in (chain, look_ups, large)]", "is_never_entered()"],
+    ids=["no stack overflows", "an endless loop is not hoisted"],
+)
+def test_in_a_process(calls):
+    code = f"from tests.engines.test_limits import *; {calls}; print('ended')"
+    assert finish(python("-c", code)) == "ended\n"
+
+
+def test_a_program_that_does_nothing():
+    assert on_kernel(case_of(lambda i: jnp.zeros((0, 3)), [], [NUMBERS]))[0].shape == (5, 1, 0, 3)
+
+
+def test_an_array_too_large_to_index_is_refused():
+    with pytest.raises(Unsupported, match="too large"):
+        on_kernel(case_of(lambda i: (jnp.arange(2**30) ^ i).at[i].set(0)[i + 1], [], [NUMBERS]))
+
+
+@pytest.mark.parametrize("changer", ["start", "step"])
+def test_one_function_changes_a_table_that_the_other_reads(changer):
+    def entry(name, shared, i):
+        table = jnp.concatenate([shared[0], -shared[0]])
+        return [(table.at[1].add(5) if name == changer else table)[i]]
+
+    process = Process(
+        lambda shared, own: entry("start", shared, *own),
+        lambda shared, own, state, span: (state, entry("step", shared, *own)),
+        [NUMBERS],
+        [NUMBERS[0]],
+    )
+    case = Case(process, [NUMBERS], [NUMBERS], NUMBERS[:2])
+    assert_close(on_kernel(case), on_xla(case))

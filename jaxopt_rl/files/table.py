@@ -59,7 +59,10 @@ def _roles(options: Options, arrays: bool) -> headers.Roles:
     titles = [str(title) for title in options.names]
     roles = headers.Roles(required, {}, bool(options.costs), [titles])
     if missing := [role for role in required if role not in roles.places(titles)]:
-        second = f" For rewards in another file, pass {spell_option('rewards', 'FILE')}."
+        second = (
+            f" For a column of costs, pass {spell_option('costs', True)}; for rewards in another "
+            f"file, {spell_option('rewards', 'FILE')}."
+        )
         raise ValueError(f"names lacks {', '.join(missing)}.{second * ('reward' in missing)}")
     return roles
 
@@ -88,7 +91,7 @@ def _listing(sheet: sheets.Sheet, unpaid: bool) -> Listing:
     done = cells.flags(columns["done"]) if "done" in columns else np.zeros(len(moves), bool)
     rows, lines = (*steps, sources, moves), columns["state"].lines
     return Listing(
-        states, actions, stages, rows, targets, chances, paid, done, lines, sheet.advise()
+        states, actions, stages, rows, targets, chances, paid, done, lines, sheet.advise("stage")
     )
 
 

@@ -40,18 +40,19 @@ def mask(available: Any, horizon: int, num_states: int, num_actions: int) -> np.
     shape = num_states, num_actions
     if available is None:
         return np.ones(shape, bool)
-    given = checks.numbers("available", available)
+    flags = isinstance(available, np.ndarray) and available.dtype == bool  # kept as small as it is
+    given = available if flags else checks.numbers("available", available)
     traced = checks.traced(given)
     if given.shape not in (shape, (horizon, *shape)) or not (
-        traced or np.isin(given, (0, 1)).all()
+        traced or flags or np.isin(given, (0, 1)).all()
     ):
         raise ValueError(
             f"available must hold booleans of shape [S, A] = {shape} or [H, S, A] = "
             f"{(horizon, *shape)}; its shape is {given.shape}."
         )
-    stuck: Any = [] if traced else np.argwhere(~given.any(axis=-1))
-    if len(stuck):
-        place = name_row(*stuck[0], 0).removesuffix(", action 0")
+    if not (traced or (acting := given.any(axis=-1)).all()):
+        stuck = map(int, np.unravel_index(acting.argmin(), acting.shape))
+        place = name_row(*stuck, 0).removesuffix(", action 0")
         raise ValueError(f"available leaves no action in {place}; every state needs one.")
     return given.astype(bool)
 
@@ -66,13 +67,14 @@ def check_scale(paid: np.ndarray, reward_range: Any = None) -> None:
     dtype = jnp.result_type(float)
     lost = np.ptp(paid.astype(dtype) - paid)
     # Terminal states pay 0, however far from 0 the other rewards are.
-    if lost > _NOISE * np.abs(paid).max() and lost > 1e-3 * np.ptp(own := paid[paid != 0]):
+    own = paid[paid != 0]
+    if lost > max(_NOISE * np.abs(paid).max(), 1e-6) and lost > 1e-3 * (np.ptp(own) or np.inf):
         problem = (
             f"Rewards from {own.min():.12g} to {own.max():.12g} are too close for their size: "
             f"{dtype} changes their differences by up to {lost:.3g}. Subtract a constant from "
             "every reward, which changes no regret, or set JAX_ENABLE_X64=1."
         )
-        if lost > max(1e-2 * np.ptp(paid), 1e-6):
+        if lost > 0.1 * np.ptp(paid):
             raise ValueError(problem)
         warnings.warn(problem, stacklevel=2)
     if reward_range is None and paid.min() <= _PENALTY:

@@ -10,6 +10,7 @@ from jaxopt_rl.confidence.base import ConfidenceSet
 from jaxopt_rl.confidence.rows import Rows
 
 _STEEPEST = 1e8
+_NOTHING = -60.0  # no sum can tell this exponent from a lower one, whose products would underflow
 # The value is stationary in t, so it needs half the digits that the maximizer does.
 _VALUE_STEPS, _MODEL_STEPS = 13, 26
 
@@ -79,7 +80,7 @@ class ForwardKL(ConfidenceSet):
 
     def _tilt(self, p: Array, gaps: Array, t: Array) -> tuple[Array, Array, Array]:
         """The weights `p exp(-t gap)`, the logarithm of their sum, and the model's divergence."""
-        factors, changes = _exp_and_expm1(-t[..., None] * gaps)
+        factors, changes = _exp_and_expm1(jnp.maximum(-t[..., None] * gaps, _NOTHING))
         weights = p * factors
         total = weights.sum(-1)
         log_total = _log_near_one(total, (p * changes).sum(-1))
@@ -122,12 +123,12 @@ def _bracket(
 ) -> tuple[Array, Array]:
     """Bisect ln t. The divergence reaches the radius between `low` and `low * factor`."""
 
-    def halve(bracket: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
-        low, factor = bracket[0], jnp.sqrt(bracket[1])
-        return (jnp.where(divergence(low * factor) <= radius, low * factor, low), factor), None
+    def halve(low: Array, factor: Array) -> tuple[Array, None]:
+        return jnp.where(divergence(low * factor) <= radius, low * factor, low), None
 
     low = jnp.sqrt(8 * radius)
-    return lax.scan(halve, (low, _STEEPEST / low), length=steps)[0]
+    last, factors = lax.scan(lambda x, _: (jnp.sqrt(x),) * 2, _STEEPEST / low, length=steps)
+    return lax.scan(halve, low, factors)[0], last
 
 
 def _best_tilt(divergence: Callable[[Array], Array], radius: Array) -> Array:

@@ -64,13 +64,14 @@ def add_at(table: Array, amounts: ArrayLike, *indices: ArrayLike) -> Array:
     every, points = tuple(range(table.ndim)), _points(table, indices)
     axes = lax.ScatterDimensionNumbers((), every, every)
     amounts = jnp.broadcast_to(jnp.asarray(amounts, table.dtype), points.shape[:-1])
-    return lax.scatter_add(table, points, amounts, axes, mode=_IN_BOUNDS)
+    return lax.scatter_add(table, points, amounts, axes, mode="clip")
 
 
 def choose(table: Array, index: Array) -> Array:
     """One entry of the last axis for each leading position, as `Q[s, policy[s]]` for all s."""
-    chosen = index[..., None] == lax.broadcasted_iota(index.dtype, table.shape, table.ndim - 1)
-    return jnp.where(chosen, table, 0).sum(-1)
+    rows = tuple(range(index.ndim))
+    axes = lax.GatherDimensionNumbers((), (index.ndim,), (index.ndim,), rows, rows)
+    return lax.gather(table, index[..., None], axes, (1,) * table.ndim, mode=_IN_BOUNDS)
 
 
 def inverse_cdf(cdf: Callable[[Array], Array], size: int, uniform: Array) -> Array:

@@ -32,9 +32,13 @@ def opened(closed: Any) -> tuple[Any, Sequence[Any], list[Any]]:
 def trace(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
     """The jaxpr without its dead code, and the shapes of its results."""
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    return pruned(closed), shapes
+
+
+def pruned(closed: Any) -> Any:
+    """Without its dead code. JAX does not look for that in the body of a `while`."""
     jaxpr, consts, _ = opened(closed)
-    live, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    return (live, consts), shapes
+    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0], consts
 
 
 def evaluate(closed: Any, *arguments: Any) -> list[Any]:

@@ -4,6 +4,8 @@ Memory is in words of 32 bits. A buffer that varies holds each word for all the 
 a warp side by side, so that they load it together.
 """
 
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from jaxopt_rl.engines.kernel.graph import (
     VARYING,
     WORD,
     Buffer,
+    Node,
     Scope,
 )
 from jaxopt_rl.engines.kernel.indices import Index, Ref, affine, shifted
@@ -33,6 +36,7 @@ class Target(NamedTuple):
     group: int  # runs whose words lie side by side
     unroll: int  # operations that a loop may grow to when it is written out
     few: int  # a run picks one of this many entries by comparisons, without a look-up
+    passes: int = 1  # of a longer loop that are written out together
     space: str = "ptr"  # the type of a pointer to a region
     avx512: bool = False
 
@@ -44,11 +48,7 @@ class Module(Code):
         super().__init__(target.lanes, target.avx512)
         self._memory, self._target, self._known = memory, target, known
         self._functions: list[str] = []
-        self._metadata = [
-            '!{!"memory"}',
-            '!{!"llvm.loop.unroll.full"}',
-            '!{!"llvm.loop.unroll.disable"}',
-        ]
+        self._metadata = ['!{!"memory"}']
         self._tags: dict[Any, int] = {}
         self._globals: dict[Buffer, str] = {}
 
@@ -91,16 +91,31 @@ class Module(Code):
 
     def _assign(self, store: Store) -> None:
         buffer, at = self._memory.buffer(store.target.node.buffer), address(store.target)
-        new, *factor = (self._value(x) for x in store.values)
+        value, *factor = (self._value(x) for x in store.values)
+        if shift := self._shift_of(store.target.node):
+            value = self.op("shift_left", value, shift)
         guard = self._mask if store.masked else store.guard and self._value(store.guard)
-        if store.op or guard:
-            old = self._load(buffer, at)
-            if factor and new.dtype.kind == "f":
-                new = self.op("fma", new, *factor, old)
+        # A processor scatters slowly, so a small table is swept instead.
+        for place, chosen in self._cases(at, 2 * self._target.few * (self.lanes > 1)):
+            new, tests = value, [x for x in (guard, chosen) if x]
+            old = self._load(buffer, place) if store.op or tests else value
+            if factor and value.dtype.kind == "f":
+                new = self.op("fma", value, *factor, old)
             elif store.op:
-                new = self.op(store.op, old, self.op("mul", new, *factor) if factor else new)
-            new = self.select(guard, new, old) if guard else new
-        self._store(buffer, at, new)
+                new = self.op(store.op, old, self.op("mul", value, *factor) if factor else value)
+            for test in tests:
+                new = self.select(test, new, old)
+            self._store(buffer, place, new)
+
+    def _cases(self, at: Index, most: int) -> list[tuple[Index, Value | None]]:
+        """The places that a run's own index may mean, each with its test; if few, else itself."""
+        own = {x for x in at.terms if isinstance(x[0], Ref) and x[0].node.level == VARYING}
+        if not own or math.prod(atom.extent for atom, _ in own) > most:
+            return [(at, None)]
+        position = self._value(Ref(IOTA, Index(0, frozenset(own))))
+        each = [range(0, atom.extent * step, step) for atom, step in own]
+        offsets = sorted(set(map(sum, itertools.product(*each))))
+        return [(Index(at.offset + k, at.terms - own), self.op("eq", position, k)) for k in offsets]
 
     def _copy(self, copy: Copy) -> None:
         source, target = (self._memory.buffer(x.node.buffer) for x in (*copy.operands, copy.target))
@@ -119,10 +134,15 @@ class Module(Code):
         cost = self.cost - before
         around = list(ancestors(loop))
         hot = any(x.kind == "steps" for x in around) and all(x.kind != "if" for x in around)
-        unrolled = loop.extent * cost <= (self._target.unroll if hot else 8)
-        self.cost += (loop.extent - 1) * cost if unrolled else self._target.unroll
+        fitting = (self._target.unroll if hot else 8) // max(cost, 1)
+        if loop.extent <= fitting:
+            self.cost, wish = self.cost + (loop.extent - 1) * cost, '.full"'
+        else:
+            most = min(fitting, self._target.passes) if loop.kind == "for" else 1
+            times = max((k for k in range(2, most + 1) if loop.extent % k == 0), default=1)
+            self.cost, wish = self.cost + self._target.unroll, f'.count", i32 {times}'
         tag, count = len(self._metadata), "%count" if loop.kind == "steps" else loop.extent
-        self._metadata.append(f"distinct !{{!{tag}, !{1 if unrolled else 2}}}")
+        self._metadata.append(f'distinct !{{!{tag}, !{{!"llvm.loop.unroll{wish}}}}}')
         self.lines += [
             f"br label %latch{n}\nlatch{n}:\n%next{n} = add nuw nsw i64 {passes.text}, 1",
             f"%more{n} = icmp ult i64 %next{n}, {count}",
@@ -137,13 +157,12 @@ class Module(Code):
         test = self._value(scope.test)
         if test.vector:
             self._mask = self.op("and", test, outer) if outer else test
-            name = f"llvm.vector.reduce.or.{self.suffix(BOOL, True)}"
-            test = self.emit(self.call(name, "i1", self.typed(self._mask)), BOOL)
+            test = self.any(self._mask)
         self.lines += [f"br i1 {test.text}, label %taken{n}, label %after{n}", f"taken{n}:"]
         self._body(scope)
         # Without a tag of its own, a "while" may inherit an inner loop's, and LLVM then warns.
         again = f"test{n}, !llvm.loop !{len(self._metadata)}"
-        self._metadata.append(f"distinct !{{!{len(self._metadata)}, !2}}")
+        self._metadata.append(f"distinct !{{!{len(self._metadata)}}}")
         self.lines += [f"br label %{again if scope.kind == 'while' else f'after{n}'}", f"after{n}:"]
         self._mask = outer
         self.cost += self._target.unroll
@@ -156,33 +175,36 @@ class Module(Code):
             return constant(node.detail, node.dtype)
         if node is IOTA:
             total = constant(ref.at.offset, INT)
-            for value, step in self._terms(ref.at):
-                total = self.op("add", total, self.op("mul", self.convert(value, INT), step))
+            for atom, step in _terms(ref.at):
+                term = self.op("mul", self.convert(self._atom(atom), INT), step)
+                total = self.op("add", total, term)
             return total
-        if node.buffer:
-            return self._load(self._memory.buffer(node.buffer), address(ref))
-        return self._values[ref]
+        if shift := self._shift_of(node):
+            return self.op("shift_right_logical", self._stored(ref), shift)
+        return self._stored(ref) if node.buffer else self._values[ref]
 
     def _atom(self, atom: Any) -> Value:
         return self._value(atom) if isinstance(atom, Ref) else self._values[atom]
 
-    def _terms(self, at: Index) -> list[tuple[Value, int]]:
-        """Outer loops first, so that their part of an address leaves the inner ones."""
-        terms = sorted(at.terms, key=lambda x: (getattr(x[0], "depth", np.inf), x[1]))
-        return [(self._atom(atom), step) for atom, step in terms]
+    def _shift_of(self, node: Node) -> int:
+        """Shared positions, such as successors, are stored in bytes, which saves a product."""
+        shared = node.op == "clamp" and node.buffer and node.level != VARYING
+        return self.lanes.bit_length() + 1 if shared and node.detail < 2**24 else 0
+
+    def _stored(self, ref: Ref) -> Value:
+        return self._load(self._memory.buffer(ref.node.buffer), address(ref))
 
     def _load(self, buffer: Buffer, at: Index) -> Value:
         known = self._known.get(buffer)
         if known is not None and (len(known) == 1 or not at.terms):
             return constant(known[at.offset % len(known)], buffer.dtype)
-        own = [x for x in at.terms if isinstance(x[0], Ref) and x[0].node.level == VARYING]
-        cases = int(np.prod([float(atom.extent) for atom, _ in own]))
-        if own and cases <= self._target.few and (self.lanes > 1 or buffer.region == "stack"):
-            (atom, step), rest = own[0], Index(at.offset, at.terms - {own[0]})
-            which, result = self._value(atom), self._load(buffer, rest)
-            for case in range(1, atom.extent):
-                entry = self._load(buffer, shifted(rest, case * step))
-                result = self.select(self.op("eq", which, case), entry, result)
+        few = self._target.few if self.lanes > 1 or buffer.region == "stack" else 0
+        (first, test), *others = self._cases(at, few)
+        if test:
+            result = self._load(buffer, first)
+            for place, chosen in others:
+                assert chosen
+                result = self.select(chosen, self._load(buffer, place), result)
             return result
         if buffer.dtype == KEY:
             return self.op("pack", *(self._access(buffer, shifted(at, k, 2)) for k in (0, 1)))
@@ -200,20 +222,24 @@ class Module(Code):
         vector, dtype = buffer.level == VARYING and self.lanes > 1, _word(buffer)
         space, pointer, width, offset = self._base(buffer)
         lanes = None
-        for value, step in self._terms(at):
-            if value.vector:
+        for atom, step in _terms(at):
+            shift, size = (
+                self._shift_of(atom.node) if isinstance(atom, Ref) else 0,
+                4 * step * width,
+            )
+            if shift and size % 2**shift == 0:
+                value, size = self._stored(atom), size >> shift
+            elif (value := self._atom(atom)).vector:
                 part = self.op("mul", value, step * width)
                 lanes = self.op("add", lanes, part) if lanes else part
-            else:
-                # Unsigned, since an atom is never negative.
-                index = self.convert(
-                    value._replace(dtype=WORD) if value.dtype == INT else value, _LONG
-                )
-                index = self.op("mul", index, -1) if step < 0 else index
-                unit = f"[{abs(step) * width} x i32]"
-                pointer = self.emit(
-                    f"getelementptr {unit}, {space} {pointer}, i64 {index.text}"
-                ).text
+                continue
+            # Unsigned, since an atom is never negative.
+            index = (
+                value if value.dtype == _LONG else self.convert(value._replace(dtype=WORD), _LONG)
+            )
+            index = self.op("mul", index, -1) if size < 0 else index
+            text = f"getelementptr [{abs(size)} x i8], {space} {pointer}, i64 {index.text}"
+            pointer = self.emit(text).text
         place = offset + at.offset * width
         pointer = f"{space} " + self.emit(f"getelementptr i32, {space} {pointer}, i64 {place}").text
         self.cost += 1
@@ -269,6 +295,11 @@ class Module(Code):
             self._metadata += [f'!{{!"b{n}", !0, i64 0}}', f"!{{!{n}, !{n}, i64 0}}"]
             self._tags[owner] = n + 1
         return self._tags[owner]
+
+
+def _terms(at: Index) -> list[tuple[Any, int]]:
+    """Outer loops first, so that their part of an address leaves the inner ones."""
+    return sorted(at.terms, key=lambda term: (getattr(term[0], "depth", np.inf), term[1]))
 
 
 def _word(buffer: Buffer) -> np.dtype:

@@ -15,7 +15,7 @@ from jaxopt_rl.engines.kernel.cpu import Tables
 from jaxopt_rl.engines.kernel.driver import DriverError, Gpu
 
 WARP, _GLOBAL = 32, "ptr addrspace(1)"
-TARGET = Target(lanes=1, group=WARP, unroll=600, few=8, space=_GLOBAL)
+TARGET = Target(lanes=1, group=WARP, unroll=600, few=8, passes=5, space=_GLOBAL)
 _NAMES = ["start", "advance"]
 _DECLARATIONS = """
 declare i32 @llvm.nvvm.read.ptx.sreg.tid.x()
@@ -24,7 +24,7 @@ declare i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
 # `members` says whose tables each warp reads, so the points of a grid share a launch.
 _HEADER = """
 define ptx_kernel void @{name}(i64 %count, {p} noalias readonly %members,
-    {p} noalias readonly %all_tables, {p} noalias readonly %spans, {p} noalias %all_runs,
+    {p} noalias readonly align 16 %all_tables, {p} noalias readonly %spans, {p} noalias %all_runs,
     {p} noalias %all_records, {p} noalias %all_scratch) {{
   %tid = call i32 @llvm.nvvm.read.ptx.sreg.tid.x()
   %ctaid = call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()

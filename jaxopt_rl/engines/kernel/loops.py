@@ -93,15 +93,18 @@ class Scheduler:
 
     def schedule(self, scope: Scope) -> None:
         masked = self._lanes > 1 and bool(scope.test) and level_of([scope.test]) == VARYING  # type: ignore[list-item]
+        results, copies = [], []
         for write in reversed(scope.results):
-            leaves = write.buffer in scope.outputs
-            self._write(write, scope, next(iter(scope.body), None), masked and leaves, not leaves)
+            leaves, front = write.buffer in scope.outputs, next(iter(scope.body), None)
+            last = self._write(write, scope, front, masked and leaves, not leaves)
+            results.append(_within(last, scope) if masked and leaves else last)
         for item in reversed(scope.items):
             if isinstance(item, Node):
                 self._node(item)
             elif isinstance(item, Write):
                 if first := self._first(self._readers[item.buffer]):
-                    self._write(item, scope, _within(first, scope))
+                    before = _within(first, scope)
+                    copies.append((self._write(item, scope, before), before))
             else:
                 first = self._first([x for buffer in item.outputs for x in self._readers[buffer]])
                 if item.kind == "function":
@@ -113,6 +116,12 @@ class Scheduler:
                 for buffer in item.outputs:
                     self._readers[buffer].append((_element(buffer, Index()), item))
                 self.schedule(item)
+        # Work has slipped in behind these. The later they come, the more can be done in place.
+        moves = [(x, None) for x in reversed(results)]
+        for statement, before in moves + [x for x in copies if isinstance(x[0], Copy)]:
+            body = statement.parent.body
+            body.remove(statement)
+            body.insert(body.index(before) if before else len(body), statement)
 
     def _first(self, readers: Sequence[tuple[Ref, Any]]) -> Any:
         statements = [statement for _, statement in readers]
@@ -154,12 +163,11 @@ class Scheduler:
 
     def _write(
         self, write: Write, scope: Scope, before: Any, masked: bool = False, share: bool = False
-    ) -> None:
+    ) -> Any:
         source, plain = write.value.node, not (write.op or write.guard or masked)
         entire = write.at == write.value.at == whole(write.shape) and source.op == "buffer"
         if plain and entire and source.buffer.size == write.buffer.size == math.prod(write.shape):
-            self._insert(Copy(_element(write.buffer, Index()), [Ref(source)]), scope, before)
-            return
+            return self._insert(Copy(_element(write.buffer, Index()), [Ref(source)]), scope, before)
         share |= write.buffer in scope.outputs and not masked and source.op != "buffer"
         # A loop of masked copies reads the drafts, so nothing may join it.
         share &= not any(x.masked for x in _statements(before) if isinstance(x, Store))
@@ -167,7 +175,7 @@ class Scheduler:
         target = _element(write.buffer, write.at.substitute(axes))
         guard = write.guard and write.guard.substitute(axes)
         store = Store(target, [write.value.substitute(axes)], write.op, guard, masked)
-        self._insert(store, scope, before)
+        return self._insert(store, scope, before)
 
     def _node(self, node: Node) -> None:
         readers = self._readers[node]

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from jaxopt_rl.engines.jaxprs import CALLS, may_not_end, opened, scan_sizes
+from jaxopt_rl.engines.jaxprs import CALLS, may_not_end, opened, pruned, scan_sizes
 from jaxopt_rl.engines.kernel import rewrites
 from jaxopt_rl.engines.kernel.graph import (
     BOOL,
@@ -163,7 +163,7 @@ def _while(g: Graph, eqn: Any, *xs: Array) -> list[Array]:
     going, each, *old = _held(g, buffers, first, loop)
     loop.test = going.ref
     with g.inside(loop):
-        new = lower(g, eqn.params["body_jaxpr"], [*xs[start:end], *old])
+        new = lower(g, pruned(eqn.params["body_jaxpr"]), [*xs[start:end], *old])
         if each.shape:
             pairs = zip(new, old, strict=True)
             new = [g.map("select", x.dtype, each._replace(shape=x.shape), x, y) for x, y in pairs]

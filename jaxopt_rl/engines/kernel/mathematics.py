@@ -85,27 +85,30 @@ def _log_parts(x: Array) -> tuple[Array, Array]:
     return n, lax.bitcast_convert_type(_bits(x) - (n << digits), x.dtype) - 1
 
 
-def _log_of_parts(x: Array, n: Array, f: Array) -> Array:
-    if x.dtype == np.float32:
+def _log_of_parts(n: Array, f: Array) -> Array:
+    if f.dtype == np.float32:
         near = fma(f * f, _polynomial(f, _LOG), f)
     else:
         s = f / (2 + f)
         near = s * _polynomial(s * s, [2 / k for k in range(1, 21, 2)])
-    result = fma(n.astype(x.dtype), math.log(2), near)
+    return fma(n.astype(f.dtype), math.log(2), near)
+
+
+def _with_special_logs(x: Array, result: Array) -> Array:
     return jnp.where(x > 0, jnp.where(x < np.inf, result, x), jnp.where(x == 0, -np.inf, np.nan))
 
 
 def log(x: Array) -> Array:
     subnormal = x < np.finfo(x.dtype).tiny.item()
     n, f = _log_parts(jnp.where(subnormal, x * 2.0**24, x))
-    return _log_of_parts(x, jnp.where(subnormal, n - 24, n), f)
+    return _with_special_logs(x, _log_of_parts(jnp.where(subnormal, n - 24, n), f))
 
 
 def log1p(x: Array) -> Array:
     n, f = _log_parts(1 + x)
     unit = _power_of_two(-jnp.minimum(n, 64), x)
     f = jnp.where(n < 64, fma(x, unit, unit - 1), f)  # with what `1 + x` rounded off
-    return jnp.where(x == 0, x, _log_of_parts(1 + x, n, f))
+    return jnp.where(x == 0, x, _with_special_logs(1 + x, _log_of_parts(n, f)))
 
 
 def logistic(x: Array) -> Array:
@@ -115,7 +118,7 @@ def logistic(x: Array) -> Array:
 
 def erf_inv(x: Array) -> Array:
     """In the variables of Giles (2010)."""
-    w = -log(fma(x, -x, 1))
+    w = -_quick_log(fma(x, -x, 1))
     body = _polynomial(w - 2.5, _ERF_INV[0] + _ERF_INV[1])
     tail = _polynomial(lax.sqrt(w) - 3.125, _ERF_INV[2] + _ERF_INV[3])
     return x * jnp.where(w < 5, body, tail)
@@ -226,8 +229,27 @@ _RARE: dict[str, Callable[..., Array]] = {
     "lgamma": lambda x: _gammas(x)[0],
     "digamma": lambda x: _gammas(x)[1],
 }
+
+
+def _ordinary_exp(x: Array) -> Array:
+    n, p = _exp_parts(x)
+    return fma(p, unit := _power_of_two(n, x), unit)
+
+
+def _quick_exp(x: Array) -> Array:
+    """Most vectors need none of the special cases. The bits are the same either way."""
+    return lax.cond(~(abs(x) < 87), exp, _ordinary_exp, x)
+
+
+def _quick_log(x: Array) -> Array:
+    unusual = (_bits(x) - 2**23).astype(np.uint32) >= 254 * 2**23  # not a positive normal number
+    return lax.cond(unusual, log, lambda x: _log_of_parts(*_log_parts(x)), x)
+
+
 FUNCTIONS: dict[str, Callable[..., Array]] = {
-    **{function.__name__: function for function in (exp, expm1, log, log1p, logistic, erf_inv)},
+    **{function.__name__: function for function in (expm1, log1p, logistic, erf_inv)},
+    "exp": _quick_exp,
+    "log": _quick_log,
     "rsqrt": lambda x: 1 / lax.sqrt(x),
     **{name: _in_float64(function) for name, function in _RARE.items()},
 }

@@ -118,7 +118,9 @@ class Memory:
             handed_on = any(begins < opens <= ends for opens, _ in functions)
             if buffer.region == "tables" or (handed_on and not buffer.region):
                 buffer.region, buffer.offset = "tables", self.table_words
-                self.table_words += buffer.words
+                self.table_words += (
+                    -(-buffer.words // 4) * 4
+                )  # a GPU loads four aligned words at once
                 self.tables.append(buffer)
             elif not buffer.region:
                 fits = buffer.words <= _LARGEST_ON_STACK and stack + buffer.words <= _STACK

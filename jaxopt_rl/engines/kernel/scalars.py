@@ -93,6 +93,11 @@ class Code:
     def select(self, test: Value, yes: Value, no: Value) -> Value:
         return self._plain("select", yes.dtype, test, yes, no)
 
+    def any(self, test: Value) -> Value:
+        """Whether it holds in some lane."""
+        name = f"llvm.vector.reduce.or.{self.suffix(BOOL, True)}"
+        return self.emit(self.call(name, "i1", self.typed(test)), BOOL) if test.vector else test
+
     def op(self, name: str, *operands: Any, dtype: np.dtype | None = None) -> Value:
         """`dtype` is the result's, for a conversion. Python numbers take the first operand's."""
         x = operands[0]
@@ -144,6 +149,8 @@ class Code:
 
     def _extreme(self, name: str, x: Value, y: Value) -> Value:
         """NaN wins, and -0 is less than 0."""
+        if name == "max" and x.vector and y.text == constant(0, REAL).text:
+            return self.select(self.op("le", x, y), y, x)
         varying = x.number is None and y.number is None and (x.vector or y.vector)
         if not (self._avx512 and varying and x.dtype == REAL):
             return self._plain(f"llvm.{name}imum", x.dtype, x, y)
@@ -198,6 +205,18 @@ class Code:
         result = self.select(below, constant(limits.min, dtype), result)
         return self.select(above, constant(limits.max, dtype), result)
 
+    def _shortcut(self, branches: Any, unusual: Value, x: Value) -> Value:
+        """The second branch is right for every lane. The first is quicker, if none is unusual."""
+        n, test, arms = next(self.names), self.any(self.op("ne", unusual, 0)), []
+        likely = '!prof !{!"branch_weights", i32 1, i32 99}'
+        self.lines.append(f"br i1 {test.text}, label %arm{n}.1, label %arm{n}.0, {likely}")
+        for k, branch in enumerate(branches):
+            self.lines.append(f"arm{n}.{k}:")
+            arms.append(f"[{self._evaluate(branch, [x])[0].text}, %end{n}.{k}]")
+            self.lines.append(f"br label %end{n}.{k}\nend{n}.{k}:\nbr label %both{n}")
+        self.lines.append(f"both{n}:")
+        return self.emit(f"phi {self.type(x.dtype, x.vector)} {', '.join(arms)}", x.dtype, x.vector)
+
     def _evaluate(self, closed: Any, inputs: list[Value]) -> list[Value]:
         """A jaxpr on scalars, written in line."""
         jaxpr, _, names = opened(closed)
@@ -210,6 +229,8 @@ class Code:
             name, xs = eqn.primitive.name, [read(x) for x in eqn.invars]
             if name in CALLS:
                 results = self._evaluate(eqn.params[CALLS[name]], xs)
+            elif name == "cond":
+                results = [self._shortcut(eqn.params["branches"], *xs)]
             elif name == "select_n":
                 results = [self.select(xs[0], xs[2], xs[1])]
             else:

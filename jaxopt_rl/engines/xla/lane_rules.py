@@ -229,6 +229,26 @@ def _in_lanes(position: Array) -> Array:
     return position * position.shape[-1] + lanes
 
 
+def _compared(entries: list[Array], position: Array) -> Array:
+    """The entry at a clamped position, without a look-up."""
+    found, *rest = entries
+    for place, entry in enumerate(rest, 1):
+        found = lax.select(position >= place, entry, found)
+    return found
+
+
+def _picks_from_rows(equation: Any) -> bool:
+    """Whether this takes one entry from each short row, as `Q[s, policy[s]]` does."""
+    table, index = (x.aval for x in equation.invars)
+    rows, last = tuple(range(table.ndim - 1)), (table.ndim - 1,)
+    return (
+        tuple(equation.params["dimension_numbers"]) == ((), last, last, rows, rows)
+        and index.shape == (*table.shape[:-1], 1)
+        and table.shape[-1] <= SHORT_AXIS
+        and equation.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP
+    )
+
+
 def _gather(equation: Any, operands: list[Value], width: int) -> Array | None:
     table, index = operands
     axes, mode = equation.params["dimension_numbers"], equation.params["mode"]
@@ -237,14 +257,14 @@ def _gather(equation: Any, operands: list[Value], width: int) -> Array | None:
         axes = axes._replace(offset_dims=(*axes.offset_dims, len(shape) - 1))
         sizes = (*equation.params["slice_sizes"], width)
         return lax.gather(table.array, index.array, axes, sizes, mode=mode, fill_value=fill)
+    if _picks_from_rows(equation):
+        return _compared(_entries(table.spread(width), -2), index.array[..., 0, :])
     if not (points := _points(equation, index, width)):
         return None
     (position, inside), size = points, equation.invars[0].aval.size
     if size <= SHORT_TABLE:
         entries = _entries(table.spread(width).reshape(size, width), 0)
-        found, *rest = (jnp.broadcast_to(x, shape) for x in entries)
-        for place, entry in enumerate(rest, 1):
-            found = lax.select(position == place, entry, found)
+        found = _compared([jnp.broadcast_to(x, shape) for x in entries], position)
     else:
         flat = _in_lanes(position) if table.batched else position
         axes = lax.GatherDimensionNumbers((), (0,), (0,))

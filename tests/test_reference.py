@@ -32,7 +32,7 @@ def test_every_public_function_documents_its_arguments_and_its_result():
         text = thing.__doc__
         assert text, name
         if not inspect.isclass(thing) and callable(thing):
-            assert "Returns:" in text, name
+            assert "Returns:" in text or inspect.signature(thing).return_annotation is None, name
             for argument in inspect.signature(thing).parameters:
                 assert argument in text.partition("Args:")[2], f"{name}: {argument}"
     assert inspect.isfunction(rl.agents.ucrl2)

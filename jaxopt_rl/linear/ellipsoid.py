@@ -127,7 +127,7 @@ class Ellipsoid(struct.PyTreeNode):
         return einsum("...i,ij->...j", noise, self.whitener)
 
     @property
-    def log_det(self) -> Float[Array, ""]:
+    def log_det(self) -> Float[Array, " ..."]:
         """`ln det Sigma`."""
         return self._log_scale + self._log_growth
 

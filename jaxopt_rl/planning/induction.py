@@ -43,7 +43,7 @@ def steps_left(spec: Spec) -> Float[Array, "H S A"]:
     return jnp.broadcast_to(jnp.arange(spec.horizon, 0, -1.0)[:, None, None], shape)
 
 
-def values_of(plan: Plan, spec: Spec) -> Float[Array, "H+1 S"]:
+def values_of(plan: Plan, spec: Spec) -> Float[Array, "{spec.horizon}+1 S"]:
     """`V_h = max_a Q_h`, and `V_H = 0`."""
     assert plan.q_values is not None
     return jnp.pad(mask(spec, plan.q_values).max(-1), ((0, 1), (0, 0)))

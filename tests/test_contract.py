@@ -117,6 +117,7 @@ CHANGES = {"known_rewards": True, "pooled": False, "ties": "first", "reward_prio
 @pytest.mark.parametrize(
     "name", [name for name in NAMES if name not in (*TABULAR[2:], "neural_lsvi_ucb")]
 )
+@pytest.mark.slow
 def test_every_option_reaches_the_computation(name):
     """A number must change the results. A static option must change the live program."""
     mdp = rl.envs.garnet(4, 2, 2, 3, reward_noise="bernoulli")

@@ -38,7 +38,7 @@ def slow_but(*quick):
     return [x if x in quick else pytest.param(x, marks=pytest.mark.slow) for x in NAMES]
 
 
-@pytest.mark.parametrize("name", slow_but("ucrl2b", "psrl", "lsvi_ucb"))
+@pytest.mark.parametrize("name", slow_but("ucrl2b"))
 def test_plans_agree_on_fixed_states_and_regret_in_distribution(name):
     agent, mdp = agent_and_mdp(name)
     loop = rl.learner(agent, mdp, budget=40)
@@ -68,7 +68,7 @@ def test_plans_agree_on_fixed_states_and_regret_in_distribution(name):
     assert scipy.stats.ks_2samp(*samples, method="asymp").pvalue > 1e-4
 
 
-@pytest.mark.parametrize("name", slow_but("kl_ucrl"))
+@pytest.mark.parametrize("name", slow_but("ucrl2"))
 def test_a_seed_has_the_same_bits_at_any_width_and_with_any_instructions(name, monkeypatch):
     agent, mdp = agent_and_mdp(name)
     host = cpu.host()
@@ -85,10 +85,8 @@ def test_a_seed_has_the_same_bits_at_any_width_and_with_any_instructions(name, m
         xr.testing.assert_equal(other, results[0])
 
 
-@pytest.mark.parametrize(
-    "kind",
-    ["factored", *(pytest.param(x, marks=pytest.mark.slow) for x in MDPS if x != "factored")],
-)
+@pytest.mark.parametrize("kind", MDPS)
+@pytest.mark.slow
 def test_diagnostics_and_measures_agree_in_every_kind_of_mdp(kind):
     def bounds(state, mdp, *, plan, episode):
         return {"top": jnp.sort(plan.q_values[0].max(-1))[-2:] + episode}

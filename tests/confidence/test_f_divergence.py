@@ -25,6 +25,7 @@ def radius(visits, num_states, log_term):
 
 
 @pytest.mark.parametrize("name", GENERATORS)
+@pytest.mark.slow
 def test_it_reproduces_a_built_in_set(name):
     values, centers, _ = rows(7, 400)
     centers[1::5, 0] *= 1e-6
@@ -72,6 +73,7 @@ def learned():
     return mdp, jax.vmap(lambda k: rl.run(k, agent, mdp, num_episodes=200, diagnostics=True))(keys)
 
 
+@pytest.mark.slow
 def test_as_an_agent_it_is_optimistic_and_within_the_regret_bound(learned):
     _, runs = learned
     assert (runs.diagnostics.covered == 1).all()
@@ -94,6 +96,7 @@ def test_it_plans_as_the_built_in_set_does(learned, name, smoothing):
     assert (planned(ours, "bound") >= expected - 1e-4).all()
 
 
+@pytest.mark.slow
 def test_its_plan_has_a_certificate_but_no_convex_program(learned):
     mdp, runs = learned
     state, spec = jax.tree.map(lambda x: x[0], runs.state), mdp.spec(200)

@@ -26,6 +26,7 @@ def test_results_open_as_plain_xarray_reads_them(name):
     )
 
 
+@pytest.mark.slow
 def test_a_paused_sweep_goes_on(copy, played):
     folder = copy("paused")
     old = rl.load_results(folder)

@@ -22,6 +22,7 @@ BOUNDED = {
 
 
 @pytest.mark.parametrize("case", [*BOUNDED, "ucbvi", "ucbvi bernstein"])
+@pytest.mark.slow
 def test_identities_and_bounds_along_a_run(case):
     others = {"ucbvi": (A.ucbvi(), SMALL), "ucbvi bernstein": (A.ucbvi("bernstein"), SMALL)}
     agent, mdp = (BOUNDED | others)[case]

@@ -31,6 +31,7 @@ def test_a_users_loop_repeats_run_and_a_measure_sees_its_next_plan():
     np.testing.assert_array_equal(whole.measures["policy"], result.measures["policy"])
 
 
+@pytest.mark.slow
 def test_run_without_jit_shows_an_agent_concrete_values():
     seen = []
 

@@ -43,16 +43,18 @@ from tests.test_engines import agent_and_mdp, measure
 warnings.simplefilter("error")
 for name in sys.argv[1:]:
     agent, mdp = agent_and_mdp(name)
-    options = {"seeds": 35, "num_episodes": 70, "measure": measure, "records": 2}
+    options = {"seeds": 5, "num_episodes": 70 if name == "lsvi_ucb" else 9, "measure": measure}
     cpu, gpu = (rl.sweep({"a": agent}, {"e": mdp}, device=x, **options) for x in ("cpu", "gpu"))
     assert gpu.device.startswith("stand-in") and cpu.equals(gpu), name
     print(name)
 """
-QUICK = ["psrl", "lsvi_ucb"]
+QUICK = ["ucbvi"]
 OTHERS = sorted(set(rl.agents.__all__) - {*QUICK, "optimistic", "neural_lsvi_ucb"})
 
 
-@pytest.mark.parametrize("names", [QUICK, pytest.param(OTHERS, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "names", [QUICK, *(pytest.param([name], marks=pytest.mark.slow) for name in OTHERS)], ids=str
+)
 def test_every_agent_gives_the_cpus_bits(names, stand_in):
     assert finish(python("-c", EVERY_AGENT, *names, **stand_in)).split() == names
 

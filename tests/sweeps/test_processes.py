@@ -97,7 +97,8 @@ def free_address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-@pytest.mark.parametrize("meet", ["in the folder", pytest.param("", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("meet", ["in the folder", ""])
+@pytest.mark.slow
 def test_two_processes_give_the_results_of_one(meet, tmp_path):
     address = free_address()
     for process in [python("-c", HOST, address, index, tmp_path, meet) for index in range(2)]:

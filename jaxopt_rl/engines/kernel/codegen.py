@@ -135,19 +135,23 @@ class Module(Code):
         around = list(ancestors(loop))
         hot = any(x.kind == "steps" for x in around) and all(x.kind != "if" for x in around)
         fitting = (self._target.unroll if hot else 8) // max(cost, 1)
-        if loop.extent <= fitting:
-            self.cost, wish = self.cost + (loop.extent - 1) * cost, '.full"'
-        else:
-            most = min(fitting, self._target.passes) if loop.kind == "for" else 1
-            times = max((k for k in range(2, most + 1) if loop.extent % k == 0), default=1)
-            self.cost, wish = self.cost + self._target.unroll, f'.count", i32 {times}'
-        tag, count = len(self._metadata), "%count" if loop.kind == "steps" else loop.extent
-        self._metadata.append(f'distinct !{{!{tag}, !{{!"llvm.loop.unroll{wish}}}}}')
+        most = min(fitting, self._target.passes) if loop.kind == "for" else 1
+        times = max((k for k in range(2, most + 1) if loop.extent % k == 0), default=0)
+        wish = f'count", i32 {times}' if times else 'disable"'
+        self.cost += (loop.extent - 1) * cost if loop.extent <= fitting else self._target.unroll
+        tag = self._unrolling('full"' if loop.extent <= fitting else wish)
+        count = "%count" if loop.kind == "steps" else loop.extent
         self.lines += [
             f"br label %latch{n}\nlatch{n}:\n%next{n} = add nuw nsw i64 {passes.text}, 1",
             f"%more{n} = icmp ult i64 %next{n}, {count}",
-            f"br i1 %more{n}, label %loop{n}, label %after{n}, !llvm.loop !{tag}\nafter{n}:",
+            f"br i1 %more{n}, label %loop{n}, label %after{n}, {tag}\nafter{n}:",
         ]
+
+    def _unrolling(self, wish: str) -> str:
+        """A loop's tag. Without one it may inherit an inner loop's, and LLVM then warns."""
+        n = len(self._metadata)
+        self._metadata.append(f'distinct !{{!{n}, !{{!"llvm.loop.unroll.{wish}}}}}')
+        return f"!llvm.loop !{n}"
 
     def _branch(self, scope: Scope) -> None:
         """A vector enters if any of its lanes does. The others' results are masked off."""
@@ -160,9 +164,7 @@ class Module(Code):
             test = self.any(self._mask)
         self.lines += [f"br i1 {test.text}, label %taken{n}, label %after{n}", f"taken{n}:"]
         self._body(scope)
-        # Without a tag of its own, a "while" may inherit an inner loop's, and LLVM then warns.
-        again = f"test{n}, !llvm.loop !{len(self._metadata)}"
-        self._metadata.append(f"distinct !{{!{len(self._metadata)}}}")
+        again = f"test{n}, " + self._unrolling('disable"')
         self.lines += [f"br label %{again if scope.kind == 'while' else f'after{n}'}", f"after{n}:"]
         self._mask = outer
         self.cost += self._target.unroll

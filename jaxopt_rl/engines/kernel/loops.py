@@ -93,7 +93,7 @@ class Scheduler:
 
     def schedule(self, scope: Scope) -> None:
         masked = self._lanes > 1 and bool(scope.test) and level_of([scope.test]) == VARYING  # type: ignore[list-item]
-        results, copies = [], []
+        results, written = [], []
         for write in reversed(scope.results):
             leaves, front = write.buffer in scope.outputs, next(iter(scope.body), None)
             last = self._write(write, scope, front, masked and leaves, not leaves)
@@ -103,8 +103,7 @@ class Scheduler:
                 self._node(item)
             elif isinstance(item, Write):
                 if first := self._first(self._readers[item.buffer]):
-                    before = _within(first, scope)
-                    copies.append((self._write(item, scope, before), before))
+                    written.append(self._write(item, scope, _within(first, scope)))
             else:
                 first = self._first([x for buffer in item.outputs for x in self._readers[buffer]])
                 if item.kind == "function":
@@ -117,11 +116,13 @@ class Scheduler:
                     self._readers[buffer].append((_element(buffer, Index()), item))
                 self.schedule(item)
         # Work has slipped in behind these. The later they come, the more can be done in place.
-        moves = [(x, None) for x in reversed(results)]
-        for statement, before in moves + [x for x in copies if isinstance(x[0], Copy)]:
-            body = statement.parent.body
-            body.remove(statement)
-            body.insert(body.index(before) if before else len(body), statement)
+        for statement in reversed(results):
+            statement.parent.body.remove(statement)
+            statement.parent.body.append(statement)
+        for copy in (x for x in written if isinstance(x, Copy)):
+            readers = [x for x in self._readers[copy.target.node.buffer] if x[1] is not copy]
+            scope.body.remove(copy)
+            scope.body.insert(scope.body.index(_within(self._first(readers), scope)), copy)
 
     def _first(self, readers: Sequence[tuple[Ref, Any]]) -> Any:
         statements = [statement for _, statement in readers]

@@ -123,7 +123,7 @@ def _sort(*xs: Array, dimension: int, num_keys: int, is_stable: bool) -> list[Ar
         return [jnp.where(swap, b, a) for a, b in zip(keys, others, strict=True)], None
 
     keys = [*map(_ordered, xs[:num_keys]), jnp.broadcast_to(own, xs[0].shape)]
-    order = lax.scan(exchange, keys, np.array(masks, np.int32))[0][-1]
+    order = lax.scan(exchange, keys, jnp.array(masks, jnp.int32))[0][-1]
     return [jnp.moveaxis(jnp.take_along_axis(x, order, -1, mode="clip"), -1, dimension) for x in xs]
 
 
@@ -230,7 +230,7 @@ def _counter(*, shape: tuple[int, ...]) -> tuple[Array, Array]:
 def _bits(keys: Array, *, bit_width: int, shape: tuple[int, ...], num_streams: int = 1) -> Any:
     if num_streams == 1:
         return _for_each_key(lambda key: fry.random_bits(key, bit_width, shape), keys)
-    if num_streams > 2 or not jax.config.jax_threefry_partitionable:
+    if num_streams > 2 or not jax.threefry_partitionable.value:
         raise Unsupported(f"random_bits with {num_streams} streams")
     both = _for_each_key(lambda key: rounds(tuple(key), *_counter(shape=shape)), keys)
     return [x.astype(f"uint{bit_width}") for x in both]
@@ -243,17 +243,17 @@ def _gamma(keys: Array, alpha: Array, *, log_space: bool) -> Array:
         d = jnp.where(alpha >= 1, alpha, alpha + 1) - 1 / 3
         c = 1 / 3 / jnp.sqrt(d)
 
-        def normal(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        def normal(state: Any) -> Any:
             key, own = jax.random.split(state[0])
             x = jax.random.normal(own)
             return key, x, 1 + x * c
 
-        def propose(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        def propose(state: Any) -> Any:
             key, first, second = jax.random.split(state[0], 3)
             _, x, v = lax.while_loop(lambda state: state[2] <= 0, normal, (first, 0.0, -1.0))
             return key, x * x, v * v * v, jax.random.uniform(second)
 
-        def rejected(state: tuple[Array, ...]) -> Array:
+        def rejected(state: Any) -> Array:
             _, square, cube, u = state
             exact = jnp.log(u) >= square / 2 + d * (1 - cube + jnp.log(cube))
             return (u >= 1 - 0.0331 * square * square) & exact
@@ -272,7 +272,7 @@ def _poisson(keys: Array, rates: Array, *, dtype: Any) -> Array:
     """Knuth's method below 10 and Hormann's (1993) from there, with JAX's keys."""
 
     def by_products(key: Array, rate: Array) -> Array:
-        def multiply(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        def multiply(state: Any) -> Any:
             (key, own), count, total = jax.random.split(state[0]), *state[1:]
             factor = jax.random.uniform(own, rate.shape)
             return key, count + (total > -rate), total + jnp.log(factor)

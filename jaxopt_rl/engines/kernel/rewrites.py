@@ -273,7 +273,7 @@ def _poisson(keys: Array, rates: Array, *, dtype: Any) -> Array:
 
     def by_products(key: Array, rate: Array) -> Array:
         def multiply(state: Any) -> Any:
-            (key, own), count, total = jax.random.split(state[0]), *state[1:]
+            (key, own), (count, total) = jax.random.split(state[0]), state[1:]
             factor = jax.random.uniform(own, rate.shape)
             return key, count + (total > -rate), total + jnp.log(factor)
 

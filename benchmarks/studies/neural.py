@@ -22,7 +22,8 @@ def main() -> None:
     tuned = {}
     for index, (name, (make, options)) in enumerate(CONTENDERS.items()):
         agents = rl.grid(make, **options, scale=SCALES)
-        data = study.sweep(str(index), agents, envs, seeds=seeds, num_episodes=episodes, records=50)
+        options = {"seeds": seeds, "tile_size": seeds, "num_episodes": episodes, "records": 50}
+        data = study.sweep(str(index), agents, envs, **options)
         tuned[name] = rl.best(data).regret.isel(agent=0).transpose("env", "episode", "seed")
     figure, (over_time, over_size) = panels(2)
     for regret in tuned.values():

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxopt_rl as rl
+from benchmarks.studies.late_bonus import LateBonusQ
 from benchmarks.studies.study import Study, final, mean_text, print_table
 
 OSBAND_EPISODES, DELTA = 500, 0.05
@@ -29,14 +30,17 @@ def main() -> None:
 
     agents = {
         "ucbvi": rl.agents.ucbvi("simplified", pooled=False),
+        "ucbmq": rl.agents.ucbmq(),
         "ucb_q": rl.agents.ucb_q("simplified"),
+        "Q-learning, bonus after averaging": LateBonusQ(),
     }
+    chain = study.sweep("chain", agents, envs, seeds=seeds // 4, num_episodes=5000)
     envs = {"10 x 5 grid": rl.envs.grid_world(GRID, slip=0.15, horizon=100)}
     grid = study.sweep("grid", agents, envs, seeds=1024 if study.large else 16, num_episodes=50_000)
-    for data in river, grid:
+    for data in river, chain, grid:
         rows = zip(data.agent.values, map(mean_text, final(data)[:, 0]), strict=True)
         print_table([data.env.item(), "Regret"], rows)
-    study.save(rl.plot_regret(grid))
+    study.save(rl.plot(grid))
 
 
 if __name__ == "__main__":

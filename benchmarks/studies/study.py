@@ -1,6 +1,8 @@
 """What the studies share: their flags, their folders, and how they report."""
 
 import argparse
+import sys
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,17 +20,20 @@ MARKERS = "osD^v<>P"
 
 
 class Study:
-    """Sweeps are kept under runs/studies, so a second run only draws again."""
+    """With `--out`, sweeps are kept, so that a second run only draws again."""
 
     def __init__(self, name: str, description: str | None) -> None:
         parser = argparse.ArgumentParser(description=description)
         parser.add_argument("--large", action="store_true", help="the setting for a GPU")
-        self.large = parser.parse_args().large
+        parser.add_argument("--out", type=Path, help="a folder to keep the sweeps in and resume")
+        arguments = parser.parse_args()
+        self.large, self._out = arguments.large, arguments.out
         self.name = f"{name}_large" if self.large else name
 
-    def sweep(self, part: str, agents: Any, envs: Any, *, seeds: int, **options: Any) -> xr.Dataset:
-        out = Path("runs", "studies", self.name, part)
-        return rl.sweep(agents, envs, seeds=seeds, tile_size=seeds, out=out, **options)
+    def sweep(self, part: str, agents: Any, envs: Any, **options: Any) -> xr.Dataset:
+        data = rl.sweep(agents, envs, out=self._out and self._out / self.name / part, **options)
+        print(f"{self.name}, {part}: {time.process_time():.0f} CPU-seconds so far", file=sys.stderr)
+        return data
 
     def save(self, figure: Figure) -> None:
         figure.savefig(FIGURES / f"{self.name}.png", dpi=100)
@@ -83,9 +88,10 @@ def exponent(sizes: Sequence[float], samples: np.ndarray) -> str:
 def draw(
     axes: Any, sizes: Any, curves: dict[str, np.ndarray], label: str, log: bool = True
 ) -> None:
-    """Mean regret [size, seed] against size, with 95% intervals."""
+    """Mean regret [size, seed] against size, with 95% intervals. A curve may stop early."""
     for marker, (name, samples) in zip(MARKERS, curves.items(), strict=False):
-        axes.errorbar(sizes, samples.mean(-1), margin(samples), marker=marker, ms=4, label=name)
+        known = sizes[: len(samples)]
+        axes.errorbar(known, samples.mean(-1), margin(samples), marker=marker, ms=4, label=name)
     axes.set(xlabel=label, ylabel="regret", xscale="log" if log else "linear", yscale="log")
     axes.set_xticks(sizes, [f"{size:,g}" for size in sizes])
     axes.xaxis.set_minor_locator(NullLocator())

@@ -74,6 +74,7 @@ def tune(
     losses[~np.isfinite(finals).all(-1)] = np.nan
     choices = [[group[lowest(env[group])] for group in groups.values()] for env in losses]
     notices = [*_nan_notices(whole, groups, by), *_edge_notices(whole, over, groups, losses)]
+    notices += _untuned_notices(whole, over, groups)
     return _select(data.isel(seed=reporting), over, groups, choices), list(map(printable, notices))
 
 
@@ -116,6 +117,23 @@ def _select(
     result = data.drop_vars("agent").isel(agent=chosen)
     result = result.assign_coords({**shared, "agent": list(groups)}).assign_attrs(tuning=record)
     return result.transpose(*DIMS, ..., missing_dims="ignore")
+
+
+def _untuned_notices(
+    data: xr.Dataset, over: list[str], groups: dict[str, list[int]]
+) -> Iterator[str]:
+    """A setting that follows from the option makes each point an agent of its own."""
+    known, kinds = settings(data, "agent"), defaultdict(list)
+    for group in groups.values():
+        kinds[known["name"][group[0]] if "name" in known else "the agents"].append(group)
+    for name, own in kinds.items():
+        varying = [x for x, values in known.items() if len({values[g[0]] for g in own}) > 1]
+        others = [x for x in varying if x not in over]
+        if len(varying) > len(others) > 0 and all(len(group) == 1 for group in own):
+            yield (
+                f"Nothing was chosen for {name}, whose points also differ in {', '.join(others)}. "
+                f"To choose among them all, pass over={[*over, *others]}."
+            )
 
 
 def _nan_notices(data: xr.Dataset, groups: dict[str, list[int]], by: str) -> Iterator[str]:

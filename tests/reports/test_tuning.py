@@ -181,3 +181,11 @@ def test_refusals():
         rl.best(data, by="regert")
     with pytest.raises(ValueError, match=r"isel\(values_0=0\)"):
         rl.best(with_array(data), by="values")
+
+
+def test_a_setting_that_follows_the_option_does_not_stop_tuning_in_silence():
+    data = finals([[[2, 2], [1, 1]]], **PAIR, agent_name=["a", "a"], agent_ridge=[1.0, 4.0])
+    tuned, (notice,) = best_with_notices(data)
+    assert tuned.sizes["agent"] == 2
+    assert "over=['scale', 'ridge']" in notice
+    assert rl.best(data, ["scale", "ridge"]).agent_scale.item() == 2

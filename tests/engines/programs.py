@@ -309,11 +309,16 @@ def random_case(seed, size=10):
     def plain(arrays):
         return [jax.random.key_data(x) if is_key(x) else x for x in arrays]
 
+    def tables(shared):
+        """The same in both functions, and for all runs."""
+        return writer(2, *shared).write(3).pool
+
     def start(shared, own):
-        return plain(writer(0, *shared, *own).write(2).pool[-3:])
+        return plain(writer(0, *tables(shared), *own).write(2).pool[-3:])
 
     def step(shared, own, state, span):
-        inner = writer(1, *shared, *own, *state, span)
+        common = writer(3, *tables(shared), span).write(2).pool
+        inner = writer(1, *common, *own, *state)
         given = len(inner.pool)
         made = inner.write(size).pool[given:]
         # What is recorded is stored, so only some are.

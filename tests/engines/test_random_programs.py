@@ -10,14 +10,17 @@ from tests.engines.driving import assert_close, on_kernel, on_lanes, on_xla
 from tests.engines.programs import random_case, seeds
 
 
-@pytest.mark.parametrize("seed", seeds(quick=10, slow=70))
-def test_equals_vmap(seed, capfd):
+@pytest.mark.parametrize("seed", seeds(quick=8, slow=40))
+def test_equals_vmap(seed, capfd, monkeypatch):
     case = random_case(seed)
     expected = on_xla(case)
     assert_close(on_lanes(case), expected)
     capfd.readouterr()
     assert_close(on_kernel(case), expected)
     assert not capfd.readouterr().err  # LLVM prints its warnings
+    # With no room on the stack, many more buffers take turns in scratch memory.
+    monkeypatch.setattr("jaxopt_rl.engines.kernel.memory._STACK", 0)
+    assert_close(on_kernel(case, cpu.host()._replace(lanes=1 + 3 * (seed % 2))), expected)
 
 
 def accesses(statement):

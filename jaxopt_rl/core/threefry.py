@@ -18,9 +18,11 @@ _PARITY = 0x1BD11BDA
 
 def threefry(key: Array, first: ArrayLike, second: ArrayLike) -> tuple[Array, Array]:
     """Two random words for each counter (first, second)."""
-    words = jax.random.key_data(key)
-    if words.shape != (2,):  # another generator's key
-        words = jax.random.bits(key, (2,), jnp.uint32)
+    data = jax.random.key_data(key)
+    words = [data[k % len(data)] for k in range(len(data) + len(data) % 2)]
+    # Another generator's key is hashed, since under `vmap` its draws may depend on the batch.
+    while len(words) > 2:
+        words[:4] = rounds((words[0], words[1]), words[2], words[3])
     counter = (jnp.asarray(x).astype(jnp.uint32) for x in (first, second))
     return rounds((words[0], words[1]), *counter)
 

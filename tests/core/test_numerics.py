@@ -58,3 +58,10 @@ def test_inverse_cdf_equals_searchsorted(weights):
     draws = np.linspace(0, 1, 64, endpoint=False, dtype=np.float32)
     found = inverse_cdf(lambda i: jnp.asarray(edges)[i], len(weights), jnp.asarray(draws))
     np.testing.assert_array_equal(found, np.searchsorted(edges, draws, side="right"))
+
+
+def test_with_rbg_keys_a_run_does_not_depend_on_the_others():
+    keys = jax.vmap(lambda seed: jax.random.key(seed, impl="rbg"))(jnp.arange(3))
+    together = jax.jit(jax.vmap(lambda key: threefry.bits(threefry.subkey(key, 5), (4,))))
+    np.testing.assert_array_equal(together(keys)[2], together(keys[::-1])[0])
+    assert len(np.unique(together(keys))) == 12

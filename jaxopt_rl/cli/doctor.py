@@ -2,6 +2,7 @@
 
 import warnings
 
+import jax
 import numpy as np
 
 from jaxopt_rl.agents import ucbvi
@@ -18,7 +19,13 @@ _HORIZON = 10
 
 def examine() -> bool:
     """Print the findings. Whether every self-check passed."""
-    host, gpus, accelerators = cpu.host(), hardware.gpus(), hardware.xla_devices()
+    try:
+        accelerators = hardware.xla_devices()
+    except (AssertionError, RuntimeError):
+        advice = f"Unset JAX_PLATFORMS, or for an NVIDIA GPU run: {hardware.xla_advice()}"
+        print(f"FAILED: JAX cannot start its backend. {advice}")
+        return False
+    host, gpus = cpu.host(), hardware.gpus()
     memory = hardware.in_words(hardware.host_memory())
     print(programs.versions())
     print(f"CPU: {host.name}, {hardware.cores()} cores of {host.lanes} lanes, {memory}\n")
@@ -28,7 +35,8 @@ def examine() -> bool:
     sound = True
     for engine, device in checks:
         try:
-            problem = _problem(engine, device, first)
+            with jax.enable_x64(False):
+                problem = _problem(engine, device, first)
         except Exception as error:  # a broken installation raises anything; the rest still counts
             problem = f"{type(error).__name__}: {error}"
         sound &= not problem

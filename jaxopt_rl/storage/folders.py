@@ -39,7 +39,9 @@ class Folder:
             if (self.path / SETTINGS).exists():
                 return manifests.parse((self.path / SETTINGS).read_bytes(), self.path / SETTINGS)
         except ValueError as error:
-            raise ValueError(f"{error} {_WAY_OUT}") from None
+            spare = isinstance(error, Damaged) and (self.path / RESULTS).exists()
+            advice = f"Remove it to go on from {RESULTS}, which holds a copy. " * spare
+            raise ValueError(f"{error} {advice}{_WAY_OUT}") from None
         with contextlib.suppress(FileNotFoundError, Damaged):
             return self._read_results()[1]
         return None
@@ -67,8 +69,7 @@ class Folder:
 
     def _read_results(self) -> tuple[xr.Dataset, Manifest]:
         try:
-            data = results.read(self.path / RESULTS)
-            return data, results.manifest_of(data, self.path / RESULTS)
+            return results.read_own(self.path / RESULTS)
         except ValueError as error:
             raise (
                 error if isinstance(error, Damaged) else ValueError(f"{error} {_WAY_OUT}")
@@ -88,7 +89,7 @@ class Folder:
             path = results.shard_folder(self.root, (len(parts), self.shard[1])) / RESULTS
             with contextlib.suppress(FileNotFoundError, ValueError):
                 if seen != (seen := (path, path.stat().st_mtime_ns)):
-                    manifest = results.manifest_of(data := results.read(path), path)
+                    data, manifest = results.read_own(path)
                     if not results.disagreement(own, manifest):
                         parts.append((data, manifest))
                         continue

@@ -12,6 +12,7 @@ import numpy as np
 
 FORMAT_VERSION = 2
 Manifest = dict[str, Any]
+OPAQUE = "callback"  # in place of a digest, for code that calls back into Python
 _ENTRY = {"settings": dict, "digest": str}
 _FORM = {
     **dict.fromkeys(("num_episodes", "budget", "block"), int),
@@ -180,13 +181,16 @@ def _cells(stored: Manifest, now: Manifest) -> Iterator[str]:
 
 
 def doubtful(stored: Manifest, now: Manifest) -> set[tuple[str, str]]:
-    """The cells whose digests of users' code differ, but were taken under other packages."""
+    """The cells whose digests of users' code differ, but under other packages, or cannot be had."""
     current = cells_of(now)
     return {
         labels
         for labels, old in cells_of(stored).items()
-        if stored["code_basis"] != now["code_basis"]
-        and "" != old["code"] != current[labels]["code"] != ""
+        if (
+            stored["code_basis"] != now["code_basis"]
+            and "" != old["code"] != current[labels]["code"] != ""
+        )
+        or old["code"] == current[labels]["code"] == OPAQUE
     }
 
 

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -91,6 +92,19 @@ def read(path: Path) -> xr.Dataset:
     return data
 
 
+def read_own(path: Path) -> tuple[xr.Dataset, Manifest]:
+    """Results to build on, which must be just as a sweep wrote them."""
+    data = read(path)
+    manifest = manifest_of(data, path)
+    labels = [data[x].values.tolist() if x in data.dims else None for x in ("env", "agent")]
+    with path.open("rb") as file:
+        file.seek(-len(_SEAL) - 4, os.SEEK_END)
+        sealed = file.read(len(_SEAL)) == _SEAL or data.attrs["format_version"] == 1
+    if not sealed or labels != [list(manifest["envs"]), list(manifest["agents"])]:
+        raise Damaged(f"{path} was changed after the sweep wrote it.")
+    return data, manifest
+
+
 def manifest_of(data: xr.Dataset, path: object) -> Manifest:
     return manifests.parse(data.attrs.get("settings", ""), path)
 
@@ -128,8 +142,7 @@ def _load_shards(folder: Path, shards: list[tuple[int, int]]) -> xr.Dataset:
             f"{folder} lacks the results of shard {', '.join(missing)}. Run the sweep again with "
             f"--shard {missing[0]}{', and likewise the others' if missing[1:] else ''}."
         )
-    parts = [read(path) for path in paths]
-    stored = [manifest_of(part, path) for part, path in zip(parts, paths, strict=True)]
+    parts, stored = zip(*map(read_own, paths), strict=True)
     for index, other in enumerate(stored):
         if other["shard"] != [index, counts[0]]:
             raise ValueError(
@@ -141,6 +154,12 @@ def _load_shards(folder: Path, shards: list[tuple[int, int]]) -> xr.Dataset:
                 f"In {folder}, shards 0 and {index} are of different sweeps: they differ in "
                 f"{key}. Run every shard with the same settings."
             )
+    if len({json.dumps([cell["code"] for cell in x["cells"]]) for x in stored}) > 1:
+        warnings.warn(
+            f"The shards in {folder} were computed under different packages, so an edit of your "
+            "agent or measure between them would not show. Run each shard again to check it.",
+            stacklevel=3,
+        )
     return merge(parts, stored)
 
 

@@ -22,6 +22,7 @@ from jaxopt_rl.sweeps.work import Tile, Work
 # Results do not depend on where chunks end, so their length can follow the clock.
 _CHUNK_SECONDS = 0.25
 _POLL_SECONDS = 0.1
+_STOP_SECONDS = 10  # for chunks to end; a user's loop may never, and a scheduler soon kills
 _UNSAVED_BYTES = 2**28
 
 
@@ -37,7 +38,8 @@ class Pace:
         if episodes > 1 and self.first < np.inf:
             self.each = max(seconds - self.first, seconds / 64) / (episodes - 1)
         self.first = min(self.first, seconds)
-        if self.each is None:
+        # Two are tried again and again, in case it was a stall that made one seem enough.
+        if self.each is None or (episodes == self.episodes == 1 and seconds < 3 * _CHUNK_SECONDS):
             self.episodes = 2
         else:
             # Longer, where the fixed time would else be more than a tenth.
@@ -79,7 +81,8 @@ class Execution:
             self._watch(report)
         except BaseException as error:
             self._stop.set()
-            while self._running() and self._signals.count < 2:
+            deadline = time.monotonic() + _STOP_SECONDS
+            while self._running() and self._signals.count < 2 and time.monotonic() < deadline:
                 wait(self._running(), _POLL_SECONDS)
             if not isinstance(error, OSError):
                 self.save()

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_rl.agents.base import Agent
@@ -61,10 +63,7 @@ class Cell:
     models: Models
     agent: Agent
     programs: dict[int, Program]  # for each of `models.kinds`
-
-    @functools.cached_property
-    def shared(self) -> Leaves:
-        return self.programs[0].shared(self.agent, self.models.mdps[0])
+    shared: Leaves  # among its runs
 
     def __str__(self) -> str:
         return f"'{self.labels[1]}' on '{self.labels[0]}'"
@@ -140,14 +139,13 @@ def prepare(
 
     def program(agent: Agent, mdp: MDP, per_seed: bool) -> Program:
         check_length(num_episodes, budget, mdp.horizon)
-        warn_of_caveats(agent, mdp)
         if (key := (structure((agent, mdp)), per_seed)) not in known:
             known[key] = program_for(agent, mdp, Options(budget, diagnostics, measure, per_seed))
         return known[key]
 
     def cell(index: tuple[int, int], labels: tuple[str, str]) -> Cell:
         source, agent = models[labels[0]], agents[labels[1]]
-        made = Cell(index, labels, source, agent, {})
+        made = Cell(index, labels, source, agent, {}, [])
         try:
             for kind in np.unique(source.kinds).tolist():
                 made.programs[kind] = program(
@@ -155,6 +153,8 @@ def prepare(
                 )
         except ValueError as error:
             raise ValueError(f"{made}: {error}") from error
+        made.shared += made.programs[0].shared(agent, source.mdps[0])
+        warn_of_caveats(agent, next(filter(agent.caveats, source.mdps), source.mdps[0]))
         return made
 
     cells = [cell((i, j), (e, a)) for i, e in enumerate(envs) for j, a in enumerate(agents)]
@@ -205,9 +205,13 @@ def _seeds(seeds: Any, records_per_seed: float) -> np.ndarray:
 def _models(label: str, env: Environment, seeds: np.ndarray) -> Models:
     def checked(mdp: Any) -> MDP:
         try:
-            return check_mdp(mdp)
+            stored = check_mdp(mdp).rewards.dtype
         except ValueError as error:
             raise ValueError(f"'{label}': {error}") from None
+        if stored != jnp.result_type(float):
+            message = f"'{label}' was built in {stored}. Build it under the sweep's x64 setting."
+            warnings.warn(message, stacklevel=2)
+        return mdp
 
     if not callable(env):
         return Models([checked(env)], False)

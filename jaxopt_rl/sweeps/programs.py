@@ -16,7 +16,7 @@ import jaxopt_rl
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.confidence import L1, Bernstein, ChiSquared, ConfidenceSet, ForwardKL, ReverseKL
 from jaxopt_rl.engines.contract import Leaves, Process
-from jaxopt_rl.engines.jaxprs import evaluate
+from jaxopt_rl.engines.jaxprs import evaluate, nested, opened
 from jaxopt_rl.engines.kernel import compiler
 from jaxopt_rl.engines.kernel.codegen import Target
 from jaxopt_rl.engines.xla import batches
@@ -24,6 +24,7 @@ from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.runner.episodes import Learner, learner
 from jaxopt_rl.runner.records import Measure, Progress, play
 from jaxopt_rl.storage.digests import digest
+from jaxopt_rl.storage.manifests import OPAQUE
 from jaxopt_rl.storage.results import DIMS, own_axes
 
 _OUR_SETS = (L1(), Bernstein(), ForwardKL(), ReverseKL(), ChiSquared())
@@ -49,6 +50,8 @@ def structure(tree: Any) -> Any:
 def program_for(agent: Agent, mdp: MDP, options: Options) -> "Program":
     # A user's code is traced every time, since it may have been edited.
     traced = Program(agent, mdp, options) if options.measure or not _is_built_in(agent) else None
+    if traced and traced.code == OPAQUE:
+        return traced
     settings = jax.enable_x64.value, jax.threefry_partitionable.value, generator()
     key = structure((agent, mdp)), options, settings, traced and (traced.code, *traced.variables)
     if key not in _programs:
@@ -97,6 +100,9 @@ class Program:
         if self.ours:
             return ""
         process = self.process
+        equations = nested([*opened(process.start)[0].eqns, *opened(process.step)[0].eqns])
+        if any(x.primitive.name in ("pure_callback", "io_callback") for x in equations):
+            return OPAQUE
 
         def both(fixed: Leaves, span: Array) -> Leaves:
             return evaluate(process.step, *fixed, *evaluate(process.start, *fixed), span)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxopt_rl.engines.contract import Leaves
 from jaxopt_rl.storage import digests, manifests
 from jaxopt_rl.storage.checkpoints import Entry
 from jaxopt_rl.storage.folders import Folder
@@ -22,6 +23,7 @@ class Store:
         self._agents = {x: entry["digest"] for x, entry in now["agents"].items()}
         self._homes = np.full(work.done.shape, -1, np.int32)  # each run's latest checkpoint
         self._doubtful: set[tuple[str, str]] = set()
+        self._taken: dict[tuple[str, str], list[Tile]] = {}
         if stored is None:
             folder.checkpoints.keep_only()
         else:
@@ -87,7 +89,7 @@ class Store:
                 work.curve(tile, name)[tile.rows, : len(columns)] = values[fresh][:, columns]
             self._homes[index][tile.rows] = number
             work.note(tile.part, entry.get("fault"))
-            work.adopt(tile)
+            self._adopt(tile)
 
     def _take_results(self) -> None:
         if not (finished := self._folder.finished()):
@@ -106,7 +108,7 @@ class Store:
             wanted = np.isin(work.seeds, computed) & (work.done[part.cell.index] == 0) & (held >= 0)
             for tile in work.split(part, np.flatnonzero(wanted)):
                 if self._copy(tile, data, place, held[tile.rows]):
-                    work.adopt(Tile(part, tile.kind, tile.rows, work.job.num_episodes))
+                    self._adopt(Tile(part, tile.kind, tile.rows, work.job.num_episodes))
         for fault in stored["faults"]:
             work.note(self._parts[fault["env"], fault["agent"]], fault)
 
@@ -119,24 +121,28 @@ class Store:
             self._work.curve(tile, name)[tile.rows] = own[:, :, *map(slice, shape)]
         return True
 
-    def confirm_code(self, replay: Callable[[Tile, int], None]) -> None:
-        """Where digests cannot tell an edit from an upgrade, stored records must come back."""
-        work, confirmed = self._work, set()
-        for part in (part for labels, part in self._parts.items() if labels in self._doubtful):
-            done = work.done[part.cell.index]
-            if (until := int(done.max(initial=0))) < work.job.episodes[0]:
+    def confirm_code(self, replay: Callable[[Tile, int], Leaves]) -> None:
+        """Where digests cannot tell an edit from an upgrade, each cell's work must come back."""
+        work = self._work
+        for labels, tiles in self._taken.items():
+            if labels not in self._doubtful:
                 continue
-            tile = next(next(work.split(part, np.flatnonzero(done == until))).cut(part.width))
-            if tile.program in confirmed:
-                continue
-            stored = {name: work.curve(tile, name)[tile.rows] for name in tile.program.variables}
-            replay(tile, until)
-            for name, old in stored.items():
-                if not _came_back(work.curve(tile, name)[tile.rows], old, part.engine):
-                    change = manifests.edited(part.cell.labels[1])
+            tile = next(max(tiles, key=lambda x: x.done).cut(tiles[0].part.width))
+            curves = {name: work.curve(tile, name)[tile.rows] for name in tile.program.variables}
+            state = replay(Tile(tile.part, tile.kind, tile.rows), tile.done)
+            pairs = {x: ([work.curve(tile, x)[tile.rows]], [old]) for x, old in curves.items()}
+            if tile.state and (stored := tile.state()):
+                pairs["state"] = state, stored
+            for name, (new, old) in pairs.items():
+                if not _came_back(new, old, tile.part.engine):
+                    change = manifests.edited(labels[1])
                     self._folder.refuse([f"{change}: played again, it gave another {name}"])
-                work.curve(tile, name)[tile.rows] = old
-            confirmed.add(tile.program)
+            for name, values in curves.items():
+                work.curve(tile, name)[tile.rows] = values
+
+    def _adopt(self, tile: Tile) -> None:
+        self._taken.setdefault(tile.part.cell.labels, []).append(tile)
+        self._work.adopt(tile)
 
     def save(self, tiles: list[Tile]) -> None:
         """Store tiles, and drop the files that this outdates."""
@@ -168,10 +174,13 @@ class Store:
         }
 
 
-def _came_back(new: np.ndarray, old: np.ndarray, engine: str) -> bool:
+def _came_back(new: Leaves, old: Leaves, engine: str) -> bool:
+    pairs = [
+        [x.reshape(len(x), -1).astype(float) for x in pair] for pair in zip(new, old, strict=True)
+    ]
     if engine == "kernel":
-        return np.array_equal(new, old, equal_nan=True)
+        return all(np.array_equal(x, y, equal_nan=True) for x, y in pairs)
     # XLA's rounding depends on the processor and on its version, and may flip a tie in a few runs.
-    largest = abs(old[np.isfinite(old)]).max(initial=0)
-    close = np.isclose(new, old, 1e-4, 1e-6 * largest, equal_nan=True)
-    return close.reshape(len(old), -1).all(-1).mean() > 0.9
+    largest = max(abs(x[np.isfinite(x)]).max(initial=0) for x in old if x.dtype.kind == "f")
+    close = [np.isclose(x, y, 1e-4, 1e-6 * largest, equal_nan=True).all(-1) for x, y in pairs]
+    return np.all(close, 0).mean() > 0.9

@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,6 +19,7 @@ from jax.experimental import multihost_utils
 
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.core import checks
+from jaxopt_rl.engines.contract import Leaves
 from jaxopt_rl.planning.exact import solve
 from jaxopt_rl.runner.records import Measure
 from jaxopt_rl.runner.schedule import Records
@@ -121,9 +123,13 @@ def complete(
     folder = None if out is None else Folder(Path(out).expanduser(), job.shard)
     plan = plan_for(job, folder, checks.flag("overwrite", overwrite))
     hosts = jax.process_count() > 1
-    if hosts and not folder:
-        # Connect now: a process that finished first would time out while connecting to the rest.
-        multihost_utils.sync_global_devices("sweep")
+    if hosts:
+        # Now, since a process that finished first would time out while connecting to the rest.
+        stored = _from_everyone(plan.manifest())
+        if keys := [key for x in stored if (key := results.disagreement(stored[0], x))]:
+            raise ValueError(
+                f"The processes were given different sweeps: they differ in {keys[0]}."
+            )
     with signals.deferred() as pending:
         sitting = Sitting(plan, pending, progress, announce)
         if folder:
@@ -149,10 +155,14 @@ def on_device(plan: Plan, *devices: hardware.Device) -> xr.Dataset:
 
 def plan_for(job: Job, folder: Folder | None, overwrite: bool) -> Plan:
     """A new shard follows the others, unless they are of another sweep."""
-    if folder is None or overwrite:
-        return Plan(job, meet=folder is not None or jax.process_count() > 1)
+    if folder is None:
+        return Plan(job, meet=jax.process_count() > 1)
     others = (x for x in folder.siblings() if x["budget"] == job.budget)
-    return Plan(job, folder.manifest() or next(others, None), meet=True)
+    if not overwrite:
+        return Plan(job, folder.manifest() or next(others, None), meet=True)
+    own = manifests.ranges(job.seeds), [cell.labels for cell in job.cells]
+    same = (x for x in others if (x["seeds"], list(manifests.cells_of(x))) == own)
+    return Plan(job, None if jax.process_count() > 1 else next(same, None), meet=True)
 
 
 class Sitting:
@@ -191,12 +201,18 @@ class Sitting:
             folder.checkpoints.keep_only()
         return data
 
-    def _replay(self, tile: Tile, until: int) -> None:
-        """On the CPU if that made the stored records, since XLA rounds otherwise elsewhere."""
+    def _replay(self, tile: Tile, until: int) -> Leaves:
+        """Its state then. On the CPU if that made the stored records, whose rounding is XLA's."""
         began_there = all(x["device"] == "cpu" for x in self.manifest["computed_with"])
         if tile.part.engine == "xla" and began_there and (cpus := hardware.xla_devices("cpu")):
             tile = dataclasses.replace(tile, part=dataclasses.replace(tile.part, devices=cpus))
-        Execution(self.work, self._pending).run([tile], until, lambda played: None)
+        pieces: list[Tile] = []
+        execution = Execution(self.work, self._pending, pieces.extend)
+        execution.run([tile], until, lambda played: None)
+        execution.save()
+        order = manifests.locate(tile.rows, np.concatenate([x.rows for x in pieces]))
+        states = (x.state() for x in pieces if x.state)
+        return [np.concatenate(parts)[order] for parts in zip(*states, strict=True)]
 
     def play(
         self, execution: Execution, begin: Callable[[Manifest], None] = lambda manifest: None
@@ -240,12 +256,16 @@ def _optimal_values(work: Work) -> np.ndarray:
     return np.concatenate(values)
 
 
-def _gather(own: xr.Dataset) -> xr.Dataset:
-    """Every process's share, in one Dataset on each."""
+def _from_everyone(own: Any) -> list[Any]:
     content = np.frombuffer(pickle.dumps(own), np.uint8)
     longest = int(multihost_utils.process_allgather(np.int32(len(content))).max())
     everyone = multihost_utils.process_allgather(np.pad(content, (0, longest - len(content))))
-    parts = [pickle.loads(x.tobytes()) for x in everyone]
+    return [pickle.loads(x.tobytes()) for x in everyone]
+
+
+def _gather(own: xr.Dataset) -> xr.Dataset:
+    """Every process's share, in one Dataset on each."""
+    parts = _from_everyone(own)
     return results.merge(parts, [results.manifest_of(part, "A process") for part in parts])
 
 

@@ -316,3 +316,42 @@ def test_shards_with_few_seeds_share_out_the_cells(tmp_path, played):
         sweep(tmp_path, shard=(index, 3), seeds=20, **grid)
     assert played() == 12 * 10 * 45
     xr.testing.assert_equal(rl.load_results(tmp_path), sweep(seeds=20, **grid))
+
+
+def bonuses(weight):
+    """The weight matters only at the second point of the grid."""
+
+    def bonus(visits, variance, remaining, log_term):
+        return weight / visits
+
+    return rl.grid(A.ucbvi, bonus=bonus, scale=[0.0, 1.0])
+
+
+@pytest.mark.parametrize("records", [10, 1], ids=["in its records", "in its state"])
+def test_after_an_upgrade_an_edit_is_seen_in_any_cell(records, tmp_path, monkeypatch):
+    sweep(tmp_path, agents=bonuses(0.1), records=records)
+    monkeypatch.setattr(programs, "code_basis", lambda: "other packages")
+    with pytest.raises(ValueError, match=r"scale=1\.0' or of the measure has changed: played"):
+        sweep(tmp_path, agents=bonuses(9.0), records=records, num_episodes=100)
+
+
+def test_shards_whose_code_cannot_be_compared_say_so(tmp_path, monkeypatch):
+    sweep(tmp_path, agents=bonuses(0.1), shard=(0, 2))
+    monkeypatch.setattr(programs, "code_basis", lambda: "other packages")
+    sweep(tmp_path, agents=bonuses(9.0), shard=(1, 2))
+    with pytest.warns(UserWarning, match="Run each shard again"):
+        rl.load_results(tmp_path)
+
+
+def test_a_shard_that_is_overwritten_keeps_the_split_of_the_others(tmp_path):
+    for seeds, index, overwrite in (4, 0, False), (4, 1, False), (64, 0, False), (64, 1, True):
+        sweep(tmp_path, seeds=seeds, shard=(index, 2), overwrite=overwrite, tile_size=None)
+    xr.testing.assert_equal(rl.load_results(tmp_path), sweep(seeds=64))
+
+
+def test_results_that_were_saved_again_are_not_built_on(tmp_path):
+    options = {"agents": {"z": A.ucbvi(scale=0.1), "a": A.ucbvi()}, "num_episodes": 100}
+    data = sweep(tmp_path, **options)
+    data.sortby("agent").to_netcdf(tmp_path / "results.nc", engine="h5netcdf")
+    with pytest.warns(UserWarning, match="was changed after the sweep wrote it"):
+        xr.testing.assert_equal(sweep(tmp_path, **options), data)

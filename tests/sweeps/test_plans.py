@@ -168,3 +168,29 @@ players = {"a": rl.agents.ucbvi()}, {"e": rl.envs.river_swim()}
 print(rl.sweep(*players, seeds=1, num_episodes=1).engine)
 """
     assert finish(python("-c", script)) == "kernel\n"
+
+
+def test_chunks_recover_from_a_stall():
+    pace = Pace()
+    for call in range(20):
+        pace.update(pace.episodes, 0.2 + 1e-4 * pace.episodes + 60 * (call == 1))
+    assert pace.episodes == pytest.approx(7500, rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The kernel engine cannot")
+def test_an_edit_behind_a_callback_never_gets_the_old_numbers(tmp_path):
+    answer = [1.0]
+
+    def measure(state, mdp):
+        def ask(visits):
+            return np.float32(answer[0])
+
+        return {"x": jax.pure_callback(ask, np.float32(0), state.visits, vmap_method="sequential")}
+
+    options = {"seeds": 2, "num_episodes": 2, "measure": measure, "tile_size": 2}
+    assert (rl.sweep(ONE, RIVER, out=tmp_path, **options).x == 1).all()
+    answer[0] = 2.0
+    assert (rl.sweep(ONE, RIVER, **options).x == 2).all()
+    with pytest.raises(ValueError, match="it gave another x"):
+        rl.sweep(ONE, RIVER, out=tmp_path, **options)

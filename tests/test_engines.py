@@ -15,7 +15,7 @@ from tests.support import awkward_mdp, keys
 NAMES = [name for name in rl.agents.__all__ if name not in ("optimistic", "neural_lsvi_ucb")]
 LINEAR = "lsvi_ucb", "lsvi_phe", "eleanor"
 MDPS = {
-    "sparse": lambda: rl.envs.garnet(8, 3, 2, 4, reward_noise="gaussian"),
+    "sparse": lambda: rl.envs.garnet(8, 3, 2, 4, reward_noise=0.3),
     "dense": lambda: rl.envs.garnet(4, 2, 4, 3),
     "factored": lambda: rl.envs.linear_mdp(6, 2, 3, 4),
     "mixed": lambda: rl.envs.linear_mdp(6, 2, 3, 4, misspecification=0.2),

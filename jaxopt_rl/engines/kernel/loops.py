@@ -120,9 +120,12 @@ class Scheduler:
             statement.parent.body.remove(statement)
             statement.parent.body.append(statement)
         for copy in (x for x in written if isinstance(x, Copy)):
-            readers = [x for x in self._readers[copy.target.node.buffer] if x[1] is not copy]
+            users = {_within(x, scope) for _, x in self._readers[copy.target.node.buffer]}
+            place = scope.body.index(copy)
             scope.body.remove(copy)
-            scope.body.insert(scope.body.index(_within(self._first(readers), scope)), copy)
+            while scope.body[place] not in users:
+                place += 1
+            scope.body.insert(place, copy)
 
     def _first(self, readers: Sequence[tuple[Ref, Any]]) -> Any:
         statements = [statement for _, statement in readers]

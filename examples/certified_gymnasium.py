@@ -8,8 +8,8 @@ import jaxopt_rl as rl
 
 HORIZON, EPISODES = 6, 8000
 env = gymnasium.make("FrozenLake-v1", desc=["SF", "HG"])  # slippery; the goal pays 1
-env.reset(seed=0)
-spec = rl.Spec.create(env.observation_space.n, env.action_space.n, HORIZON, EPISODES)
+start, _ = env.reset(seed=0)  # always the same here; otherwise give its distribution
+spec = rl.Spec.create(env.observation_space.n, env.action_space.n, HORIZON, EPISODES, initial=start)
 
 
 def play(policy: np.ndarray) -> rl.Trajectory:

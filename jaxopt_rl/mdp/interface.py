@@ -79,7 +79,7 @@ class Spec(struct.PyTreeNode):
             horizon: H.
             num_episodes: the most episodes that the agent will see.
             stationary: whether all stages are alike, so that agents may pool them.
-            initial: the start state's index, or a distribution.
+            initial: the start state's index, or a distribution. Every episode must fit it.
             available: a mask [S, A] or [H, S, A].
             features: [S, D] or [S, A, D], with norms of at most 1.
             observations: an array for each state.
@@ -288,6 +288,12 @@ def _locate(xp: Any, successors: Array | None, states: Any, actions: Any) -> tup
 
 
 def _check_steps(spec: Spec, states: Any, actions: Any, possible: Any) -> None:
+    if np.asarray(spec.initial)[states[0]] == 0:
+        raise ValueError(
+            f"The episode starts in state {states[0]}, where spec.initial is 0, so values at the "
+            "start would be those of other states. Give the start state or its distribution as "
+            "Spec.create(initial=)."
+        )
     available = _on_path(np, spec.available, 2, states, actions)
     if not (available & possible).all():
         h = (available & possible).argmin()

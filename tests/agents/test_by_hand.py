@@ -60,6 +60,7 @@ def test_a_traced_step_that_cannot_happen_has_a_nan_reward():
     ("call", "message"),
     [
         (lambda: from_steps(SPEC, [0, 1], [0, 0], [0, 0]), "2 actions need 3 states"),
+        (lambda: from_steps(SPEC, [1, 1, 1], [0, 0], [0, 0]), r"state 1.*Spec.create\(initial=\)"),
         (lambda: from_steps(SPEC, [0, 1], [0], [0]), "pass pad_reward"),
         (lambda: from_steps(SPEC, [0, 1, 3], [0, 0], [0, 0]), "states must be from 0 to 2"),
         (

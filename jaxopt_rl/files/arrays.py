@@ -145,7 +145,7 @@ def _layout(shape: tuple[int, ...], layout: str | None) -> str:
 
 def _with_stored(options: Options, found: Variables, num_states: int, num_actions: int) -> Options:
     """With the start, the mask and the terminal rewards that the file holds."""
-    pairs, stored = num_states * num_actions, {}
+    pairs, stored, costs = num_states * num_actions, {}, bool(options.costs)
     counts = {
         "initial": (1, num_states),
         "available": (pairs, (options.horizon or 1) * pairs),
@@ -158,6 +158,8 @@ def _with_stored(options: Options, found: Variables, num_states: int, num_action
         else:
             table = layouts.dense(role, found[role].read())
             stored[role] = table if role == "available" else table.ravel()
+        if role == "terminal_rewards" and keys.holds_costs(found[role], costs) != costs:
+            stored[role] = 0.0 - stored[role]  # into the sense of the other numbers
         if role == "initial" and np.ndim(stored[role]):
             with naming(f"{found[role].name} is read as the start"):
                 parts.start(stored[role], num_states)

@@ -22,7 +22,7 @@ USUAL = {
     "stage": ("stage",),
     "done": ("done terminated",),
 }
-_COSTS = ("cost costs", *USUAL["reward"], "c")
+_COSTS = ("cost costs", "c reward r rewards")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +63,8 @@ class Roles:
 
     def places(self, titles: list[str]) -> dict[str, int]:
         found = self._candidates(titles)
-        for role, (first, *others) in found.items():
+        for role, places in found.items():
+            first, *others = sorted(places, key=lambda place: _plain(titles[place]) != "c")
             if others:
                 raise ValueError(
                     f"Two columns hold the {role}: {titles[first]!r}, {titles[others[0]]!r}. Say "

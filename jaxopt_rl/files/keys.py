@@ -31,14 +31,15 @@ USUAL = {
         " ".join(map("".join, _STARTS)) + " isd d_0 mu_0 rho_0 nu_0 p_0 s_0 d_init mu_init p_init",
     ),
     "available": ("available",),
-    "terminal_rewards": ("terminal_rewards terminal_reward final_rewards final_reward", "h"),
+    "terminal_rewards": (
+        "terminal_rewards terminal_reward final_rewards final_reward "
+        "terminal_costs terminal_cost final_costs final_cost",
+        "h",
+    ),
     "states": ("s_indices",),
     "actions": ("a_indices",),
 }
-_COSTS = {
-    "rewards": ("cost costs cost_matrix", "C G"),
-    "terminal_rewards": ("terminal_costs terminal_cost final_costs final_cost",),
-}
+_COSTS = ("cost costs cost_matrix", "C G R rewards reward reward_matrix")
 
 
 def choose(
@@ -56,6 +57,7 @@ def choose(
             for key in keys if role in ("horizon", "initial") else ():  # replaced, not ignored
                 del left[key]
         elif len(keys) > 1:
+            keys.sort(key=lambda key: _seems_cost(key) != costs)
             raise ValueError(
                 f"Both {keys[0]} and {keys[1]} could be the {role}. Say which, as in "
                 f"{spell_option('names', names | {role: keys[0]})}."
@@ -77,7 +79,19 @@ def choose(
             f"the file holds {', '.join(variables) or 'no array'}. "
             + _advice(missing, left, names, costs)
         )
+    paid = chosen.get("rewards")
+    if paid and costs and "rewards" not in names and not holds_costs(paid, costs):
+        raise ValueError(
+            f"By its name, {paid.name} holds no costs. Drop costs=True or, if it does hold them, "
+            f"also pass {spell_option('names', names | {'rewards': paid.name})}."
+        )
     return chosen, left
+
+
+def holds_costs(variable: Variable, costs: bool) -> bool:
+    """As its name says. A name that says nothing, such as R or h, follows `costs`."""
+    word = _plain(variable.name)
+    return bool(re.search("cost|penalt|loss", word)) or (costs and "reward" not in word)
 
 
 def _open_structs(
@@ -179,9 +193,7 @@ def _matches(variables: Variables, role: str, names: dict[str, str], costs: bool
     if role in names:
         exact = [names[role]] if names[role] in variables else []
         return exact or [key for key in variables if key.endswith(f".{names[role]}")]
-    groups = USUAL[role]
-    if costs and role in _COSTS:
-        groups = (_COSTS[role][0], *groups, *_COSTS[role][1:])
+    groups = _COSTS if costs and role == "rewards" else USUAL[role]
     variables = {key: x for key, x in variables.items() if key not in names.values()}
     if "states" not in names and "sindices" not in map(_plain, variables):
         # Without pairs, a matrix Q holds action values.

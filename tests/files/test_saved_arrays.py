@@ -239,3 +239,20 @@ def test_options_that_would_do_nothing_are_refused(tmp_path, name, options, mess
     rl.save_mdp(tmp_path / "saved.npz", rl.MDP.from_arrays(P, R, horizon=H))
     with pytest.raises(ValueError, match=message):
         load(tmp_path / name, **options)
+
+
+def test_a_terminal_key_has_the_sign_of_its_name(save):
+    assert load(save(P=P, costs=-R, terminal_rewards=FINAL), costs=True) == optimum(final=FINAL)
+    assert load(save(P=P, costs=-R, final_cost=-FINAL), costs=True) == optimum(final=FINAL)
+    assert load(save(P=P, R=-R, h=-FINAL), costs=True) == optimum(final=FINAL)
+    assert load(save(P=P, R=R, terminal_cost=-FINAL)) == optimum(final=FINAL)
+    path, names = save(P=P, R=R, end_penalty=-FINAL), {"terminal_rewards": "end_penalty"}
+    assert load(path, names=names) == optimum(final=FINAL)
+
+
+def test_rewards_are_not_taken_for_costs(save):
+    with pytest.raises(ValueError, match=r'Both C and R .*names={"rewards": "C"}'):
+        load(save(P=P, R=R, C=2 * R), costs=True)
+    with pytest.raises(ValueError, match=r'names={"rewards": "rewards"}'):
+        load(path := save(P=P, rewards=R), costs=True)
+    assert load(path, costs=True, names={"rewards": "rewards"}) == optimum(P, -R)

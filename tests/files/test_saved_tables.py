@@ -243,3 +243,11 @@ def test_a_plain_file_keeps_its_settings(tmp_path):
     np.savez(path := tmp_path / "m.npz", P=P, R=R)
     (label,) = names.environments([str(path)], {"horizon": H})
     assert label.settings == {"horizon": H, "name": str(path)}
+
+
+def test_a_reward_column_beside_a_cost_column_is_not_the_cost(load):
+    text = "s,a,s_next,p,r,c\n0,0,0,1,1,3\n"
+    with pytest.raises(ValueError, match=r'names={"reward": "c"}'):
+        load(text, costs=True)
+    with pytest.warns(UserWarning, match="Ignored the column.*'r'"):
+        assert load(text, costs=True, names={"reward": "c"}) == -3 * H

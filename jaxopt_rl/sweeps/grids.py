@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.storage.settings import Label, plain
+from jaxopt_rl.storage.settings import Label, setting
 
 MAX_POINTS = 10_000
 
@@ -60,7 +60,7 @@ def labelled(
             raise ValueError(f"The grid holds {label} twice.")
         arguments = given | point
         settings = {**defaults, **arguments, "name": name}
-        label.settings = {key: plain(value) for key, value in settings.items() if value is not None}
+        label.settings = {key: setting(x) for key, x in settings.items() if x is not None}
         try:
             built[label] = function(**{key: resolve(key, x) for key, x in arguments.items()})
         except ValueError as error:
@@ -101,7 +101,7 @@ def _values(key: str, value: Any) -> Any:
 
 def _spell(value: Any) -> str:
     """A value as the command line would write it."""
-    value = plain(value)
+    value = setting(value)
     if isinstance(value, float):
         return repr(float(f"{value:.12g}"))
     quoted = isinstance(value, str) and re.search(r"[\s,=]", value)

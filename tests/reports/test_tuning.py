@@ -1,3 +1,4 @@
+import functools
 import re
 import warnings
 
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxopt_rl as rl
+from jaxopt_rl.storage.settings import agent_settings, coordinates
 from tests.reports.datasets import DIMS, finals, grid, noisy, with_array, with_diagnostics
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*edge of the grid")
@@ -189,3 +191,35 @@ def test_a_setting_that_follows_the_option_does_not_stop_tuning_in_silence():
     assert tuned.sizes["agent"] == 2
     assert "over=['scale', 'ridge']" in notice
     assert rl.best(data, ["scale", "ridge"]).agent_scale.item() == 2
+
+
+class Ball(rl.confidence.L1):
+    def __init__(self, size):
+        self.size, self._cache = size, 7
+
+
+def test_sets_of_one_class_with_other_options_are_other_agents():
+    sets = {"narrow": (Ball(0.1), 1.0), "wide": (Ball(5.0), 0.5)}
+    rows = [agent_settings(x, rl.agents.optimistic(c, scale=s)) for x, (c, s) in sets.items()]
+    columns = {name: column for name, (_, column) in coordinates("agent", rows).items()}
+    tuned, _ = best_with_notices(finals([[[1, 1], [2, 2]]], agents=list(sets), **columns))
+    assert tuned.agent.values.tolist() == ["narrow", "wide"]
+
+
+def test_a_label_has_the_options_of_its_set():
+    def rule(visits, num_states, log_term, c=1):
+        return c / visits
+
+    def pearson(u):
+        return (u - 1) ** 2
+
+    l1, f = rl.confidence.L1, rl.confidence.FDivergence(pearson, rule)
+    sets = [Ball(0.1), Ball(5.0), l1(), l1(rule), l1(functools.partial(rule, c=2)), f]
+    assert [x.partition("=")[2] for x in rl.grid(rl.agents.optimistic, confidence=sets)] == [
+        '"Ball(size=0.1)"',
+        '"Ball(size=5.0)"',
+        "L1",
+        '"L1(radius=rule)"',
+        '"L1(radius=rule(c=2))"',
+        '"FDivergence(generator=pearson smoothing=1.0 radius=rule)"',
+    ]

@@ -1,6 +1,7 @@
 """An MDP from labelled outcomes that may end the episode, as tables and Gymnasium list them."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,15 @@ class Listing:
         live[states[possible & ((self.next_states != states) | (self.rewards != 0))]] = True
         final = labels.by_state(options.terminal_rewards, self.states)
         if np.shape(final) == live.shape:
-            live |= np.asarray(final) != 0
+            paying = np.asarray(final) != 0
+            live |= paying
+            if (unpaid := self.next_states[self.done & possible & paying[self.next_states]]).size:
+                warnings.warn(
+                    f"The terminal reward of state {self.states[unpaid[0]]!r} is not paid where a "
+                    "row marked done leads to it, since nothing is paid after done. Add it to the "
+                    "reward of those rows, or do not mark them done.",
+                    stacklevel=2,
+                )
         next_states = np.where(self.done & live[self.next_states], END, self.next_states)
         outcomes = dataclasses.replace(outcomes, next_states=next_states)
         return build(outcomes, self.states, self.actions, options, start)

@@ -127,7 +127,8 @@ def test_costs_and_forbidden_actions(load):
 
 def test_rows_of_zeros_and_terminal_rewards_after_done(load):
     text = "state,action,next_state,probability,reward,done\na,go,b,1,1,yes\na,bad,b,0,9,no\n"
-    assert load(text, available="nonzero", terminal_rewards={"b": 5}) == 1
+    with pytest.warns(UserWarning, match="terminal reward of state 'b' is not paid"):
+        assert load(text, available="nonzero", terminal_rewards={"b": 5}) == 1
     assert load(text.replace("yes", "no"), available="nonzero", terminal_rewards={"b": 5}) == 6
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -114,6 +115,14 @@ def _read_arrays(found: Variables, options: Options, first: int) -> tuple[Option
     if paid is not None:
         with naming(f"Beside {stored.name} of shape {shape}, read as {layout}"):
             axes = keys.reward_axes(paid, sizes, layout, axes)
+        cube = paid.kind != "cell" and len(paid.shape) == 3 and paid.shape == shape[:1] * 3
+        if stored.kind == "cell" and cube and shape[0] > 1 and options.reward_layout is None:
+            warnings.warn(
+                f"Read {paid.name} with the action first, as in the cell array {stored.name}, "
+                "though with S = A its shape cannot tell. For [S, S, A] pass "
+                f"{spell_option('reward_layout', 'ssa')}; {axes!r} silences this.",
+                stacklevel=2,
+            )
     if len(shape) == 2:
         check_outcomes("The next states", math.prod(shape))
     if transitions is None:

@@ -256,3 +256,12 @@ def test_rewards_are_not_taken_for_costs(save):
     with pytest.raises(ValueError, match=r'names={"rewards": "rewards"}'):
         load(path := save(P=P, rewards=R), costs=True)
     assert load(path, costs=True, names={"rewards": "rewards"}) == optimum(P, -R)
+
+
+@matlab_only
+def test_a_cube_of_rewards_beside_a_cell_array_earns_a_notice(save):
+    chances, paid = np.full((A, A, A), 1 / A), PAID[:A, :, :A]
+    path = save(P=np.fromiter(chances, object), R=paid.transpose(0, 2, 1))
+    with pytest.warns(UserWarning, match="reward_layout='ssa'"):
+        load(path)
+    assert load(path, reward_layout="ssa") == optimum(chances, paid)

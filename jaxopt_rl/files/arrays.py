@@ -13,7 +13,7 @@ from jaxopt_rl.core import checks
 from jaxopt_rl.files import keys, rewards
 from jaxopt_rl.files.containers import Variable, Variables, open_arrays, scalar
 from jaxopt_rl.files.options import Options, build, naming
-from jaxopt_rl.mdp import layouts, parts
+from jaxopt_rl.mdp import conventions, layouts, parts
 from jaxopt_rl.mdp.limits import MAX_HORIZON, check_outcomes
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.mdp.outcomes import Outcomes, name_row, spell_option
@@ -45,7 +45,10 @@ def read(variables: Variables, options: Options, first: int) -> MDP:
         else:
             options, outcomes = _read_arrays(found, options, first)
         left |= keys.pop_misfits(found, names, outcomes.shape[-2])
+        joined = "available" in found and conventions.is_nonzero(options.available)
         options = _with_stored(options, found, *outcomes.shape[-2:])
+        masked = isinstance(options.available, np.ndarray)
+        masks = [] if masked else keys.masks(left, outcomes.shape[-2:])
     *stages, states, actions = ([str(first + i) for i in range(size)] for size in outcomes.shape)
     outcomes = dataclasses.replace(outcomes, describe=lambda *i: name_row(*np.add(i, first)))
     if tabled:
@@ -54,9 +57,21 @@ def read(variables: Variables, options: Options, first: int) -> MDP:
             outcomes, states, actions, stages[0] if stages else None, options, names
         )
         outcomes = dataclasses.replace(outcomes, rewards=paid, means=None)
+    if joined:
+        outcomes, options = _without_zeros(outcomes, options)
     mdp = build(outcomes, states, actions, options, start=states[0])
-    keys.notice_ignored(left, len(states), started=options.initial is not None)
+    keys.notice_ignored(left, len(states), options.initial is not None, masks)
     return mdp
+
+
+def _without_zeros(outcomes: Outcomes, options: Options) -> tuple[Outcomes, Options]:
+    """available="nonzero" on top of the file's mask, which has no say in terminal states."""
+    listed, mask = conventions.nonzero_rows(outcomes), options.available
+    if mask.shape[-2:] == listed.shape[-2:]:  # or else it will be refused
+        mask = np.where(listed.any(axis=-1, keepdims=True), mask, 1)
+    return dataclasses.replace(outcomes, listed=listed), dataclasses.replace(
+        options, available=mask
+    )
 
 
 def _with_horizon(options: Options, found: Variables, stages: int | None = None) -> Options:

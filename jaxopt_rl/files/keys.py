@@ -1,21 +1,25 @@
 """Which variable of a NumPy or MATLAB file plays which role in the model, and in what form."""
 
+import contextlib
 import itertools
 import math
 import re
 import warnings
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.files.containers import Variable, Variables
 from jaxopt_rl.files.options import Options
-from jaxopt_rl.mdp import layouts
+from jaxopt_rl.mdp import conventions, layouts
 from jaxopt_rl.mdp.outcomes import spell_option
 
 _STARTS = itertools.product(
     ("initial", "init", "start", "starting"),
     ("", "state"),
-    ("", "dist", "distrib", "distribution", "prob", "probs", "probability", "probabilities"),
+    ("", "p", "dist", "distrib", "distribution", "prob", "probs", "probability", "probabilities"),
 )
 # Case and underscores do not count. Later groups of names count only if no earlier one is there.
 USUAL = {
@@ -28,9 +32,11 @@ USUAL = {
     "horizon": ("H horizon",),
     "initial": (
         "initial",
-        " ".join(map("".join, _STARTS)) + " isd d_0 mu_0 rho_0 nu_0 p_0 s_0 d_init mu_init p_init",
+        " ".join(map("".join, _STARTS)) + " isd d_0 mu_0 rho_0 nu_0 p_0 s_0 d_init mu_init p_init "
+        "p_start p_initial s_init s_start s_initial",
+        "initial_states init_states start_states starting_states",
     ),
-    "available": ("available",),
+    "available": ("available", "action_mask available_actions"),
     "terminal_rewards": (
         "terminal_rewards terminal_reward final_rewards final_reward "
         "terminal_costs terminal_cost final_costs final_cost",
@@ -39,6 +45,7 @@ USUAL = {
     "states": ("s_indices",),
     "actions": ("a_indices",),
 }
+_STARTLIKE = re.compile("start|init|^(x0|mu|rho)$")  # worth a hint, but too vague to be read
 _COSTS = ("cost costs cost_matrix", "C G R rewards reward reward_matrix")
 
 
@@ -53,7 +60,9 @@ def choose(
     # A role that the user named comes first, since its variable is then taken.
     for role in sorted(roles, key=lambda role: (role != needed[0], role not in names)):
         keys = _nearest(left, role, chosen.get(needed[0]), names, costs)
-        if role not in needed and getattr(options, role, None) is not None:
+        given = getattr(options, role, None)
+        joined = role == "available" and conventions.is_nonzero(given)
+        if role not in needed and given is not None and not joined:
             for key in keys if role in ("horizon", "initial") else ():  # replaced, not ignored
                 del left[key]
         elif len(keys) > 1:
@@ -121,32 +130,53 @@ def _nearest(
 
 
 def pop_misfits(found: Variables, names: dict[str, str], num_states: int) -> Variables:
-    """Take out a vector that had only a short name, such as p0 or h, and has the wrong length."""
+    """Take out a vector that has the wrong length and a vague name: p0, h or start_states."""
     misfits = [
         role
         for role in ("initial", "terminal_rewards")
         if role in found.keys() - names.keys()
-        and len(_plain(found[role].name)) <= 5
+        and re.search("^.{,6}$|states$", _plain(found[role].name))
         and math.prod(found[role].shape) not in (1, num_states)
     ]
     return {variable.name: variable for variable in map(found.pop, misfits)}
 
 
-def notice_ignored(left: Variables, num_states: int, started: bool) -> None:
+def masks(left: Variables, shape: tuple[int, ...]) -> list[str]:
+    """The arrays of 0 and 1 that may say which actions are available."""
+    found = []
+    for key, variable in left.items():
+        if variable.kind in ("array", "sparse") and variable.shape == shape:
+            with contextlib.suppress(ValueError):  # what is not needed need not be readable
+                table = layouts.dense(key, variable.read())
+                found += [key] * bool(np.isin(table, (0, 1)).all() and 0 < table.sum() < table.size)
+    return found
+
+
+def notice_ignored(
+    left: Variables, num_states: int, started: bool, masks: Sequence[str] = ()
+) -> None:
     """Name what was not read. A vector [S] may be the start, if no other was given."""
     if not left:
         return
     advice = ""
-    for variable in left.values():
+    for key in masks:
+        option = spell_option("names", {"available": key})
+        advice += f" If {key} marks the available actions, pass {option}."
+    for variable in sorted(left.values(), key=lambda x: not _STARTLIKE.search(_plain(x.name))):
         word, count = _plain(variable.name), math.prod(variable.shape)
         vector = count > 1 and count == max(variable.shape) == num_states
         if vector and re.search("^h$|term|final", word):
             option = spell_option("names", {"terminal_rewards": variable.name})
             advice += f" If {variable.name} is paid after the last step, pass {option}."
-        elif not started and (vector or (count == 1 and word in ("start", "init"))):
+        elif not started and (vector or (count == 1 and re.search("start|init|^x0$", word))):
             option = spell_option("names", {"initial": variable.name})
             advice += f" The start is the first state; if it is {variable.name}, pass {option}."
-            started = True
+            started = not _STARTLIKE.search(word)
+        elif not started and re.search("(start|init).*states$", word):
+            advice += (
+                f" The start is the first state; if {variable.name} lists others, pass "
+                "initial={label: probability}."
+            )
     warnings.warn(f"Ignored {', '.join(left)} in the file.{advice}", stacklevel=2)
 
 
@@ -218,8 +248,14 @@ def _suits(variable: Variable, role: str) -> bool:
         return word != "h" or count == 1
     if role == "terminal_rewards":
         return word != "h" or (vector and variable.name.endswith("h"))
+    if role == "available":
+        return word == role or len(variable.shape) > 1
     if role == "initial" and word != "initial":
-        return vector or (count == 1 and word.endswith(("state", "s0")))
+        # Whole numbers under a plural may be a list of states, and no distribution.
+        listing = word.endswith("states") and variable.dtype is not None
+        listing = listing and np.issubdtype(variable.dtype, np.integer)
+        single = re.search("(states?|s0)$|^s(init|start)", word)
+        return (vector and not listing) or (count == 1 and bool(single))
     return True
 
 

@@ -24,9 +24,8 @@ def resolve(
     """Outcomes with finite rewards and no `END`, and the mask of the available actions."""
     num_states, num_actions = outcomes.shape[-2:]
     listed, final = outcomes.listed, _final(terminal_rewards, num_states, costs)
-    if _is_nonzero(available):
-        listed, available = outcomes.possible(), None
-        _notice_dead_ends(outcomes, listed)
+    if is_nonzero(available):
+        listed, available = nonzero_rows(outcomes), None
     mask = parts.mask(available, horizon, num_states, num_actions)
     if costs:
         outcomes = outcomes.map_rewards(lambda paid: 0 - paid)  # unlike -x, never -0.0
@@ -56,7 +55,7 @@ def resolve_traced(
     num_states, num_actions = table.shape[-3:-1]
     stay = jnp.eye(num_states)[:, None]
     paid = 0 - paid if costs else paid
-    if _is_nonzero(available):
+    if is_nonzero(available):
         available = table.any(axis=-1)
         terminal = ~available.any(axis=-1, keepdims=True)
         table, paid = _where(terminal[..., None], stay, table), _where(terminal[..., None], 0, paid)
@@ -96,11 +95,13 @@ def _where(condition: Any, chosen: Any, other: Any) -> Array:
     return jnp.where(condition, chosen, other)
 
 
-def _is_nonzero(available: Any) -> bool:
+def is_nonzero(available: Any) -> bool:
     return isinstance(available, str) and bool(checks.choice("available", available, ["nonzero"]))
 
 
-def _notice_dead_ends(outcomes: Outcomes, listed: np.ndarray) -> None:
+def nonzero_rows(outcomes: Outcomes) -> np.ndarray:
+    """The rows that `available="nonzero"` keeps."""
+    listed = outcomes.possible()
     dead = ~listed.any(axis=-1)
     if outcomes.listed is not None:
         dead &= outcomes.listed.any(axis=-1)
@@ -110,6 +111,7 @@ def _notice_dead_ends(outcomes: Outcomes, listed: np.ndarray) -> None:
             f"and pay 0. The first has {outcomes.name(*np.argwhere(dead)[0], 0)}.",
             stacklevel=2,
         )
+    return listed
 
 
 def _final(terminal_rewards: Any, num_states: int, costs: bool) -> Any:

@@ -265,3 +265,24 @@ def test_a_cube_of_rewards_beside_a_cell_array_earns_a_notice(save):
     with pytest.warns(UserWarning, match="reward_layout='ssa'"):
         load(path)
     assert load(path, reward_layout="ssa") == optimum(chances, paid)
+
+
+def test_a_mask_in_the_file_is_not_lost(save):
+    even = np.arange(S)[:, None] % 2 == 0
+    path = save(P=P * (MASK | even)[..., None], R=R, available=MASK | ~even)
+    np.testing.assert_array_equal(rl.load_mdp(path, horizon=H, available="nonzero").available, MASK)
+    assert load(save(P=P, R=R, action_mask=MASK)) == optimum(mask=MASK)
+    with pytest.warns(UserWarning, match='names={"available": "ok"}'):
+        assert load(save(P=P, R=R, ok=MASK)) == optimum()
+
+
+def test_more_names_of_the_start(save):
+    for key in "initial_states", "start_states", "p_start", "start_p", "init_p":
+        assert load(save(P=P, R=R, **{key: START})) == optimum(start=START)
+    for key in "s_init", "s_start":
+        assert load(save(P=P, R=R, **{key: 2 + save.first})) == optimum(start=np.eye(S)[2])
+    for key, start in {"x0": 2, "start": 2, "init": 2, "mu": START, "rho": START}.items():
+        with pytest.warns(UserWarning, match=f'names={{"initial": "{key}"}}'):
+            assert load(save(P=P, R=R, a=FINAL, **{key: start})) == optimum()
+    with pytest.warns(UserWarning, match="if start_states lists others"):
+        load(save(P=P, R=R, start_states=np.array([1, 2])))

@@ -41,7 +41,7 @@ def read(variables: Variables, options: Options, first: int) -> MDP:
         own, left = keys.choose(variables, roles, names, options)
         found, left = found | own, left | foreign
         if {"states", "actions"} & set(found):
-            options, outcomes = _read_pairs(found, options, first)
+            options, outcomes, first = _read_pairs(found, options, first)
         else:
             options, outcomes = _read_arrays(found, options, first)
         left |= keys.pop_misfits(found, names, outcomes.shape[-2])
@@ -95,7 +95,8 @@ def _check_entries(role: str, variable: Variable, *counts: int) -> None:
         )
 
 
-def _read_pairs(found: Variables, options: Options, first: int) -> tuple[Options, Outcomes]:
+def _read_pairs(found: Variables, options: Options, first: int) -> tuple[Options, Outcomes, int]:
+    """Also what the file counts from: a state 0 shows that MATLAB did not write it."""
     options.refuse("a list of state-action pairs", "layout", "reward_layout")
     count = (*found["transitions"].shape, 0)[0]
     for role in "states", "actions":
@@ -109,7 +110,8 @@ def _read_pairs(found: Variables, options: Options, first: int) -> tuple[Options
     options, transitions = _with_horizon(options, found), found["transitions"].read_nonzero()
     paid = found["rewards"].read() if "rewards" in found else np.zeros(count)
     indices = found["states"].read(), found["actions"].read()
-    return options, layouts.read_pairs(*indices, transitions, paid, first)
+    first = 0 if (layouts.dense("states", indices[0]) == 0).any() else first
+    return options, layouts.read_pairs(*indices, transitions, paid, first), first
 
 
 def _read_arrays(found: Variables, options: Options, first: int) -> tuple[Options, Outcomes]:

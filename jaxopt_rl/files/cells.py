@@ -49,19 +49,39 @@ def number(text: str) -> float:
 
 
 def numbers(columns: Sequence[Column], separator: str) -> list[np.ndarray]:
-    """Each row's number in columns that share a decimal mark. Only a reward may be infinite."""
+    """Each row's number in columns that share a decimal mark. Only a reward may be infinite.
+
+    A probability that is no finite number is NaN, since a forbidden action needs none.
+    """
     found = []
     for column in columns:
         values = np.array([number(text) for text in column.texts])
         bad = ~(parts.finite(values) | (np.isinf(values) & (column.name == "reward")))
-        if bad.any():
-            raise ValueError(
-                f"The {column.cite(int(bad.argmax()))} is not a finite number such as -1250.5, "
-                "2e-3, 1/3 or 25%."
-            )
-        found.append(values[column.codes])
+        if column.name != "probability":
+            refuse_numbers(column, bad[column.codes])
+        found.append(np.where(bad, np.nan, values)[column.codes])
     _check_decimal_mark(columns, separator)
     return found
+
+
+def refuse_numbers(column: Column, rows: np.ndarray) -> None:
+    if rows.any():
+        text, line = column.texts[column.codes[rows][0]], column.lines[rows][0]
+        raise ValueError(
+            f"The {column.name} {text!r} on line {line} is not a finite number such as -1250.5, "
+            "2e-3, 1/3 or 25%."
+        )
+
+
+def filled(column: Column, other: Column, rows: np.ndarray) -> Column:
+    """With the other column's cell in those of these rows that are empty or NaN."""
+    rows = rows & np.array([text.lower() in ("", "nan") for text in column.texts])[column.codes]
+    if not rows.any():
+        return column
+    own, spare = (np.array(x.texts, object)[x.codes] for x in (column, other))
+    seen: dict[str, int] = {}
+    codes = [seen.setdefault(text, len(seen)) for text in np.where(rows, spare, own)]
+    return dataclasses.replace(column, texts=list(seen), codes=np.array(codes))
 
 
 def _check_decimal_mark(columns: Sequence[Column], separator: str) -> None:

@@ -100,7 +100,8 @@ class Roles:
                 places = self.places(titles)
                 row = cells + [""] * len(titles)
                 numeric = [row[places[x]] for x in ("probability", "reward") if x in places]
-                if filled[-1] < len(titles) and all(map(_is_number, numeric)):
+                forbidden = "reward" in places and math.isinf(number(row[places["reward"]]))
+                if filled[-1] < len(titles) and (forbidden or all(map(_is_number, numeric))):
                     return titles
         return None
 

@@ -44,6 +44,7 @@ def read(path: Path, options: Options) -> MDP:
             order = order if sorted(order, key=places.__getitem__) == order else order[:1]
             paid = rewards.from_table(*known, listing.stages, options, roles.names, order)
         listing = dataclasses.replace(listing, rewards=paid)
+    _check_chances(listing, sheet.columns["probability"])
     states = listing.rows[-2]
     start = listing.states[(states[listing.rows[0] == 0] if listing.stages else states).min()]
     mdp = listing.to_mdp(options, start)
@@ -81,7 +82,11 @@ def _horizon(listing: Listing, horizon: int | None) -> int:
 
 def _listing(sheet: sheets.Sheet, unpaid: bool) -> Listing:
     columns = sheet.columns
-    states, (sources, targets) = labels.index(columns["state"], columns["next_state"])
+    following = columns["next_state"]
+    if not unpaid:
+        infinite = np.isinf([cells.number(text) for text in columns["reward"].texts])
+        following = cells.filled(following, columns["state"], infinite[columns["reward"].codes])
+    states, (sources, targets) = labels.index(columns["state"], following)
     actions, (moves,) = labels.index(columns["action"])
     stages, steps = _stages(columns["stage"]) if "stage" in columns else (None, [])
     if unpaid:
@@ -93,6 +98,14 @@ def _listing(sheet: sheets.Sheet, unpaid: bool) -> Listing:
     return Listing(
         states, actions, stages, rows, targets, chances, paid, done, lines, sheet.advise("stage")
     )
+
+
+def _check_chances(listing: Listing, column: cells.Column) -> None:
+    """Only a forbidden action may lack its probabilities."""
+    if (lacking := np.isnan(listing.probabilities)).any():
+        pairs = np.ravel_multi_index(listing.rows, listing.shape)
+        forbidden = pairs[np.isinf(listing.rewards) & (listing.probabilities != 0)]
+        cells.refuse_numbers(column, lacking & ~np.isin(pairs, forbidden))
 
 
 def _stages(column: cells.Column) -> tuple[list[str], list[np.ndarray]]:

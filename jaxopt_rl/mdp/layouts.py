@@ -44,10 +44,10 @@ def read_arrays(
     if len(transitions.shape) == 2 and layout not in BY_OUTCOME:
         _check_not_chances(transitions, rewards, layout)
         layout = checks.choice("layout", layout or "sa", LAYOUTS)
-        outcomes = _next_states(dense("transitions", transitions), layout, first)
-    else:
-        layout = layout or "sas"
-        outcomes = _chances(transitions, layout, horizon)
+        table = dense("transitions", transitions)
+        return _next_states(table, rewards, horizon, layout, reward_layout, first)
+    layout = layout or "sas"
+    outcomes = _chances(transitions, layout, horizon)
     return with_rewards(outcomes, rewards, horizon, layout, reward_layout)
 
 
@@ -307,17 +307,31 @@ def _indices(name: str, values: np.ndarray, low: int, high: int, also: str = "")
     return values.astype(np.int64)
 
 
-def _next_states(table: np.ndarray, layout: str, first: int) -> Outcomes:
+def _next_states(
+    table: np.ndarray,
+    rewards: Any,
+    horizon: int,
+    layout: str,
+    reward_layout: str | None,
+    first: int,
+) -> Outcomes:
     if not table.size:
         raise ValueError(f"transitions has shape {table.shape}, and so no entries.")
     check_outcomes("The transitions", table.size)
     what = f"Transitions of shape {table.shape} are next states {_spell(layout)}, which"
     table = (table.T if layout == "as" else table).astype(np.float64)
     ends, last = table == END, first + len(table) - 1
-    following = _indices(what, np.where(ends, first, table), first, last, " or -1 for the end")
-    rows = tuple(np.indices(table.shape).reshape(2, -1))
-    next_states = np.where(ends, END, following - first).ravel()
-    return Outcomes(table.shape, rows, next_states, np.ones(table.size))
+    known, grid = np.isin(table, np.arange(first, last + 1)), np.indices(table.shape)
+    # Any other entry stays put, until the rewards show whether its action is forbidden.
+    next_states = np.where(known, table - first, np.where(ends, END, grid[0])).astype(np.int64)
+    outcomes = Outcomes(
+        table.shape, tuple(grid.reshape(2, -1)), next_states.ravel(), np.ones(table.size)
+    )
+    outcomes = with_rewards(outcomes, rewards, horizon, layout, reward_layout)
+    paid = outcomes.means if outcomes.rewards is None else outcomes.rewards
+    forbidden = np.isinf(np.asarray(paid)).reshape(-1, *table.shape).all(axis=0)
+    _indices(what, table[~ends & ~forbidden], first, last, " or -1 for the end")
+    return outcomes
 
 
 def _by_pair(rewards: Any, axes: str, num_actions: int) -> Any:

@@ -135,7 +135,7 @@ def test_state_action_pairs(save):
     with pytest.raises(ValueError, match="also needs its actions"):
         load(save(s_indices=STATES, R=R[MASK], Q=rows))
     with pytest.raises(ValueError, match="states must be whole numbers"):
-        load(save(**pairs | {"s_indices": STATES + 1 - save.first}, R=R[MASK], Q=rows))
+        load(save(**pairs | {"s_indices": STATES + 1 + save.first}, R=R[MASK], Q=rows))
 
 
 def test_a_table_of_next_states(save):
@@ -286,3 +286,17 @@ def test_more_names_of_the_start(save):
             assert load(save(P=P, R=R, a=FINAL, **{key: start})) == optimum()
     with pytest.warns(UserWarning, match="if start_states lists others"):
         load(save(P=P, R=R, start_states=np.array([1, 2])))
+
+
+@pytest.mark.parametrize("junk", [99, np.nan, 0])
+def test_a_forbidden_action_needs_no_next_state(save, junk):
+    table, expected = np.where(MASK, FOLLOWING % S + save.first, junk), np.eye(S)[FOLLOWING % S]
+    assert load(save(P=table, R=np.where(MASK, R, -np.inf))) == optimum(expected, mask=MASK)
+    path = save(P=table, C=np.where(MASK, -R, np.inf))
+    assert load(path, costs=True) == optimum(expected, mask=MASK)
+
+
+@matlab_only
+def test_pairs_with_a_state_0_count_from_0(save):
+    path = save(s_indices=STATES, a_indices=ACTIONS, R=R[MASK], Q=P[MASK], s0=2)
+    assert load(path) == optimum(mask=MASK, start=np.eye(S)[2])

@@ -252,3 +252,16 @@ def test_a_reward_column_beside_a_cost_column_is_not_the_cost(load):
         load(text, costs=True)
     with pytest.warns(UserWarning, match="Ignored the column.*'r'"):
         assert load(text, costs=True, names={"reward": "c"}) == -3 * H
+
+
+@pytest.mark.parametrize("row", ["0,1,0,", "0,1,0,NaN", "0,1,,", "0,1,NaN,NaN"])
+def test_a_forbidden_action_needs_no_outcome(load, row):
+    assert load(f"s,a,s_next,p,r\n0,0,0,1,1\n{row},-inf\n") == H
+    assert load(f"{row},Inf\n0,0,0,1,1\n", costs=True, **LISTED) == -H
+
+
+def test_only_a_forbidden_action_may_lack_its_probability(load):
+    text = "s,a,s_next,p\n0,0,0,1\n0,1,0,\n"
+    assert load(text, "s,a,r\n0,0,1\n0,1,-inf\n") == H
+    with pytest.raises(ValueError, match="probability '' on line 3 is not a finite number"):
+        load(text, "s,a,r\n0,0,-inf\n0,1,1\n")

@@ -32,6 +32,7 @@ class Header:
     titles: list[str]
     separator: str
     above: int  # the number of lines before the rows
+    implied: bool = False  # whether the file lacks them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Roles:
         for line in lines:
             if titles := self._implied_by(line.titles):
                 self._check_titles_above(line, lines, titles)
-                return Header(titles, line.separator, line.above - 1)
+                return Header(titles, line.separator, line.above - 1, implied=True)
         raise ValueError(self._explain(lines))
 
     def places(self, titles: list[str]) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Rewards from a second file: by state, by state and action, or by outcome."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -55,8 +56,22 @@ def from_table(
                 for role, (known, index) in axes.items()
             )
             raise ValueError(f"There is no reward for {place}. Add its row, even if it pays 0.")
+    _notice_matrix(table, len(states), len(actions))
     table.notice_ignored(*table.columns.keys() - set(ROLES))
     return paid
+
+
+def _notice_matrix(table: sheets.Sheet, num_states: int, num_actions: int) -> None:
+    """With no header, a list of rewards may have the shape of a matrix [S, A]."""
+    shape = len(table.columns["reward"].lines), len(table.columns)
+    fits = table.header.implied and sorted(shape) == sorted((num_states, num_actions))
+    texts = (text for column in table.columns.values() for text in column.texts)
+    if fits and not any(np.isnan(cells.number(text)) for text in texts):
+        warnings.warn(
+            f"Read the rewards, which have no header, as the columns {', '.join(table.columns)}. "
+            "If they are a matrix of states and actions, save it as .npy; a header silences this.",
+            stacklevel=2,
+        )
 
 
 def _join(

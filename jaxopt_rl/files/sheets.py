@@ -7,7 +7,7 @@ import functools
 import itertools
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ class Sheet:
     columns: dict[str, Column]
     header: Header
     ignored: dict[str, str]  # the other columns' titles, and their first cells
+    untested: Sequence[str] = ()  # the titles in `where` that a second file lacks
 
     def numbers(self, *roles: str) -> list[np.ndarray]:
         return cells.numbers([self.columns[role] for role in roles], self.header.separator)
@@ -58,9 +59,14 @@ class Sheet:
 
     def notice_ignored(self, *unused: str) -> None:
         if ignored := [*self.ignored, *unused]:
+            unfiltered = (
+                " where was not applied to the rewards, which have no column "
+                f"{', '.join(map(repr, self.untested))}: if one of theirs tells the models apart, "
+                "give it that title."
+            )
             warnings.warn(
                 f"Ignored the column(s) {', '.join(map(repr, ignored))}; a table has "
-                f"{', '.join(USUAL)}.",
+                f"{', '.join(USUAL)}.{unfiltered * bool(self.untested)}",
                 stacklevel=2,
             )
 
@@ -78,7 +84,9 @@ def read(path: Path, roles: Roles, where: Mapping[str, Any] | None, *, second: b
             tests = _tests(where or {}, header.titles, second)
             for place, wanted in tests.items():
                 rows = _kept(rows, header.titles[place], place, wanted)
-            return _collect(rows, header, roles.places(header.titles), tests)
+            sheet = _collect(rows, header, roles.places(header.titles), tests)
+            untested = [str(x) for x in where or () if not titled(header.titles, str(x))]
+            return dataclasses.replace(sheet, untested=untested)
     except UnicodeDecodeError:
         raise ValueError("The file is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
     except csv.Error as error:

@@ -265,3 +265,17 @@ def test_only_a_forbidden_action_may_lack_its_probability(load):
     assert load(text, "s,a,r\n0,0,1\n0,1,-inf\n") == H
     with pytest.raises(ValueError, match="probability '' on line 3 is not a finite number"):
         load(text, "s,a,r\n0,0,-inf\n0,1,1\n")
+
+
+def test_rewards_that_may_be_a_matrix_earn_a_notice(load):
+    text = "s,a,s_next,p\n0,0,0,1\n0,1,1,1\n1,0,0,1\n1,1,1,1\n"
+    with pytest.warns(UserWarning, match="no header, as the columns state, reward"):
+        assert load(text, "0,5\n1,2\n") == 5 * H
+    assert load(text, "state,reward\n0,5\n1,2\n") == 5 * H
+
+
+def test_a_where_that_misses_the_rewards_earns_a_notice(load):
+    text, where = "s,a,s_next,p,model\n0,0,0,1,1\n0,0,0,1,2\n", {"model": 1}
+    with pytest.warns(UserWarning, match="'model_id'.*where was not applied.*'model'"):
+        load(text, "s,a,r,model_id\n0,0,3,2\n", where=where)
+    assert load(text, "s,a,r\n0,0,3\n", where=where) == 3 * H

@@ -196,3 +196,13 @@ def test_the_example_brackets_its_policys_value_and_has_diagnostics():
     assert (result.regret <= terms.widths + terms.martingale).all()
     assert len(inspect.getsourcelines(Bracket)[0]) <= 40
     assert len(inspect.getsourcelines(Kolmogorov)[0]) <= 15
+
+
+def test_traced_counts_beyond_the_budget_give_nan():
+    spec, counts = hand_case([(1, 3, 6), (0, 9, 11)])  # 30 steps, or 15 episodes
+    bounds, plan = jax.jit(rl.value_bounds), rl.Plan(np.zeros((2, 3), int))
+    within, beyond = (
+        bounds(A.ucrl2(), counts, spec.replace(num_episodes=k), plan) for k in (15, 14)
+    )
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(within))
+    assert all(np.isnan(x).all() for x in jax.tree.leaves(beyond))

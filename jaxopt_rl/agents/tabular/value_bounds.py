@@ -48,7 +48,8 @@ def value_bounds(agent: Agent, state: Any, spec: Spec, plan: Plan) -> ValueBound
         state: an `rl.Counts`, or the state of `psrl`. Any agent may have gathered it. But `psrl`
             and `opsrl` count rewards as coin flips, which Gaussian noise biases: with such noise,
             use their counts only with `known_rewards=True`.
-        spec: its `num_episodes` must be at least the number of episodes counted.
+        spec: its `num_episodes` must be at least the number of episodes counted. Traced counts
+            that exceed it give NaN.
         plan: any policy's. Only `plan.policy` is read.
 
     Returns:
@@ -99,4 +100,8 @@ def _bounds(agent: Optimistic, counts: Counts, spec: Spec, policy: Array) -> Val
     assert worst.q_values is not None
     lower = jnp.pad(policy_values(worst.q_values, policy, spec.available), ((0, 1), (0, 0)))
     upper = values_of(optimism.plan(None, agent.terms, counts, spec), spec)
-    return ValueBounds(dot(spec.initial, lower[0]), dot(spec.initial, upper[0]), lower, upper)
+    bounds = ValueBounds(dot(spec.initial, lower[0]), dot(spec.initial, upper[0]), lower, upper)
+    # Traced counts cannot be refused. Their sum may overflow int32, and float32 rounds past 2^24.
+    budget = float(spec.num_episodes * spec.horizon)
+    beyond = counts.sparse().astype(float).sum() > budget * (1 if budget < 2**24 else 1.001)
+    return jax.tree.map(lambda x: jnp.where(beyond, jnp.nan, x), bounds)

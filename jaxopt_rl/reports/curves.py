@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from . import panels
 from .estimates import Band, Spread, describe_band, spread
 from .looks import Looks, Style, plain
-from .selections import array_axes, complete, final, has_bound, labels_of
+from .selections import array_axes, broken, complete, final, has_bound, labels_of
 from .text import counted
 
 _POINTS = 400  # A curve keeps about one record a pixel, so that files stay small.
@@ -180,20 +180,21 @@ def _curves(data: xr.Dataset, variable: str, band: Band, log: bool) -> list[list
         if len(x) > _POINTS:
             kept = _records_at(np.log(x) if log else x, np.linspace(0, 1, _POINTS))
 
-    def curve(runs: np.ndarray) -> _Curve:
+    def curve(runs: np.ndarray, failed: bool) -> _Curve:
         line, finite = spread(runs[:, kept], band), np.isfinite(runs)
         # An array is padded with NaN in environments where it is smaller.
         expected = finite.any(0) if is_array else True
-        undefined = variable != "regret" and not finite.any()
+        undefined = not failed and bool(np.isnan(runs).all())
         omitted = {
             "undefined": undefined,
-            "NaN": not undefined and (expected & ~finite.all(0)).any(),
+            "NaN": not undefined and (not finite.any() or (expected & ~finite.all(0)).any()),
             "0": log and (line.center == 0).any() and not (line.center > 0).any(),
             "negative": log and (line.center < 0).any(),
         }
         return _Curve(x[kept], line, [why for why, applies in omitted.items() if applies])
 
-    return [[curve(runs) for runs in env] for env in values]
+    failures = np.asarray(broken(data).any(-1))
+    return [list(map(curve, env, failed)) for env, failed in zip(values, failures, strict=True)]
 
 
 def _entries(data: xr.Dataset, variable: str) -> np.ndarray:

@@ -90,6 +90,13 @@ def final(data: xr.Dataset, variable: str = "regret") -> np.ndarray:
     return data[variable].isel(episode=-1).values
 
 
+def broken(data: xr.Dataset) -> np.ndarray:
+    """The runs whose regret ended NaN or infinite, as [env, agent, seed]."""
+    if "regret" not in data:
+        return np.zeros([data.sizes[dim] for dim in DIMS[:3]], bool)
+    return ~np.isfinite(final(data))
+
+
 def labels_of(data: xr.Dataset, dim: str) -> list[str]:
     return [str(label) for label in data[dim].values]
 

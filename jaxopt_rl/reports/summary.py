@@ -8,7 +8,7 @@ import xarray as xr
 
 from .estimates import average, estimate, growth_exponent, lowest, quantiles
 from .names import known_agents
-from .selections import array_axes, complete, final, has_bound, labels_of
+from .selections import array_axes, broken, complete, final, has_bound, labels_of
 from .settings import tuning_of
 
 
@@ -29,7 +29,8 @@ def summary(data: xr.Dataset, variable: str = "regret") -> pd.DataFrame:
 
         - `env`, `agent`, `episodes`, `seeds`, `variable`: what was run and recorded.
         - `entry`, if the variable is an array: its index. Each entry has a row.
-        - `nan_seeds`: how many seeds ended NaN or infinite.
+        - `nan_seeds`: how many seeds ended NaN or infinite. What is NaN in every seed is undefined,
+          or an array's padding; then only the seeds with NaN regret count.
         - `mean`, `mean_margin`: the 95% t interval is `mean ± mean_margin`. One seed has none.
         - `q05`, `q25`, `median`, `q75`, `q95`: quantiles over seeds.
         - `env_<option>`, `agent_<option>`: the settings. After `rl.best`, `tuned` names those
@@ -57,6 +58,7 @@ def summary(data: xr.Dataset, variable: str = "regret") -> pd.DataFrame:
     # Seeds come first and the rows after them, in the order env, agent, entry.
     samples = np.moveaxis(final(data, variable), 2, 0).reshape(data.sizes["seed"], -1)
     mean, margin = estimate(samples)
+    failed = broken(data).sum(-1).repeat(len(entries))
     cells = {
         "env": np.repeat(labels_of(data, "env"), data.sizes["agent"]),
         "agent": np.tile(labels_of(data, "agent"), data.sizes["env"]),
@@ -68,7 +70,7 @@ def summary(data: xr.Dataset, variable: str = "regret") -> pd.DataFrame:
     columns |= {
         "episodes": int(data.episode[-1]),
         "seeds": len(samples),
-        "nan_seeds": (~np.isfinite(samples)).sum(0),
+        "nan_seeds": np.where(np.isnan(samples).all(0), failed, (~np.isfinite(samples)).sum(0)),
         "mean": mean,
         "mean_margin": margin,
         **quantiles(samples),

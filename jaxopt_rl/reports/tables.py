@@ -129,7 +129,7 @@ def _tuned(summary: pd.DataFrame) -> list[str]:
 
 
 def _undefined(row: Row) -> bool:
-    return row.get("variable", "regret") != "regret" and row.get("nan_seeds", 0) == row.get("seeds")
+    return row.get("nan_seeds") == 0 and math.isnan(row["mean"])
 
 
 def _mean(row: Row) -> str:

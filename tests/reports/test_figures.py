@@ -312,3 +312,17 @@ def test_neither_jax_nor_pyplot_is_loaded():
         "print(sorted({'jax', 'matplotlib.pyplot'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize("variable", ["error", "values"])
+def test_an_agent_that_broke_in_all_seeds_is_not_called_undefined(variable):
+    data = with_array(finals([[[1, 2], [np.nan, np.nan]]]))
+    data = data.assign(error=data.regret * 2)
+    assert legend(rl.plot(data, variable)) == ["agent0", "agent1 [NaN]"]
+    assert "NaN in 2 seeds" in rl.to_latex(rl.summary(data, variable))
+
+
+def test_padding_is_no_nan_seed():
+    table = rl.summary(with_array(finals([[[1, 2]]])), "values")
+    assert table["nan_seeds"].tolist() == [0, 0, 0]
+    assert rl.to_latex(table).count("undefined") == 1

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import types
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -187,7 +187,15 @@ def _start(layers: list[Any]) -> Any:
 
 
 def _items(table: Any) -> Iterable[tuple[Any, Any]]:
-    return sorted(table.items()) if isinstance(table, Mapping) else enumerate(table)
+    if isinstance(table, Mapping):
+        return [(key, table[key]) for key in _ordered(table)]
+    return enumerate(table)
+
+
+def _ordered(keys: Collection[Any]) -> list[Any]:
+    """JSON turns numbers into strings, among which "10" would come before "2"."""
+    numbered = all(isinstance(key, str) and labels.whole(key) is not None for key in keys)
+    return sorted(keys, key=float) if numbered else sorted(keys)
 
 
 def _listing(model: Any) -> Listing:
@@ -203,7 +211,7 @@ def _listing(model: Any) -> Listing:
             for chance, following, reward, done in listed
         ]
         sources, moves, targets, chances, rewards, done = zip(*outcomes, strict=True)
-        actions = {action: place for place, action in enumerate(sorted(set(moves)))}
+        actions = {action: place for place, action in enumerate(_ordered(set(moves)))}
     except KeyError as error:
         raise ValueError(f"P leads to the state {error}, for which it has no entry.") from None
     except (TypeError, ValueError):

@@ -202,3 +202,10 @@ def test_an_outside_agent_learns(capsys):
     runpy.run_path(str(ROOT / "examples" / "outside_agent.py"))
     first, *_, last = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
     assert 0 <= last < first / 4
+
+
+def test_numbers_in_strings_keep_the_order_of_numbers():
+    model = {str(s): {str(a): [(1, str(s), s + a, False)] for a in range(11)} for s in range(12)}
+    mdp = rl.from_gymnasium(model, horizon=1, initial=np.eye(12)[2])
+    solution = rl.solve(mdp)
+    assert (solution.value, solution.policy[0, 2]) == (12, 10)

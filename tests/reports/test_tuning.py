@@ -223,3 +223,8 @@ def test_a_label_has_the_options_of_its_set():
         '"L1(radius=rule(c=2))"',
         '"FDivergence(generator=pearson smoothing=1.0 radius=rule)"',
     ]
+
+
+def test_a_tuple_is_one_prior_in_a_grid():
+    (agent,) = rl.grid(rl.agents.psrl, prior=(0.25, 0.75)).values()
+    assert agent.prior.tolist() == [0.25, 0.75]

@@ -117,7 +117,8 @@ def psrl(
     Args:
         prior: the Dirichlet weight of each next state: a number, [S], [S, A, S], or [H, S, A, S]
             if stages are not pooled. In an array, 0 rules a transition out until it is seen. The
-            default is 1/S.
+            default is 1/S. In `rl.grid`, pass [S] as a tuple: a list or an array with one axis
+            is a grid of numbers there.
         reward_prior: "beta" is Beta(1, 1), where a reward r is a win with probability r.
             "normal_gamma" has mean 1, variance 1 and pseudocount 1, as in the paper.
         known_rewards: plan with the true mean rewards.

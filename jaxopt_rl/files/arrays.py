@@ -54,7 +54,7 @@ def read(variables: Variables, options: Options, first: int) -> MDP:
     if tabled:
         outcomes = outcomes.with_loops(~outcomes.possible(), probability=0)
         paid = rewards.from_table(
-            outcomes, states, actions, stages[0] if stages else None, options, names
+            outcomes, states, actions, stages[0] if stages else None, options, names, second=False
         )
         outcomes = dataclasses.replace(outcomes, rewards=paid, means=None)
     if joined:

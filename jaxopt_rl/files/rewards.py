@@ -28,13 +28,15 @@ def from_table(
     options: Options,
     names: dict[str, str],
     order: Sequence[str] = (),
+    *,
+    second: bool = True,  # whether `where` has another table to apply to
 ) -> np.ndarray:
     """Each outcome's reward. A file with no header has the first of `order`, then the reward."""
     assert options.rewards is not None
     with naming(options.rewards):
         implied = [[*order[: count + 1], "reward"] for count in range(len(order))]
         roles = Roles(["state", "reward"], names, bool(options.costs), implied)
-        table = sheets.read(options.rewards, roles, options.where, second=True)
+        table = sheets.read(options.rewards, roles, options.where, second=second)
         table.check_names(names, "reward")
         axes = {"state": (states, outcomes.rows[-2]), "action": (actions, outcomes.rows[-1])}
         axes["next_state"] = states, outcomes.next_states

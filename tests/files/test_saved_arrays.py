@@ -119,6 +119,8 @@ def test_rewards_in_a_second_file_of_any_kind(save, tmp_path):
     rows = (f"{a + first},{s + first},{R[s, a]}\n" for s, a in np.ndindex(S, A))
     (tmp_path / "R.csv").write_text("action,state,reward\n" + "".join(rows))
     assert load(path, rewards=tmp_path / "R.csv") == optimum()
+    with pytest.raises(ValueError, match="where needs one column called 'model'"):
+        load(path, rewards=tmp_path / "R.csv", where={"model": 1})
 
 
 def test_two_npy_files(tmp_path):

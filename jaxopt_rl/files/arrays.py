@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from jaxopt_rl.core import checks
 from jaxopt_rl.files import keys, rewards
 from jaxopt_rl.files.containers import Variable, Variables, open_arrays, scalar
 from jaxopt_rl.files.options import Options, build, naming
-from jaxopt_rl.mdp import layouts, parts
+from jaxopt_rl.mdp import conventions, layouts, parts
 from jaxopt_rl.mdp.limits import MAX_HORIZON, check_outcomes
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.mdp.outcomes import Outcomes, name_row, spell_option
@@ -40,22 +41,37 @@ def read(variables: Variables, options: Options, first: int) -> MDP:
         own, left = keys.choose(variables, roles, names, options)
         found, left = found | own, left | foreign
         if {"states", "actions"} & set(found):
-            options, outcomes = _read_pairs(found, options, first)
+            options, outcomes, first = _read_pairs(found, options, first)
         else:
             options, outcomes = _read_arrays(found, options, first)
         left |= keys.pop_misfits(found, names, outcomes.shape[-2])
+        joined = "available" in found and conventions.is_nonzero(options.available)
         options = _with_stored(options, found, *outcomes.shape[-2:])
+        masked = isinstance(options.available, np.ndarray)
+        masks = [] if masked else keys.masks(left, outcomes.shape[-2:])
     *stages, states, actions = ([str(first + i) for i in range(size)] for size in outcomes.shape)
     outcomes = dataclasses.replace(outcomes, describe=lambda *i: name_row(*np.add(i, first)))
     if tabled:
         outcomes = outcomes.with_loops(~outcomes.possible(), probability=0)
         paid = rewards.from_table(
-            outcomes, states, actions, stages[0] if stages else None, options, names
+            outcomes, states, actions, stages[0] if stages else None, options, names, second=False
         )
         outcomes = dataclasses.replace(outcomes, rewards=paid, means=None)
+    if joined:
+        outcomes, options = _without_zeros(outcomes, options)
     mdp = build(outcomes, states, actions, options, start=states[0])
-    keys.notice_ignored(left, len(states), started=options.initial is not None)
+    keys.notice_ignored(left, len(states), options.initial is not None, masks)
     return mdp
+
+
+def _without_zeros(outcomes: Outcomes, options: Options) -> tuple[Outcomes, Options]:
+    """available="nonzero" on top of the file's mask, which has no say in terminal states."""
+    listed, mask = conventions.nonzero_rows(outcomes), options.available
+    if mask.shape[-2:] == listed.shape[-2:]:  # or else it will be refused
+        mask = np.where(listed.any(axis=-1, keepdims=True), mask, 1)
+    return dataclasses.replace(outcomes, listed=listed), dataclasses.replace(
+        options, available=mask
+    )
 
 
 def _with_horizon(options: Options, found: Variables, stages: int | None = None) -> Options:
@@ -79,7 +95,8 @@ def _check_entries(role: str, variable: Variable, *counts: int) -> None:
         )
 
 
-def _read_pairs(found: Variables, options: Options, first: int) -> tuple[Options, Outcomes]:
+def _read_pairs(found: Variables, options: Options, first: int) -> tuple[Options, Outcomes, int]:
+    """Also what the file counts from: a state 0 shows that MATLAB did not write it."""
     options.refuse("a list of state-action pairs", "layout", "reward_layout")
     count = (*found["transitions"].shape, 0)[0]
     for role in "states", "actions":
@@ -93,7 +110,8 @@ def _read_pairs(found: Variables, options: Options, first: int) -> tuple[Options
     options, transitions = _with_horizon(options, found), found["transitions"].read_nonzero()
     paid = found["rewards"].read() if "rewards" in found else np.zeros(count)
     indices = found["states"].read(), found["actions"].read()
-    return options, layouts.read_pairs(*indices, transitions, paid, first)
+    first = 0 if (layouts.dense("states", indices[0]) == 0).any() else first
+    return options, layouts.read_pairs(*indices, transitions, paid, first), first
 
 
 def _read_arrays(found: Variables, options: Options, first: int) -> tuple[Options, Outcomes]:
@@ -114,6 +132,14 @@ def _read_arrays(found: Variables, options: Options, first: int) -> tuple[Option
     if paid is not None:
         with naming(f"Beside {stored.name} of shape {shape}, read as {layout}"):
             axes = keys.reward_axes(paid, sizes, layout, axes)
+        cube = paid.kind != "cell" and len(paid.shape) == 3 and paid.shape == shape[:1] * 3
+        if stored.kind == "cell" and cube and shape[0] > 1 and options.reward_layout is None:
+            warnings.warn(
+                f"Read {paid.name} with the action first, as in the cell array {stored.name}, "
+                "though with S = A its shape cannot tell. For [S, S, A] pass "
+                f"{spell_option('reward_layout', 'ssa')}; {axes!r} silences this.",
+                stacklevel=2,
+            )
     if len(shape) == 2:
         check_outcomes("The next states", math.prod(shape))
     if transitions is None:
@@ -145,7 +171,7 @@ def _layout(shape: tuple[int, ...], layout: str | None) -> str:
 
 def _with_stored(options: Options, found: Variables, num_states: int, num_actions: int) -> Options:
     """With the start, the mask and the terminal rewards that the file holds."""
-    pairs, stored = num_states * num_actions, {}
+    pairs, stored, costs = num_states * num_actions, {}, bool(options.costs)
     counts = {
         "initial": (1, num_states),
         "available": (pairs, (options.horizon or 1) * pairs),
@@ -158,6 +184,8 @@ def _with_stored(options: Options, found: Variables, num_states: int, num_action
         else:
             table = layouts.dense(role, found[role].read())
             stored[role] = table if role == "available" else table.ravel()
+        if role == "terminal_rewards" and keys.holds_costs(found[role], costs) != costs:
+            stored[role] = 0.0 - stored[role]  # into the sense of the other numbers
         if role == "initial" and np.ndim(stored[role]):
             with naming(f"{found[role].name} is read as the start"):
                 parts.start(stored[role], num_states)

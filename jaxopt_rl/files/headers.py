@@ -22,7 +22,7 @@ USUAL = {
     "stage": ("stage",),
     "done": ("done terminated",),
 }
-_COSTS = ("cost costs", *USUAL["reward"], "c")
+_COSTS = ("cost costs", "c reward r rewards")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Header:
     titles: list[str]
     separator: str
     above: int  # the number of lines before the rows
+    implied: bool = False  # whether the file lacks them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,12 +59,13 @@ class Roles:
         for line in lines:
             if titles := self._implied_by(line.titles):
                 self._check_titles_above(line, lines, titles)
-                return Header(titles, line.separator, line.above - 1)
+                return Header(titles, line.separator, line.above - 1, implied=True)
         raise ValueError(self._explain(lines))
 
     def places(self, titles: list[str]) -> dict[str, int]:
         found = self._candidates(titles)
-        for role, (first, *others) in found.items():
+        for role, places in found.items():
+            first, *others = sorted(places, key=lambda place: _plain(titles[place]) != "c")
             if others:
                 raise ValueError(
                     f"Two columns hold the {role}: {titles[first]!r}, {titles[others[0]]!r}. Say "
@@ -99,7 +101,8 @@ class Roles:
                 places = self.places(titles)
                 row = cells + [""] * len(titles)
                 numeric = [row[places[x]] for x in ("probability", "reward") if x in places]
-                if filled[-1] < len(titles) and all(map(_is_number, numeric)):
+                forbidden = "reward" in places and math.isinf(number(row[places["reward"]]))
+                if filled[-1] < len(titles) and (forbidden or all(map(_is_number, numeric))):
                     return titles
         return None
 

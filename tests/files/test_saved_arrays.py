@@ -119,6 +119,8 @@ def test_rewards_in_a_second_file_of_any_kind(save, tmp_path):
     rows = (f"{a + first},{s + first},{R[s, a]}\n" for s, a in np.ndindex(S, A))
     (tmp_path / "R.csv").write_text("action,state,reward\n" + "".join(rows))
     assert load(path, rewards=tmp_path / "R.csv") == optimum()
+    with pytest.raises(ValueError, match="where needs one column called 'model'"):
+        load(path, rewards=tmp_path / "R.csv", where={"model": 1})
 
 
 def test_two_npy_files(tmp_path):
@@ -135,7 +137,7 @@ def test_state_action_pairs(save):
     with pytest.raises(ValueError, match="also needs its actions"):
         load(save(s_indices=STATES, R=R[MASK], Q=rows))
     with pytest.raises(ValueError, match="states must be whole numbers"):
-        load(save(**pairs | {"s_indices": STATES + 1 - save.first}, R=R[MASK], Q=rows))
+        load(save(**pairs | {"s_indices": STATES + 1 + save.first}, R=R[MASK], Q=rows))
 
 
 def test_a_table_of_next_states(save):
@@ -239,3 +241,64 @@ def test_options_that_would_do_nothing_are_refused(tmp_path, name, options, mess
     rl.save_mdp(tmp_path / "saved.npz", rl.MDP.from_arrays(P, R, horizon=H))
     with pytest.raises(ValueError, match=message):
         load(tmp_path / name, **options)
+
+
+def test_a_terminal_key_has_the_sign_of_its_name(save):
+    assert load(save(P=P, costs=-R, terminal_rewards=FINAL), costs=True) == optimum(final=FINAL)
+    assert load(save(P=P, costs=-R, final_cost=-FINAL), costs=True) == optimum(final=FINAL)
+    assert load(save(P=P, R=-R, h=-FINAL), costs=True) == optimum(final=FINAL)
+    assert load(save(P=P, R=R, terminal_cost=-FINAL)) == optimum(final=FINAL)
+    path, names = save(P=P, R=R, end_penalty=-FINAL), {"terminal_rewards": "end_penalty"}
+    assert load(path, names=names) == optimum(final=FINAL)
+
+
+def test_rewards_are_not_taken_for_costs(save):
+    with pytest.raises(ValueError, match=r'Both C and R .*names={"rewards": "C"}'):
+        load(save(P=P, R=R, C=2 * R), costs=True)
+    with pytest.raises(ValueError, match=r'names={"rewards": "rewards"}'):
+        load(path := save(P=P, rewards=R), costs=True)
+    assert load(path, costs=True, names={"rewards": "rewards"}) == optimum(P, -R)
+
+
+@matlab_only
+def test_a_cube_of_rewards_beside_a_cell_array_earns_a_notice(save):
+    chances, paid = np.full((A, A, A), 1 / A), PAID[:A, :, :A]
+    path = save(P=np.fromiter(chances, object), R=paid.transpose(0, 2, 1))
+    with pytest.warns(UserWarning, match="reward_layout='ssa'"):
+        load(path)
+    assert load(path, reward_layout="ssa") == optimum(chances, paid)
+
+
+def test_a_mask_in_the_file_is_not_lost(save):
+    even = np.arange(S)[:, None] % 2 == 0
+    path = save(P=P * (MASK | even)[..., None], R=R, available=MASK | ~even)
+    np.testing.assert_array_equal(rl.load_mdp(path, horizon=H, available="nonzero").available, MASK)
+    assert load(save(P=P, R=R, action_mask=MASK)) == optimum(mask=MASK)
+    with pytest.warns(UserWarning, match='names={"available": "ok"}'):
+        assert load(save(P=P, R=R, ok=MASK)) == optimum()
+
+
+def test_more_names_of_the_start(save):
+    for key in "initial_states", "start_states", "p_start", "start_p", "init_p":
+        assert load(save(P=P, R=R, **{key: START})) == optimum(start=START)
+    for key in "s_init", "s_start":
+        assert load(save(P=P, R=R, **{key: 2 + save.first})) == optimum(start=np.eye(S)[2])
+    for key, start in {"x0": 2, "start": 2, "init": 2, "mu": START, "rho": START}.items():
+        with pytest.warns(UserWarning, match=f'names={{"initial": "{key}"}}'):
+            assert load(save(P=P, R=R, a=FINAL, **{key: start})) == optimum()
+    with pytest.warns(UserWarning, match="if start_states lists others"):
+        load(save(P=P, R=R, start_states=np.array([1, 2])))
+
+
+@pytest.mark.parametrize("junk", [99, np.nan, 0])
+def test_a_forbidden_action_needs_no_next_state(save, junk):
+    table, expected = np.where(MASK, FOLLOWING % S + save.first, junk), np.eye(S)[FOLLOWING % S]
+    assert load(save(P=table, R=np.where(MASK, R, -np.inf))) == optimum(expected, mask=MASK)
+    path = save(P=table, C=np.where(MASK, -R, np.inf))
+    assert load(path, costs=True) == optimum(expected, mask=MASK)
+
+
+@matlab_only
+def test_pairs_with_a_state_0_count_from_0(save):
+    path = save(s_indices=STATES, a_indices=ACTIONS, R=R[MASK], Q=P[MASK], s0=2)
+    assert load(path) == optimum(mask=MASK, start=np.eye(S)[2])

@@ -127,7 +127,8 @@ def test_costs_and_forbidden_actions(load):
 
 def test_rows_of_zeros_and_terminal_rewards_after_done(load):
     text = "state,action,next_state,probability,reward,done\na,go,b,1,1,yes\na,bad,b,0,9,no\n"
-    assert load(text, available="nonzero", terminal_rewards={"b": 5}) == 1
+    with pytest.warns(UserWarning, match="terminal reward of state 'b' is not paid"):
+        assert load(text, available="nonzero", terminal_rewards={"b": 5}) == 1
     assert load(text.replace("yes", "no"), available="nonzero", terminal_rewards={"b": 5}) == 6
 
 
@@ -243,3 +244,38 @@ def test_a_plain_file_keeps_its_settings(tmp_path):
     np.savez(path := tmp_path / "m.npz", P=P, R=R)
     (label,) = names.environments([str(path)], {"horizon": H})
     assert label.settings == {"horizon": H, "name": str(path)}
+
+
+def test_a_reward_column_beside_a_cost_column_is_not_the_cost(load):
+    text = "s,a,s_next,p,r,c\n0,0,0,1,1,3\n"
+    with pytest.raises(ValueError, match=r'names={"reward": "c"}'):
+        load(text, costs=True)
+    with pytest.warns(UserWarning, match="Ignored the column.*'r'"):
+        assert load(text, costs=True, names={"reward": "c"}) == -3 * H
+
+
+@pytest.mark.parametrize("row", ["0,1,0,", "0,1,0,NaN", "0,1,,", "0,1,NaN,NaN"])
+def test_a_forbidden_action_needs_no_outcome(load, row):
+    assert load(f"s,a,s_next,p,r\n0,0,0,1,1\n{row},-inf\n") == H
+    assert load(f"{row},Inf\n0,0,0,1,1\n", costs=True, **LISTED) == -H
+
+
+def test_only_a_forbidden_action_may_lack_its_probability(load):
+    text = "s,a,s_next,p\n0,0,0,1\n0,1,0,\n"
+    assert load(text, "s,a,r\n0,0,1\n0,1,-inf\n") == H
+    with pytest.raises(ValueError, match="probability '' on line 3 is not a finite number"):
+        load(text, "s,a,r\n0,0,-inf\n0,1,1\n")
+
+
+def test_rewards_that_may_be_a_matrix_earn_a_notice(load):
+    text = "s,a,s_next,p\n0,0,0,1\n0,1,1,1\n1,0,0,1\n1,1,1,1\n"
+    with pytest.warns(UserWarning, match="no header, as the columns state, reward"):
+        assert load(text, "0,5\n1,2\n") == 5 * H
+    assert load(text, "state,reward\n0,5\n1,2\n") == 5 * H
+
+
+def test_a_where_that_misses_the_rewards_earns_a_notice(load):
+    text, where = "s,a,s_next,p,model\n0,0,0,1,1\n0,0,0,1,2\n", {"model": 1}
+    with pytest.warns(UserWarning, match="'model_id'.*where was not applied.*'model'"):
+        load(text, "s,a,r,model_id\n0,0,3,2\n", where=where)
+    assert load(text, "s,a,r\n0,0,3\n", where=where) == 3 * H

@@ -59,7 +59,8 @@ def test_plans_agree_on_fixed_states_and_regret_in_distribution(name):
     (planned,) = cpu.executable(program, [shared], cpu.host())([Group(shared, own)]).states()[0]
     close = np.isclose(planned, q_values, rtol=1e-4, atol=1e-3).all((1, 2, 3))
     # ELEANOR's search, and a sampler's rejections, turn on comparisons that rounding can flip.
-    assert close.mean() >= (0.9 if name in ("eleanor", "psrl", "opsrl") else 1)
+    kept = close if name in ("eleanor", "psrl", "opsrl") and close.mean() >= 0.9 else slice(None)
+    np.testing.assert_allclose(planned[kept], np.asarray(q_values)[kept], rtol=1e-4, atol=1e-3)
 
     others = range(1000, 1256)
     data = rl.sweep({"a": agent}, {"e": mdp}, seeds=others, num_episodes=40, engine="kernel")

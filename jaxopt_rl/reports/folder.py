@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxopt_rl.storage.disk import set_aside
+
 RECORD = ".report.json"
 _OUR_NAMES = re.compile(
     r"(regret(_log|_tuned|_bound)?|distribution|(by_agent|by_env|measure)_.+)\.(png|pdf)"
@@ -29,11 +31,14 @@ def publish(folder: Path, files: Mapping[str, bytes], results: str, *, whole: bo
     strangers = []
     # Only the folder's own entries are candidates, whatever paths the record may hold.
     for path in sorted(folder.iterdir()):
-        if path.name in files or path.name in kept or not _OUR_NAMES.fullmatch(path.name):
+        if not (path.name in files or (path.name not in kept and _OUR_NAMES.fullmatch(path.name))):
             continue
-        recorded = earlier["files"].get(path.name)
-        if path.is_file() and not path.is_symlink() and recorded == digest(path.read_bytes()):
+        content = path.read_bytes() if path.is_file() and not path.is_symlink() else None
+        ours = content is not None and earlier["files"].get(path.name) == digest(content)
+        if ours or (path.name in files and content == files[path.name]):
             path.unlink()
+        elif path.name in files:
+            set_aside(path, f"{path} may be yours, or edited.")
         else:
             strangers.append(path.name)
     # The record goes first, so that it also covers a report that is interrupted.

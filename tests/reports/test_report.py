@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import jaxopt_rl as rl
+from jaxopt_rl.reports.folder import publish
 from jaxopt_rl.cli.commands import app
 from jaxopt_rl.reports import report as reporting
 from jaxopt_rl.reports import tables, text
@@ -334,3 +335,12 @@ def test_any_label_fits_the_terminal_and_stays_text(labels):
 )
 def test_rounding_follows_the_margin(mean, margin, expected):
     assert text.with_margin(mean, margin) == expected
+
+
+def test_a_users_file_under_one_of_our_names_is_kept(tmp_path):
+    (tmp_path / "summary.csv").write_text("mine")
+    with pytest.warns(UserWarning, match=r"kept as summary\.csv\.old"):
+        publish(tmp_path, {"summary.csv": b"first"}, "a", whole=False)
+    publish(tmp_path, {"summary.csv": b"second"}, "b", whole=False)
+    kept = {path.name: path.read_text() for path in tmp_path.glob("summary*")}
+    assert kept == {"summary.csv": "second", "summary.csv.old": "mine"}

@@ -90,3 +90,16 @@ def test_a_nan_bonus_is_reported_again_from_the_folder(tmp_path):
                 agents, {"e": MDP}, seeds=3, num_episodes=episodes, budget=40, out=tmp_path
             )
     assert data.regret[0, :, :, -1].isnull().values.tolist() == [[True] * 3, [False] * 3]
+
+
+@pytest.mark.parametrize("name", ["psrl", pytest.param("opsrl", marks=pytest.mark.slow)])
+def test_a_nan_reward_does_not_become_a_lost_coin_flip(name):
+    sound = getattr(rl.agents, name)()
+
+    class Spoiling(type(sound)):
+        def update(self, key, state, spec, episode, trajectory):
+            spoilt = trajectory.replace(rewards=trajectory.rewards * jnp.nan)
+            return super().update(key, state, spec, episode, spoilt)
+
+    with pytest.warns(UserWarning, match="episode 2: its Q-values hold a NaN"):
+        rl.sweep({"a": Spoiling(**vars(sound))}, {"e": MDP}, seeds=1, num_episodes=3)

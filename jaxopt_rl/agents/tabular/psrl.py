@@ -27,7 +27,7 @@ class Posterior(struct.PyTreeNode):
 def flip_coins(key: Array, trajectory: Trajectory) -> Trajectory:
     """A reward r becomes 1 with probability r and else 0, which a Beta prior can take."""
     wins = threefry.uniform(key, trajectory.rewards.shape) < trajectory.rewards
-    return trajectory.replace(rewards=wins.astype(float))
+    return trajectory.replace(rewards=jnp.where(jnp.isnan(trajectory.rewards), jnp.nan, wins))
 
 
 def draw_beta(key: Array, wins: Array, trials: Array) -> Array:

@@ -78,7 +78,8 @@ def demo(engine: str) -> float:
             "--out",
             folder,
         ]
-        options = {"env": os.environ | {"XDG_CACHE_HOME": folder}, "stdout": subprocess.DEVNULL}
+        quiet = {"XDG_CACHE_HOME": folder, "TF_CPP_MIN_LOG_LEVEL": "3"}
+        options = {"env": os.environ | quiet, "stdout": subprocess.DEVNULL}
         return timed(lambda: subprocess.run(command, check=True, **options), time.perf_counter)
 
 

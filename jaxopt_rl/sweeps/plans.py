@@ -43,8 +43,8 @@ class Part:
     turn: int = 0  # the shard that takes its first block of seeds
     positions: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, int))
 
-    def run_bytes(self) -> int:
-        return max(program.run_bytes for program in self.cell.programs.values())
+    def peak_bytes(self) -> int:
+        return max(program.peak_bytes for program in self.cell.programs.values())
 
 
 class Estimate(NamedTuple):
@@ -186,7 +186,7 @@ class Plan:
 
     def _tile_bytes(self, part: Part) -> int:
         if part.engine == "xla":
-            return part.width * part.run_bytes()
+            return part.width * part.peak_bytes()
         kernel = (program := part.cell.programs[0]).kernel(processor(program).target)
         runs, lanes = min(part.width, len(self.job.seeds)), kernel.target.lanes
         words = 3 * max(runs, lanes) * kernel.run_words + lanes * kernel.memory.scratch_words

@@ -75,7 +75,8 @@ class Program:
         self.variables: dict[str, tuple[int, ...]] = {}
         own = [np.int32(0), *(jax.tree.leaves(mdp) if options.per_seed else [])]
         self.process = Process(self._start, self._step, self.shared(agent, mdp), own)
-        self.run_bytes = batches.run_bytes(self.process)
+        # What a run works on at a time, and the most that XLA may allocate for it.
+        self.run_bytes, self.peak_bytes = (batches.run_bytes(self.process, n) for n in (2, 6))
         self._kernels: dict[Target, compiler.Program] = {}
         self.on_xla = functools.cache(functools.partial(batches.executable, self.process))
 

@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import jaxopt_rl as rl
-from jaxopt_rl.reports.folder import publish
 from jaxopt_rl.cli.commands import app
 from jaxopt_rl.reports import report as reporting
 from jaxopt_rl.reports import tables, text
+from jaxopt_rl.reports.folder import publish
 from jaxopt_rl.reports.report import write_report, write_summary
 from tests.reports.datasets import (
     AWKWARD,

@@ -90,7 +90,7 @@ def test_the_memory_estimate_covers_what_the_compiler_allocates(agent):
     program = prepare({"a": agent}, {"e": mdp}, seeds=1, num_episodes=100).cells[0].programs[0]
     usage = program.on_xla(32, jax.devices()[0]).args[0][1].memory_analysis()
     used = usage.temp_size_in_bytes + usage.argument_size_in_bytes + usage.output_size_in_bytes
-    assert used / 1.5 < 32 * program.run_bytes < 4 * used
+    assert used / 1.5 < 32 * program.peak_bytes < 4 * used
 
 
 def test_a_tile_that_does_not_fit_the_device_is_refused(monkeypatch):

@@ -7,6 +7,7 @@ into a buffer, from within as many of that reader's loops as run along its own a
 
 import collections
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -229,7 +230,16 @@ class Scheduler:
                 node.kept.remove(along[0])
         node.buffer = Buffer(math.prod(node.shape[k] for k in node.kept), node.dtype, node.level)
         rest = tuple(1 if k in axes else size for k, size in enumerate(node.shape))
-        counters, scope, before = self._nest(rest, scope, _within(first, scope))
+        before = _within(first, scope)
+        # Unrelated work shares a loop ahead, so that the processor can overlap the two.
+        for k in (k for k, size in enumerate(rest) if size > 1):
+            earlier = scope.body[: scope.body.index(before) if before else None][::-1]
+            plain = itertools.takewhile(lambda x: isinstance(x, Scope) and not x.outputs, earlier)
+            if not (ahead := [x for x in plain if x.extent == rest[k]]):
+                break
+            scope, before, axes[k] = ahead[-1], None, affine(0, [(ahead[-1], 1)])
+        rest = tuple(1 if k in axes else size for k, size in enumerate(node.shape))
+        counters, scope, before = self._nest(rest, scope, before)
         counters = [axes.get(k, counter) for k, counter in enumerate(counters)]
         value = Ref(dataclasses.replace(node, buffer=None))
         store = self._insert(Store(Ref(node, ravel(counters, node.shape)), [value]), scope, before)

@@ -25,7 +25,9 @@ from jaxopt_rl.engines.kernel.graph import (
 )
 from jaxopt_rl.engines.kernel.indices import Axis, Index, Ref, affine, axes_of, ravel, shifted
 
-_LONGEST_SUM, _BLOCK = 64, 32  # a longer sum is taken in blocks, so its error grows slowly
+# The longest fold that is taken at once, and else its blocks. They keep a sum's error small, and
+# let a processor work on several parts of a maximum at a time.
+_BLOCKS = {"add": (64, 32), "max": (16, 8), "min": (16, 8)}
 
 
 class Call(NamedTuple):
@@ -334,15 +336,16 @@ def _fold(g: Graph, op: str, factors: Sequence[Array], rank: int) -> Array:
     kept, over = shape[:rank], shape[rank:]
     if not math.prod(over):
         return g.constant(identity(op, dtype) + 0, dtype)._replace(shape=kept)
-    if math.prod(over) <= _LONGEST_SUM or op != "add" or dtype.kind != "f":
+    longest, size = _BLOCKS.get(op, (math.inf, 1))
+    if math.prod(over) <= longest or dtype.kind != "f":
         return g.node(op, dtype, kept, [x.ref for x in factors], over=over)
     if len(over) > 1:
         return _fold(g, op, [_fold(g, op, factors, len(shape) - 1)], rank)
-    blocks, rest = divmod(over[0], _BLOCK)
-    *lead, block, entry = axes_of(split := (*kept, blocks, _BLOCK))
-    main = [x.view(split, [*lead, shifted(block, entry, _BLOCK)]) for x in factors]
+    blocks, rest = divmod(over[0], size)
+    *lead, block, entry = axes_of(split := (*kept, blocks, size))
+    main = [x.view(split, [*lead, shifted(block, entry, size)]) for x in factors]
     total = _fold(g, op, [_fold(g, op, main, rank + 1)], rank)
-    last = shifted(axes_of((*kept, rest))[-1], blocks * _BLOCK)
+    last = shifted(axes_of((*kept, rest))[-1], blocks * size)
     tail = [x.view((*kept, rest), [*lead, last]) for x in factors]
     return g.map(op, dtype, total, _fold(g, op, tail, rank)) if rest else total
 

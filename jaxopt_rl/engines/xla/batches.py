@@ -98,14 +98,14 @@ def _memory_errors() -> Iterator[None]:
         raise
 
 
-def run_bytes(process: Process) -> int:
-    """About what one run takes: old and new states, and its largest temporaries."""
+def run_bytes(process: Process, temporaries: int) -> int:
+    """About what one run takes: old and new states, and so many of its largest array."""
     per_run = [False] * len(process.shared) + [True] * (len(process.own) + len(process.state))
     largest = _largest(process.step, [*per_run, False])
     return (
         size_of(process.own)
         + 4 * size_of(process.state)
-        + 2 * largest
+        + temporaries * largest
         + 4 * size_of(process.record)
     )
 

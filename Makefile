@@ -4,7 +4,7 @@ LOWEST := .venv-lowest/bin
 
 .PHONY: demo test test-slow test-lowest lint docs install benchmark
 
-# The talk's tabular algorithms on RiverSwim. The exact KL bonuses would take over a minute.
+# The talk's tabular algorithms on RiverSwim. The exact KL bonuses would take several times as long.
 demo: .venv/.run
 	$(BIN)/jaxopt-rl run river_swim --seeds 1024 --episodes 2000 --out runs/demo --overwrite \
 		--agent ucbvi:scale=0.1 --agent ucrl2:scale=0.1 --agent ucrl2b:scale=0.1 \

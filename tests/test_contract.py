@@ -41,7 +41,12 @@ def assert_sound_regret(result, mdp):
     assert steps.sum() > 0
 
 
-@pytest.mark.parametrize("name", NAMES)
+COSTLY = "neural_lsvi_ucb eleanor lsvi_phe opsrl psrl forward_kl_ucrl chi2_ucrl kl_ucrl ucrl2b"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in COSTLY.split())) for x in NAMES]
+)
 def test_agent(name):
     agent, mdp = agent_named(name), awkward_mdp()
     traced = traced_runs(agent, mdp, 40)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 # Primitives that only call a jaxpr, and the parameter that holds it.
@@ -30,9 +31,40 @@ def opened(closed: Any) -> tuple[Any, Sequence[Any], list[Any]]:
 
 
 def trace(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
-    """The jaxpr without its dead code, and the shapes of its results."""
+    """The jaxpr without its dead code, and the shapes of its results.
+
+    It has its own copy of every constant, since the caller may change theirs before it is compiled.
+    """
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    return pruned(closed), shapes
+    return _copied(pruned(closed), {}), shapes
+
+
+def _copied(x: Any, copies: dict[int, tuple[Any, Any]]) -> Any:
+    """Any part of a jaxpr, with new arrays. What was one object stays one, to be compiled once."""
+    if id(x) not in copies:
+        copies[id(x)] = x, _copy(x, lambda part: _copied(part, copies))  # `x` keeps its id taken
+    return copies[id(x)][1]
+
+
+def _copy(x: Any, copied: Callable[[Any], Any]) -> Any:
+    if isinstance(x, np.ndarray):
+        return x.copy()
+    if isinstance(x, jax.Array):  # it may be a view of a NumPy array, or be donated later
+        return jax.device_put(x, may_alias=False).block_until_ready()
+    if isinstance(x, Literal):
+        return Literal(copied(x.val), x.aval)
+    if isinstance(x, Jaxpr | ClosedJaxpr):  # one class in newer releases
+        jaxpr, consts, _ = opened(x)
+        eqns = [e.replace(invars=copied(e.invars), params=copied(e.params)) for e in jaxpr.eqns]
+        jaxpr = jaxpr.replace(eqns=eqns, outvars=copied(jaxpr.outvars))
+        return ClosedJaxpr(jaxpr, copied(consts)) if isinstance(x, ClosedJaxpr) else jaxpr
+    if type(x) is dict:
+        return {key: copied(value) for key, value in x.items()}
+    if type(x) in (list, tuple):
+        return type(x)(map(copied, x))
+    if isinstance(x, tuple) and any(isinstance(part, ClosedJaxpr) for part in x):
+        return type(x)(*map(copied, x))  # a named tuple, as of a solver
+    return x
 
 
 def pruned(closed: Any) -> Any:

@@ -72,11 +72,9 @@ class Code:
         level = 0 if "setup" in names and program.memory.table_words < 2**15 else 2
         triple = binding.get_process_triple()
         machine = llvm.machine(triple, processor.name, processor.features, opt=level, jit=True)
-        module = llvm.optimized("".join([*each, program.text(headers, known)]), machine, level > 0)
-        self._engine = binding.create_mcjit_compiler(module, machine)
-        self._engine.finalize_object()
-        addresses = {name: self._engine.get_function_address(f"each_{name}") for name in names}
-        self._functions = {name: _SIGNATURE(address) for name, address in addresses.items()}
+        text = "".join([*each, program.text(headers, known)])
+        self._library = llvm.Library(text, machine, optimize=level > 0)
+        self._functions = {x: _SIGNATURE(self._library.address(f"each_{x}")) for x in names}
 
     def __call__(self, name: str, vectors: int = 1, count: int = 0, **regions: np.ndarray) -> None:
         pointers = (regions[x].ctypes.data if x in regions else None for x in REGIONS)

@@ -50,8 +50,7 @@ def ptx(program: Program, known: Known, capability: int = 8) -> str:
     }
     headers = {name: _HEADER.format(name=name, p=_GLOBAL, **sizes) for name in _NAMES}
     machine = llvm.machine("nvptx64-nvidia-cuda", "sm_80" if capability >= 8 else "sm_60", "+ptx70")
-    module = llvm.optimized(_DECLARATIONS + program.text(headers, known), machine)
-    return machine.emit_assembly(module)
+    return llvm.assembly(_DECLARATIONS + program.text(headers, known), machine)
 
 
 def executable(program: Program, members: Sequence[Leaves], gpu: Gpu) -> Executable:

@@ -1,6 +1,13 @@
-"""LLVM itself: optimizing a module for a target machine."""
+"""LLVM itself: from the text of a module to machine code or assembly.
 
+A module must be freed before its context, and an engine before either. Python finalizes a
+reference cycle in any order, so none of the three is left to it.
+"""
+
+import contextlib
 import functools
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -17,13 +24,39 @@ def machine(triple: str, cpu: str, features: str, **options: Any) -> Any:
     return llvm.Target.from_triple(triple).create_target_machine(cpu, features, **options)
 
 
-def optimized(text: str, target: Any, thoroughly: bool = True) -> Any:
+def assembly(text: str, target: Any) -> str:
+    with _module(text, target, optimize=True) as module:
+        return target.emit_assembly(module)
+
+
+class Library:
+    """A module's functions, in this process for as long as the object lives."""
+
+    def __init__(self, text: str, target: Any, optimize: bool) -> None:
+        owned = contextlib.ExitStack()
+        # Not at exit, when another thread may still be in the code.
+        weakref.finalize(self, owned.close).atexit = False
+        module = owned.enter_context(_module(text, target, optimize))
+        self._engine = owned.enter_context(llvm.create_mcjit_compiler(module, target))
+        self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        return self._engine.get_function_address(name)
+
+
+@contextlib.contextmanager
+def _module(text: str, target: Any, optimize: bool) -> Iterator[Any]:
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = target.triple, str(target.target_data)
+        module.verify()  # what LLVM does with a malformed module is undefined
+        if optimize:
+            _optimize(module, target)
+        yield module
+
+
+def _optimize(module: Any, target: Any) -> None:
     """No flag lets LLVM reorder or contract arithmetic, so it changes no result."""
-    module = llvm.parse_assembly(text, llvm.create_context())
-    module.triple, module.data_layout = target.triple, str(target.target_data)
-    if thoroughly:
-        options = llvm.create_pipeline_tuning_options(speed_level=1)
-        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-        builder = llvm.create_pass_builder(target, options)
-        builder.getModulePassManager().run(module, builder)
-    return module
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    builder = llvm.create_pass_builder(target, options)
+    builder.getModulePassManager().run(module, builder)

@@ -70,6 +70,15 @@ def test_code_that_dies_in_a_cycle_is_freed_once():
     assert finish(python("-c", code)) == "ended\n"
 
 
+def test_code_that_lives_until_exit_goes_quietly():
+    code = """
+from tests.engines.test_ownership import *
+cpu.kept = Program(case_of(jnp.sin, [], [NUMBERS]).process, cpu.host().target)
+cpu.executable(cpu.kept, [[]], cpu.host())
+"""
+    assert python("-c", code).communicate(timeout=300) == ("", "")
+
+
 @pytest.mark.parametrize("target", ["cpu", "gpu"])
 def test_a_malformed_module_is_an_exception(target, monkeypatch):
     """It parses, but a value is used ahead of its definition."""

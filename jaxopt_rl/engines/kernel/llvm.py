@@ -7,7 +7,6 @@ reference cycle in any order, so none of the three is left to it.
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -25,8 +24,8 @@ def machine(triple: str, cpu: str, features: str, **options: Any) -> Any:
 
 
 def assembly(text: str, target: Any) -> str:
-    with _module(text, target, optimize=True) as module:
-        return target.emit_assembly(module)
+    with contextlib.ExitStack() as owned:
+        return target.emit_assembly(_module(owned, text, target, optimize=True))
 
 
 class Library:
@@ -36,7 +35,7 @@ class Library:
         owned = contextlib.ExitStack()
         # Not at exit, when another thread may still be in the code.
         weakref.finalize(self, owned.close).atexit = False
-        module = owned.enter_context(_module(text, target, optimize))
+        module = _module(owned, text, target, optimize)
         self._engine = owned.enter_context(llvm.create_mcjit_compiler(module, target))
         self._engine.finalize_object()
 
@@ -44,19 +43,15 @@ class Library:
         return self._engine.get_function_address(name)
 
 
-@contextlib.contextmanager
-def _module(text: str, target: Any, optimize: bool) -> Iterator[Any]:
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        module.triple, module.data_layout = target.triple, str(target.target_data)
-        module.verify()  # what LLVM does with a malformed module is undefined
-        if optimize:
-            _optimize(module, target)
-        yield module
-
-
-def _optimize(module: Any, target: Any) -> None:
-    """No flag lets LLVM reorder or contract arithmetic, so it changes no result."""
-    options = llvm.create_pipeline_tuning_options(speed_level=1)
-    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-    builder = llvm.create_pass_builder(target, options)
-    builder.getModulePassManager().run(module, builder)
+def _module(owned: contextlib.ExitStack, text: str, target: Any, optimize: bool) -> Any:
+    """No flag lets LLVM reorder or contract arithmetic, so optimizing changes no result."""
+    context = owned.enter_context(llvm.create_context())
+    module = owned.enter_context(llvm.parse_assembly(text, context))
+    module.triple, module.data_layout = target.triple, str(target.target_data)
+    module.verify()  # what LLVM does with a malformed module is undefined
+    if optimize:
+        options = llvm.create_pipeline_tuning_options(speed_level=1)
+        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+        builder = llvm.create_pass_builder(target, options)
+        builder.getModulePassManager().run(module, builder)
+    return module

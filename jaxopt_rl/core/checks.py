@@ -75,11 +75,14 @@ def traced(*values: Any) -> bool:
 
 
 def numbers(name: str, value: Any) -> Any:
-    """`value` as a float64 array whose entries are all finite in float32, unless it is traced."""
+    """A float64 copy of `value` whose entries are all finite in float32, unless it is traced.
+
+    It is a copy because `jnp.asarray` may share memory with an array that the caller edits later.
+    """
     if traced(value):
         return jnp.asarray(value, float)
     try:
-        array = np.asarray(value).astype(np.float64, casting="same_kind", copy=False)
+        array = np.asarray(value).astype(np.float64, casting="same_kind")
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be a rectangular array of real numbers.") from None
     bad = ~(np.abs(array) <= np.finfo(np.float32).max)

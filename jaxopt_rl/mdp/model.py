@@ -426,6 +426,8 @@ def _replace(self: MDP, **changes: Any) -> MDP:
     """
     if getattr(self.rewards, "ndim", 0) < 2:  # not a model, but a tree of `vmap`'s axes
         return dataclasses.replace(self, **changes)
+    # The caller may go on editing these arrays.
+    changes = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, changes)
     if self.initial.ndim > 1:
         tables = {name: x for name, x in changes.items() if hasattr(x, "shape")}
         return jax.vmap(lambda one, own: one.replace(**changes | own))(self, tables)

@@ -45,12 +45,14 @@ def read(variables: Variables, options: Options, first: int) -> MDP:
         else:
             options, outcomes = _read_arrays(found, options, first)
         left |= keys.pop_misfits(found, names, outcomes.shape[-2])
-        joined = "available" in found and conventions.is_nonzero(options.available)
+        nonzero = conventions.is_nonzero(options.available)
+        joined = nonzero and "available" in found
         options = _with_stored(options, found, *outcomes.shape[-2:])
         masked = isinstance(options.available, np.ndarray)
         masks = [] if masked else keys.masks(left, outcomes.shape[-2:])
     *stages, states, actions = ([str(first + i) for i in range(size)] for size in outcomes.shape)
     outcomes = dataclasses.replace(outcomes, describe=lambda *i: name_row(*np.add(i, first)))
+    stored = outcomes
     if tabled:
         outcomes = outcomes.with_loops(~outcomes.possible(), probability=0)
         paid = rewards.from_table(
@@ -60,6 +62,8 @@ def read(variables: Variables, options: Options, first: int) -> MDP:
     if joined:
         outcomes, options = _without_zeros(outcomes, options)
     mdp = build(outcomes, states, actions, options, start=states[0])
+    if options.layout is None:
+        layouts.notice_transposed(stored, None if nonzero else np.asarray(mdp.available))
     keys.notice_ignored(left, len(states), options.initial is not None, masks)
     return mdp
 
@@ -162,7 +166,8 @@ def _layout(shape: tuple[int, ...], layout: str | None) -> str:
     if layout is None and len(fits) > 1:
         raise ValueError(
             f"Transitions of shape {shape} fit more than one order of the axes. Say which with "
-            f"layout (--layout): {', '.join(fits)}. The first s is the current state."
+            f"layout (--layout): {', '.join(fits)}. The first s is the current state; write n "
+            "for it if it is the next one."
         )
     if layout and not layouts.fits(shape, checks.choice("layout", layout, layouts.LAYOUTS)):
         raise ValueError(f"Transitions of shape {shape} fit {' or '.join(fits)}, not {layout}.")

@@ -1,6 +1,8 @@
 """From transition and reward arrays to outcomes, whatever their axes and their storage."""
 
 import dataclasses
+import functools
+import math
 import warnings
 from typing import Any
 
@@ -10,7 +12,7 @@ from jax import Array
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.mdp.limits import check_outcomes, check_size
-from jaxopt_rl.mdp.outcomes import END, Outcomes, spell_option
+from jaxopt_rl.mdp.outcomes import END, EXACT, Outcomes, spell_option
 
 CURRENT_FIRST = ("sas", "ass", "ssa", "hsas", "hass", "hssa")  # the second s is the next state
 NEXT_FIRST = ("nas", "ans", "nsa", "hnas", "hans", "hnsa")
@@ -225,24 +227,71 @@ def _matrices_layout(layout: str | None) -> str:
     return layout
 
 
-def notice_square(transitions: Any) -> None:
-    """Say so if the default layout was used, and the shape would have allowed another."""
+def notice_square(transitions: Any) -> bool:
+    """Whether the shape would have allowed another layout than the default. If so, say so."""
     read, table = "sas", jnp.asarray(transitions) if checks.traced(transitions) else transitions
     if not checks.traced(table) and _is_matrices(table, None):
         if any(map(is_sparse, table)):
-            return
+            return False
         read, table = "ass", np.array(list(table))
     shape = np.shape(table)
     if len(shape) != 3 or shape[0] != shape[1] or shape[0] == 1:
-        return
+        return False
     known = not (checks.traced(table) or is_sparse(table))
-    if not (known and np.array_equal(table, np.swapaxes(table, 0, 1))):
+    if known and np.array_equal(table, np.swapaxes(table, 0, 1)):
+        return False
+    warnings.warn(
+        f"Read transitions of shape {shape} as {_spell(read)}, though with S = A the shape cannot "
+        "tell. Pass layout='sas' for [S, A, S], layout='ass' for [A, S, S], as in pymdptoolbox, "
+        f"or layout='{_transposed(read)}' if the next state comes first.",
+        stacklevel=3,
+    )
+    return True
+
+
+def notice_transposed(outcomes: Outcomes, available: np.ndarray | None) -> None:
+    """Say so if the sums also allow the two state axes to swap, and that is another model.
+
+    Without a mask, any row may be all zeros, as under `available="nonzero"`.
+    """
+    if outcomes.layout is None:
+        return
+    *stages, states, actions = outcomes.rows
+    size, chances = math.prod(outcomes.shape), outcomes.probabilities
+    rows = np.ravel_multi_index(outcomes.rows, outcomes.shape)
+    columns = np.ravel_multi_index((*stages, outcomes.next_states, actions), outcomes.shape)
+
+    def reading(places: np.ndarray) -> tuple[float, np.ndarray]:
+        """By how much the sums miss 1, and which outcomes count."""
+        totals = np.bincount(places, chances, size)
+        used = totals != 0 if available is None else outcomes.ever(available).ravel()
+        return np.abs(totals[used] - 1).max(initial=0), used[places]
+
+    (error, ours), (other_error, theirs) = reading(rows), reading(columns)
+    if not other_error <= 2 * error + EXACT:  # rounded probabilities may miss 1 either way
+        return
+    cells = np.concatenate([rows[ours], columns[theirs]]) * outcomes.shape[-2]
+    cells += np.concatenate([outcomes.next_states[ours], states[theirs]])
+    _, cells = np.unique(cells, return_inverse=True)
+
+    def differs(weights: np.ndarray) -> bool:
+        signed = np.concatenate([weights[ours], -weights[theirs]])
+        return (np.abs(np.bincount(cells, signed)) > EXACT * np.abs(signed).max(initial=0)).any()
+
+    with np.errstate(invalid="ignore"):  # rows of unavailable actions may hold anything
+        paying = outcomes.rewards is not None and differs(chances * outcomes.rewards)
+    if paying or differs(chances):
+        read, other = outcomes.layout, _transposed(outcomes.layout)
         warnings.warn(
-            f"Read transitions of shape {shape} as {_spell(read)}, though with S = A the shape "
-            "cannot tell. Pass layout='sas' for [S, A, S], or layout='ass' for [A, S, S], as in "
-            "pymdptoolbox.",
+            f"Read the transitions as {_spell(read)}, whose first S is the current state. They "
+            f"also sum to 1 as {_spell(other)}, where N is the next state, and that is another "
+            f"model. For it, pass {spell_option('layout', other)}; {read!r} silences this.",
             stacklevel=3,
         )
+
+
+def _transposed(layout: str) -> str:
+    return layout.replace("s", "n", 1)
 
 
 def _spell(layout: str) -> str:
@@ -264,9 +313,8 @@ def _chances(transitions: Any, layout: str, horizon: int) -> Outcomes:
     entries = _entries(transitions)
     *rows, next_states = (entries.coords[axis] for axis in _order(layout))
     shape = tuple(sizes[axis] for axis in "hsa" if axis in layout)
-    return Outcomes(
-        shape, tuple(rows), next_states, entries.data, advise=lambda: _other_layout(entries, layout)
-    )
+    advise = functools.partial(_other_layout, entries, layout)
+    return Outcomes(shape, tuple(rows), next_states, entries.data, advise=advise, layout=layout)
 
 
 def _other_layout(entries: _Entries, layout: str) -> str:

@@ -14,11 +14,10 @@ from jaxtyping import Bool, Float
 
 from jaxopt_rl.core import checks, threefry
 from jaxopt_rl.core.tables import inverse_cdf, take
-from jaxopt_rl.mdp import conventions, parts
+from jaxopt_rl.mdp import conventions, layouts, parts
 from jaxopt_rl.mdp.dynamics import Factored, Sparse, cumulate
 from jaxopt_rl.mdp.factors import read_factors
 from jaxopt_rl.mdp.interface import Spec
-from jaxopt_rl.mdp.layouts import notice_square, read_arrays, read_pairs, read_traced
 from jaxopt_rl.mdp.limits import MAX_HORIZON, check_size
 from jaxopt_rl.mdp.outcomes import Outcomes
 
@@ -92,7 +91,8 @@ class MDP(struct.PyTreeNode):
             initial: the start state's index, or a distribution.
             layout: "sas" by default, or "ass" or "ssa", whose first "s" is the current state. An
                 "n" marks the next state's axis, as in "nas" and "ans". A leading "h" is the stage.
-                "sa" and "as" are tables of next states. If S = A, leaving it out earns a notice.
+                "sa" and "as" are tables of next states. Leaving it out earns a notice if S = A, or
+                if the sums would also let the next state come first.
             reward_layout: the axes of `rewards`: "sa", "as", "hsa", "s" or a layout. It is needed
                 for "as", and where two readings fit the shape.
             costs: whether `rewards`, `terminal_rewards` and `reward_range` are costs. They are
@@ -135,14 +135,16 @@ class MDP(struct.PyTreeNode):
         arrays = transitions, rewards, horizon, layout, reward_layout
         if checks.traced(transitions, rewards, available, terminal_rewards):
             kernel, means, mask = conventions.resolve_traced(
-                *read_traced(*arrays), horizon, available, costs, terminal_rewards
+                *layouts.read_traced(*arrays), horizon, available, costs, terminal_rewards
             )
-            mdp = from_dynamics(kernel, means, available=mask, **options)
+            outcomes, mdp = None, from_dynamics(kernel, means, available=mask, **options)
         else:
             options |= {"available": available, "terminal_rewards": terminal_rewards}
-            mdp = from_outcomes(read_arrays(*arrays), **options)
-        if layout is None:
-            notice_square(transitions)
+            outcomes = layouts.read_arrays(*arrays)
+            mdp = from_outcomes(outcomes, **options)
+        if layout is None and not layouts.notice_square(transitions) and outcomes is not None:
+            nonzero = conventions.is_nonzero(available)
+            layouts.notice_transposed(outcomes, None if nonzero else np.asarray(mdp.available))
         return mdp
 
     @classmethod
@@ -175,7 +177,7 @@ class MDP(struct.PyTreeNode):
             >>> float(rl.solve(mdp).value)
             9.5
         """
-        outcomes = read_pairs(states, actions, transitions, rewards)
+        outcomes = layouts.read_pairs(states, actions, transitions, rewards)
         return from_outcomes(outcomes, horizon=horizon, **options)
 
     @classmethod

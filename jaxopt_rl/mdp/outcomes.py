@@ -50,6 +50,7 @@ class Outcomes:
     )
     describe: Callable[..., str] = name_row  # names a row in messages, given its index
     advise: Callable[[], str] = str  # what may help if a row is no distribution
+    layout: str | None = None  # of the array of probabilities that they were read from
 
     def name(self, *index: Any) -> str:
         """A row's place in words. A stage is left out if the rows do not depend on it."""

@@ -50,6 +50,7 @@ def read(variables: Variables, options: Options, first: int) -> MDP:
         options = _with_stored(options, found, *outcomes.shape[-2:])
         masked = isinstance(options.available, np.ndarray)
         masks = [] if masked else keys.masks(left, outcomes.shape[-2:])
+        ends = keys.ends(left, *outcomes.shape[-2:])
     *stages, states, actions = ([str(first + i) for i in range(size)] for size in outcomes.shape)
     outcomes = dataclasses.replace(outcomes, describe=lambda *i: name_row(*np.add(i, first)))
     stored = outcomes
@@ -63,16 +64,21 @@ def read(variables: Variables, options: Options, first: int) -> MDP:
         outcomes, options = _without_zeros(outcomes, options)
     mdp = build(outcomes, states, actions, options, start=states[0])
     if options.layout is None:
-        layouts.notice_transposed(stored, None if nonzero else np.asarray(mdp.available))
-    keys.notice_ignored(left, len(states), options.initial is not None, masks)
+        used = None if nonzero else np.asarray(mdp.available)
+        layouts.notice_transposed(stored, used, options.reward_layout)
+    keys.notice_ignored(left, len(states), options.initial is not None, ends, masks)
     return mdp
 
 
 def _without_zeros(outcomes: Outcomes, options: Options) -> tuple[Outcomes, Options]:
     """available="nonzero" on top of the file's mask, which has no say in terminal states."""
-    listed, mask = conventions.nonzero_rows(outcomes), options.available
-    if mask.shape[-2:] == listed.shape[-2:]:  # or else it will be refused
-        mask = np.where(listed.any(axis=-1, keepdims=True), mask, 1)
+    assert options.horizon is not None
+    mask = options.available
+    if mask.shape[-2:] == outcomes.shape[-2:]:  # or else it is refused next
+        mask = np.where(outcomes.possible().any(axis=-1, keepdims=True), mask, 1)
+    mask = parts.mask(mask, options.horizon, *outcomes.shape[-2:])
+    allowed = options.available != 0
+    listed = conventions.nonzero_rows(outcomes, options.horizon, bool(options.costs), allowed)
     return dataclasses.replace(outcomes, listed=listed), dataclasses.replace(
         options, available=mask
     )
@@ -189,8 +195,10 @@ def _with_stored(options: Options, found: Variables, num_states: int, num_action
         else:
             table = layouts.dense(role, found[role].read())
             stored[role] = table if role == "available" else table.ravel()
-        if role == "terminal_rewards" and keys.holds_costs(found[role], costs) != costs:
-            stored[role] = 0.0 - stored[role]  # into the sense of the other numbers
+        if role == "terminal_rewards":
+            keys.check_not_flags(found[role], stored[role])
+            if keys.holds_costs(found[role], costs) != costs:
+                stored[role] = 0.0 - stored[role]  # into the sense of the other numbers
         if role == "initial" and np.ndim(stored[role]):
             with naming(f"{found[role].name} is read as the start"):
                 parts.start(stored[role], num_states)

@@ -152,9 +152,11 @@ def _kind(matlab_class: str) -> str:
 def _mat_variables(file: BinaryIO) -> Iterator[Variable]:
     """One variable at a time: SciPy lists no sizes, and fails on objects such as strings."""
 
-    def load(name: str) -> Any:
+    def load(name: str, logical: bool) -> Any:
         with _parsing(_NOT_MATLAB):
             value = scipy.io.loadmat(file, variable_names=[name], spmatrix=False)[name]
+        if logical:
+            return value.astype(bool)
         return _mat_fields(name, value) if value.dtype.names else value
 
     file.seek(0)
@@ -175,7 +177,8 @@ def _mat_variables(file: BinaryIO) -> Iterator[Variable]:
             holds = "array" if matlab_class == "char" else _kind(matlab_class)
             if name != "__function_workspace__":
                 unpacked = tag.unpack_from(head)[1]
-                yield Variable(name, shape, holds, unpacked, functools.partial(load, name))
+                read = functools.partial(load, name, matlab_class == "logical")
+                yield Variable(name, shape, holds, unpacked, read)
         file.seek(end)
 
 
@@ -203,7 +206,8 @@ def _hdf5_fields(group: Any, prefix: str = "") -> Variables:
 
 def _hdf5_variable(name: str, node: Any) -> Variable:
     """HDF5 holds a MATLAB array with its axes reversed, and a sparse one by columns."""
-    kind = _kind(np.asarray(node.attrs.get("MATLAB_class", "object"), str).item())
+    matlab_class = np.asarray(node.attrs.get("MATLAB_class", "object"), str).item()
+    kind = _kind(matlab_class)
     load: Callable[[], Any]
     if "MATLAB_sparse" in node.attrs:
         shape = int(node.attrs["MATLAB_sparse"]), len(node["jc"]) - 1
@@ -215,6 +219,8 @@ def _hdf5_variable(name: str, node: Any) -> Variable:
         shape, size, load = (0, 0), 0, functools.partial(np.zeros, (0, 0))
     elif kind == "cell":
         shape, size, load = node.shape[::-1], node.nbytes, functools.partial(_hdf5_cell, name, node)
+    elif matlab_class == "logical":
+        shape, size, load = node.shape[::-1], node.nbytes, lambda: node[()].T.astype(bool)
     else:
         shape, size, load = node.shape[::-1], node.nbytes, lambda: node[()].T
     return Variable(name, shape, kind, size, _parsing(_NOT_MATLAB)(load) if size else load)

@@ -46,6 +46,8 @@ USUAL = {
     "actions": ("a_indices",),
 }
 _STARTLIKE = re.compile("start|init|^(x0|mu|rho)$")  # worth a hint, but too vague to be read
+_ENDLIKE = re.compile("termina|final|goal|done|absorb|sink|^(is)?(term|end)(s?$|mask|flag|state)")
+_FLAGLIKE = re.compile("^is|done|terminated|absorb|(mask|flag|state)s?$")
 _COSTS = ("cost costs cost_matrix", "C G R rewards reward reward_matrix")
 
 
@@ -143,17 +145,63 @@ def pop_misfits(found: Variables, names: dict[str, str], num_states: int) -> Var
 
 def masks(left: Variables, shape: tuple[int, ...]) -> list[str]:
     """The arrays of 0 and 1 that may say which actions are available."""
-    found = []
+    return [
+        key
+        for key, variable in left.items()
+        if variable.shape == shape
+        and not _ENDLIKE.search(_plain(key))
+        and _binary(variable) is not None
+    ]
+
+
+def ends(left: Variables, num_states: int, num_actions: int) -> dict[str, bool]:
+    """The arrays that may say where episodes end, and whether each is surely no reward."""
+    found = {}
     for key, variable in left.items():
-        if variable.kind in ("array", "sparse") and variable.shape == shape:
-            with contextlib.suppress(ValueError):  # what is not needed need not be readable
-                table = layouts.dense(key, variable.read())
-                found += [key] * bool(np.isin(table, (0, 1)).all() and 0 < table.sum() < table.size)
+        word, shape = _plain(key), variable.shape
+        vector = math.prod(shape) == num_states == max(shape, default=0)
+        if _names_flags(variable):
+            found[key] = True
+        elif (vector and not _STARTLIKE.search(word)) or (
+            shape == (num_states, num_actions) and _ENDLIKE.search(word)
+        ):
+            table = _binary(variable)
+            if table is not None and (table.dtype == bool or _ENDLIKE.search(word)):
+                found[key] = table.dtype == bool
     return found
 
 
+def check_not_flags(variable: Variable, values: np.ndarray) -> None:
+    """Refuse terminal rewards that, by their name and their entries, mark terminal states."""
+    if _names_flags(variable) and np.isin(values, (0, 1)).all():
+        raise ValueError(
+            f"{variable.name} marks states, and holds no rewards. To end the episode there, "
+            f"{conventions.HOW_TO_END}. To pay after the last step, save the rewards as "
+            "terminal_rewards."
+        )
+
+
+def _names_flags(variable: Variable) -> bool:
+    word = _plain(variable.name)
+    return bool(_ENDLIKE.search(word) and _FLAGLIKE.search(word))
+
+
+def _binary(variable: Variable) -> np.ndarray | None:
+    """The array, if it holds 0 and 1 and nothing else."""
+    if variable.kind in ("array", "sparse"):
+        with contextlib.suppress(ValueError):  # what is not needed need not be readable
+            table = layouts.dense(variable.name, variable.read())
+            if np.isin(table, (0, 1)).all() and 0 < table.sum() < table.size:
+                return table
+    return None
+
+
 def notice_ignored(
-    left: Variables, num_states: int, started: bool, masks: Sequence[str] = ()
+    left: Variables,
+    num_states: int,
+    started: bool,
+    ends: dict[str, bool],
+    masks: Sequence[str] = (),
 ) -> None:
     """Name what was not read. A vector [S] may be the start, if no other was given."""
     if not left:
@@ -162,7 +210,13 @@ def notice_ignored(
     for key in masks:
         option = spell_option("names", {"available": key})
         advice += f" If {key} marks the available actions, pass {option}."
-    for variable in sorted(left.values(), key=lambda x: not _STARTLIKE.search(_plain(x.name))):
+    for key in ends:
+        how = conventions.HOW_TO_END
+        if math.prod(left[key].shape) > max(left[key].shape, default=1):  # not one for each state
+            how = "send those steps to an added state that stays put and pays 0"
+        advice += f" If {key} marks where episodes end, {how}; otherwise they go on."
+    others = [variable for key, variable in left.items() if not ends.get(key)]
+    for variable in sorted(others, key=lambda x: not _STARTLIKE.search(_plain(x.name))):
         word, count = _plain(variable.name), math.prod(variable.shape)
         vector = count > 1 and count == max(variable.shape) == num_states
         if vector and re.search("^h$|term|final", word):
@@ -274,7 +328,8 @@ def _advice(missing: list[str], left: Variables, names: dict[str, str], costs: b
     def pays(variable: Variable) -> bool:
         return bool(re.search("^[rcg]|rew|cost|pay", _plain(variable.name)))
 
-    arrays = sorted(_arrays(left), key=lambda x: (x.kind != "cell", -len(x.shape)))
+    arrays = [variable for variable in _arrays(left) if not _names_flags(variable)]
+    arrays.sort(key=lambda x: (x.kind != "cell", -len(x.shape)))
     guess = {}
     for role in missing:
         if arrays:

@@ -129,5 +129,6 @@ def from_arrays(
             outcomes.shape
         ):
             raise ValueError("The rewards have stages, so the transitions need a stage column.")
-    keys.notice_ignored(left, 0, started=True)
+        ends = keys.ends(left, len(states), len(actions))
+    keys.notice_ignored(left, 0, started=True, ends=ends)
     return paying.by_outcome()[: len(outcomes.next_states)]

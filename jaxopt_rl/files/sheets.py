@@ -64,9 +64,15 @@ class Sheet:
                 f"{', '.join(map(repr, self.untested))}: if one of theirs tells the models apart, "
                 "give it that title."
             )
+            ends = "".join(
+                f" If {title!r} marks the outcomes that end the episode, pass "
+                f"{spell_option('names', {'done': title})}."
+                for title in self.ignored
+                if "done" not in self.columns and re.search("(?i)terminal|done|absorb", title)
+            )
             warnings.warn(
                 f"Ignored the column(s) {', '.join(map(repr, ignored))}; a table has "
-                f"{', '.join(USUAL)}.{unfiltered * bool(self.untested)}",
+                f"{', '.join(USUAL)}.{ends}{unfiltered * bool(self.untested)}",
                 stacklevel=2,
             )
 

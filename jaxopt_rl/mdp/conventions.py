@@ -5,6 +5,7 @@ Each becomes plain outcomes and a mask, so that planners and simulators know of 
 
 import dataclasses
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,15 +18,21 @@ from jaxopt_rl.mdp.dynamics import Sparse
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.outcomes import END, Outcomes, spell_option
 
+HOW_TO_END = "make every action in those states stay put and pay 0"
+_ACTIONS_SHOWN = 3
+
 
 def resolve(
     outcomes: Outcomes, horizon: int, available: Any, costs: bool, terminal_rewards: Any
-) -> tuple[Outcomes, np.ndarray]:
-    """Outcomes with finite rewards and no `END`, and the mask of the available actions."""
+) -> tuple[Outcomes, np.ndarray, np.ndarray]:
+    """Outcomes with finite rewards and no `END`, and two masks.
+
+    The first has the available actions, and the second leaves out those of terminal states.
+    """
     num_states, num_actions = outcomes.shape[-2:]
     listed, final = outcomes.listed, _final(terminal_rewards, num_states, costs)
     if is_nonzero(available):
-        listed, available = nonzero_rows(outcomes), None
+        listed, available = nonzero_rows(outcomes, horizon, costs), None
     mask = parts.mask(available, horizon, num_states, num_actions)
     if costs:
         outcomes = outcomes.map_rewards(lambda paid: 0 - paid)  # unlike -x, never -0.0
@@ -45,7 +52,24 @@ def resolve(
         )
     _check_rewards(outcomes, mask, costs)
     outcomes = outcomes.map_rewards(lambda paid: np.where(parts.finite(paid), paid, 0))
-    return outcomes if final is None else _with_final(outcomes, final, horizon), mask
+    outcomes = outcomes if final is None else _with_final(outcomes, final, horizon)
+    return outcomes, mask, mask if listed is None else mask & listed
+
+
+def notice_unused(offered: np.ndarray, action_names: Sequence[str] | None) -> None:
+    """Agents count an action that no state offers in A all the same."""
+    used = offered.reshape(-1, offered.shape[-1]).any(axis=0)
+    if used.all() or not used.any():
+        return
+    unused = np.flatnonzero(~used)
+    shown = [action_names[i] if action_names else str(i) for i in unused[:_ACTIONS_SHOWN]]
+    warnings.warn(
+        f"{len(unused):,} of the {len(used):,} actions are available in no state: "
+        f"{', '.join(shown)}{', ...' * (len(unused) > len(shown))}. They still count in A, which "
+        "widens agents' bonuses and raises their regret. Leave them out, and number the others "
+        "without gaps.",
+        stacklevel=2,
+    )
 
 
 def resolve_traced(
@@ -99,9 +123,12 @@ def is_nonzero(available: Any) -> bool:
     return isinstance(available, str) and bool(checks.choice("available", available, ["nonzero"]))
 
 
-def nonzero_rows(outcomes: Outcomes) -> np.ndarray:
-    """The rows that `available="nonzero"` keeps."""
+def nonzero_rows(
+    outcomes: Outcomes, horizon: int, costs: bool, available: Any = True
+) -> np.ndarray:
+    """The rows that `available="nonzero"` keeps. A mask may have ruled out others already."""
     listed = outcomes.possible()
+    _notice_exits(outcomes, horizon, costs, available)
     dead = ~listed.any(axis=-1)
     if outcomes.listed is not None:
         dead &= outcomes.listed.any(axis=-1)
@@ -114,12 +141,50 @@ def nonzero_rows(outcomes: Outcomes) -> np.ndarray:
     return listed
 
 
+def _notice_exits(outcomes: Outcomes, horizon: int, costs: bool, available: Any) -> None:
+    """A row of zeros that has a reward may be meant to pay it and end the episode."""
+    possible = outcomes.possible()
+    dropped = ~possible & available
+    if outcomes.rewards is None:
+        table, where = np.broadcast_arrays(np.asarray(outcomes.means), dropped)
+        paid, rows = table[where], np.nonzero(where)
+    else:
+        where = outcomes.ever(dropped)[outcomes.rows]
+        paid, rows = outcomes.rewards[where], tuple(axis[where] for axis in outcomes.rows)
+    sign = -1 if costs else 1
+    own = np.flatnonzero(np.isfinite(paid) & (paid != 0))
+    if not own.size:
+        return
+    lost, kept = sign * paid[own], sign * outcomes.paid(possible & available)
+    least = kept.min(where=np.isfinite(kept), initial=0)
+    # One penalty marks forbidden actions if it is repeated, or is worse than any whole episode.
+    if np.ptp(lost) == 0 and lost[0] < (least if len(lost) > 1 else horizon * least):
+        return
+    best, word = own[lost.argmax()], "cost" if costs else "reward"
+    warnings.warn(
+        f"{len(own):,} row(s) of zeros are read as unavailable, so their {word}s are never paid, "
+        f"such as the {paid[best]:g} of {outcomes.name(*(axis[best] for axis in rows))}. If such a "
+        "row ends the episode, send it with probability 1 to an added state that stays put and "
+        f"pays 0 (in a table, mark it done). If it is unavailable, make its {word} 0 or "
+        f"{-sign * np.inf}.",
+        stacklevel=2,
+    )
+
+
 def _final(terminal_rewards: Any, num_states: int, costs: bool) -> Any:
     if terminal_rewards is None:
         return None
     final = checks.numbers("terminal_rewards", terminal_rewards)
     if final.shape != (num_states,):
         raise ValueError(f"terminal_rewards has shape {final.shape}; expected ({num_states},).")
+    xp: Any = jnp if checks.traced(final) else np
+    if xp.asarray(terminal_rewards).dtype == bool:
+        warnings.warn(
+            "terminal_rewards holds booleans. They are read as 0 and 1, paid after the last step, "
+            f"and end no episode. If they mark where episodes end, {HOW_TO_END} instead. If they "
+            "are rewards, give them as numbers.",
+            stacklevel=2,
+        )
     return 0 - final if costs else final
 
 

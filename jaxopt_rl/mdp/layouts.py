@@ -249,10 +249,13 @@ def notice_square(transitions: Any) -> bool:
     return True
 
 
-def notice_transposed(outcomes: Outcomes, available: np.ndarray | None) -> None:
+def notice_transposed(
+    outcomes: Outcomes, available: np.ndarray | None, reward_layout: str | None
+) -> None:
     """Say so if the sums also allow the two state axes to swap, and that is another model.
 
-    Without a mask, any row may be all zeros, as under `available="nonzero"`.
+    Without a mask, any row may be all zeros, as under `available="nonzero"`. Rewards by
+    outcome swap too, unless they have a layout of their own.
     """
     if outcomes.layout is None:
         return
@@ -278,8 +281,9 @@ def notice_transposed(outcomes: Outcomes, available: np.ndarray | None) -> None:
         signed = np.concatenate([weights[ours], -weights[theirs]])
         return (np.abs(np.bincount(cells, signed)) > EXACT * np.abs(signed).max(initial=0)).any()
 
+    paid = None if reward_layout else outcomes.rewards
     with np.errstate(invalid="ignore"):  # rows of unavailable actions may hold anything
-        paying = outcomes.rewards is not None and differs(chances * outcomes.rewards)
+        paying = paid is not None and differs(chances * paid)
     if paying or differs(chances):
         read, other = outcomes.layout, _transposed(outcomes.layout)
         warnings.warn(

@@ -105,7 +105,8 @@ class MDP(struct.PyTreeNode):
                 deviation of Gaussian noise.
             available: a mask [S, A] or [H, S, A], or "nonzero" if a row of zeros is an unavailable
                 action; a state with only such rows is then terminal. Rows and rewards of
-                unavailable actions are ignored, whatever they hold.
+                unavailable actions are ignored, whatever they hold, but a row of zeros whose
+                reward may be that of an exit earns a notice.
             features: [S, D] or [S, A, D] with norms of at most 1, for linear agents.
             observations: an array for each state, for neural agents.
             state_names: labels for output.
@@ -143,8 +144,8 @@ class MDP(struct.PyTreeNode):
             outcomes = layouts.read_arrays(*arrays)
             mdp = from_outcomes(outcomes, **options)
         if layout is None and not layouts.notice_square(transitions) and outcomes is not None:
-            nonzero = conventions.is_nonzero(available)
-            layouts.notice_transposed(outcomes, None if nonzero else np.asarray(mdp.available))
+            used = None if conventions.is_nonzero(available) else np.asarray(mdp.available)
+            layouts.notice_transposed(outcomes, used, reward_layout)
         return mdp
 
     @classmethod
@@ -162,7 +163,8 @@ class MDP(struct.PyTreeNode):
 
         Args:
             states: each of the L rows' state, counted from 0. Every state needs a row.
-            actions: each row's action. A pair that is not listed is unavailable.
+            actions: each row's action, counted from 0. A pair that is not listed is unavailable.
+                Gaps between the numbers count in A, and earn a notice.
             transitions: probabilities [L, S], dense or sparse.
             rewards: means [L].
             horizon: the number of steps in an episode.
@@ -352,12 +354,16 @@ def from_outcomes(
     horizon = checks.integer("horizon", horizon, 1, MAX_HORIZON)
     num_states, num_actions = outcomes.shape[-2:]
     check_size("Planning in this MDP", horizon, num_states, num_actions)
-    outcomes, mask = conventions.resolve(outcomes, horizon, available, costs, terminal_rewards)
+    outcomes, mask, offered = conventions.resolve(
+        outcomes, horizon, available, costs, terminal_rewards
+    )
     if outcomes.shape[-2] > num_states:
         options = conventions.parts_with_end(options, num_states)
     kernel, means = outcomes.compile(mask)
     parts.check_scale(outcomes.paid(mask), options.get("reward_range"))
-    return from_dynamics(kernel, means, horizon=horizon, available=mask, costs=costs, **options)
+    mdp = from_dynamics(kernel, means, horizon=horizon, available=mask, costs=costs, **options)
+    conventions.notice_unused(offered, mdp.action_names)
+    return mdp
 
 
 @jax.ensure_compile_time_eval()

@@ -56,6 +56,8 @@ def _store(group, name, value):
         refs = group.file.require_group("#refs#")
         links = [[_store(refs, str(len(refs)), member).ref] for member in value]
         node, kind = group.create_dataset(name, data=links, dtype=h5py.ref_dtype), "cell"
+    elif np.asarray(value).dtype == bool:
+        node, kind = group.create_dataset(name, data=np.uint8(np.atleast_2d(value).T)), "logical"
     else:
         node, kind = group.create_dataset(name, data=np.atleast_2d(value).T * 1.0), "double"
     node.attrs["MATLAB_class"] = np.bytes_(kind)

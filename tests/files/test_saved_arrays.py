@@ -265,10 +265,11 @@ def test_a_cube_of_rewards_beside_a_cell_array_earns_a_notice(save):
     chances, paid = np.full((A, A, A), 1 / A), PAID[:A, :, :A]
     path = save(P=np.fromiter(chances, object), R=paid.transpose(0, 2, 1))
     with pytest.warns(UserWarning, match="reward_layout='ssa'"):
-        load(path)
+        load(path, layout="ass")
     assert load(path, reward_layout="ssa") == optimum(chances, paid)
 
 
+@pytest.mark.filterwarnings("ignore:.*of zeros are read as unavailable")
 def test_a_mask_in_the_file_is_not_lost(save):
     even = np.arange(S)[:, None] % 2 == 0
     path = save(P=P * (MASK | even)[..., None], R=R, available=MASK | ~even)

@@ -125,8 +125,9 @@ def test_costs_and_forbidden_actions(load):
     assert load(text, costs=True, terminal_rewards=final) == optimum(mask=MASK, final=FINAL)
 
 
+@pytest.mark.filterwarnings("ignore:.*available in no state")
 def test_rows_of_zeros_and_terminal_rewards_after_done(load):
-    text = "state,action,next_state,probability,reward,done\na,go,b,1,1,yes\na,bad,b,0,9,no\n"
+    text = "state,action,next_state,probability,reward,done\na,go,b,1,1,yes\na,bad,b,0,0,no\n"
     with pytest.warns(UserWarning, match="terminal reward of state 'b' is not paid"):
         assert load(text, available="nonzero", terminal_rewards={"b": 5}) == 1
     assert load(text.replace("yes", "no"), available="nonzero", terminal_rewards={"b": 5}) == 6
@@ -255,11 +256,13 @@ def test_a_reward_column_beside_a_cost_column_is_not_the_cost(load):
 
 
 @pytest.mark.parametrize("row", ["0,1,0,", "0,1,0,NaN", "0,1,,", "0,1,NaN,NaN"])
+@pytest.mark.filterwarnings("ignore:.*available in no state")
 def test_a_forbidden_action_needs_no_outcome(load, row):
     assert load(f"s,a,s_next,p,r\n0,0,0,1,1\n{row},-inf\n") == H
     assert load(f"{row},Inf\n0,0,0,1,1\n", costs=True, **LISTED) == -H
 
 
+@pytest.mark.filterwarnings("ignore:.*available in no state")
 def test_only_a_forbidden_action_may_lack_its_probability(load):
     text = "s,a,s_next,p\n0,0,0,1\n0,1,0,\n"
     assert load(text, "s,a,r\n0,0,1\n0,1,-inf\n") == H

@@ -24,6 +24,8 @@ def boxed(matrices):
     return np.fromiter(matrices, object)
 
 
+@pytest.mark.filterwarnings("ignore:.*available in no state")
+@pytest.mark.filterwarnings("ignore:.*of zeros are read as unavailable")
 @given(
     seed=st.integers(0, 999),
     layout=st.sampled_from(["sas", "ass", "ssa", "nas", "ans", "nsa", "asn"]),
@@ -93,7 +95,7 @@ def test_a_state_with_only_zero_rows_is_terminal():
     dead, loops, paid = P.copy(), P.copy(), R.copy()
     dead[2], loops[2], paid[2] = 0, np.eye(S)[2], 0
     with pytest.warns(UserWarning, match=r"only rows of zeros.*state 2"):
-        assert value(build(dead, available="nonzero")) == optimum(loops, paid)
+        assert value(build(dead, paid, available="nonzero")) == optimum(loops, paid)
 
 
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_matrix, scipy.sparse.lil_array])

@@ -50,6 +50,10 @@ class Group(NamedTuple):
     state: Leaves | None = None  # None: from the start
 
 
+class Cancelled(Exception):
+    """A batch was told to stop. Its states and its latest records mean nothing."""
+
+
 class Batch(Protocol):
     """Groups that advance together. Their arrays stay on the device."""
 
@@ -60,6 +64,13 @@ class Batch(Protocol):
 
     def states(self) -> Sequence[Leaves]:
         """A copy of each group's state."""
+
+    def cancel(self) -> None:
+        """From any thread, at any time: end even an endless loop, and lose the states.
+
+        `advance` and `states` then raise `Cancelled`. Only the kernel on a CPU can do this; other
+        batches go on as before, and let Python exit if they are used from a daemon thread.
+        """
 
     def close(self) -> None:
         """Give the device's memory back."""

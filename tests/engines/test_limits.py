@@ -1,4 +1,4 @@
-"""Programs that are very long, very large or empty, and loops that must not be entered."""
+"""Programs that are very long, very large or empty, and loops that never end."""
 
 import sys
 import threading
@@ -10,8 +10,11 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxopt_rl.engines.contract import Process
+from jaxopt_rl.engines.contract import Cancelled, Group, Process
+from jaxopt_rl.engines.kernel import cpu
+from jaxopt_rl.engines.kernel.compiler import Program
 from jaxopt_rl.engines.kernel.graph import Unsupported
+from jaxopt_rl.engines.xla import batches
 from tests.engines.driving import Case, assert_close, case_of, on_kernel, on_xla
 from tests.support import finish, python
 
@@ -67,13 +70,74 @@ def is_never_entered():
     np.testing.assert_array_equal(on_kernel(case)[0][:, 0], NUMBERS)
 
 
-@pytest.mark.parametrize(
-    "calls",
-    ["[in_a_small_thread(f) for f in (chain, look_ups, large)]", "is_never_entered()"],
-    ids=["no stack overflows", "an endless loop is not hoisted"],
-)
-def test_in_a_process(calls):
-    code = f"from tests.engines.test_limits import *; {calls}; print('ended')"
+def spins(i):
+    """For ever in some runs, and not at all in the others."""
+    return lax.while_loop(lambda k: k > 2, lambda k: k | 1, i)
+
+
+def counts_for_ages(i):
+    def count(_, k):
+        return lax.fori_loop(0, 2**30, lambda n, k: k * k + n, k)
+
+    return lax.fori_loop(0, 2**30, count, i)
+
+
+def process_of(start, step):
+    return Process(
+        lambda shared, own: [start(own[0])],
+        lambda shared, own, state, span: ([step(state[0])], state),
+        [],
+        [NUMBERS[0]],
+    )
+
+
+def is_cancelled():
+    """In a process of its own, which is killed if it hangs."""
+    for start, step in (abs, spins), (spins, abs), (abs, counts_for_ages):
+        program, shared = Program(process_of(start, step), cpu.host().target), []
+        executable = cpu.executable(program, [shared], cpu.host())
+        batch = executable([Group(shared, [NUMBERS])])
+        threading.Timer(0.2, batch.cancel).start()
+        for call in lambda batch=batch: batch.advance(NUMBERS[:2]), batch.states:
+            with pytest.raises(Cancelled):
+                call()
+        if step is spins:  # the code's other batches go on
+            other = executable([Group(shared, [NUMBERS[:3]])])
+            other.advance(NUMBERS[:2])
+            np.testing.assert_array_equal(other.states()[0][0], NUMBERS[:3])
+
+
+def is_left_behind_on_xla():
+    """Nothing stops it, but in a daemon thread it lets Python exit."""
+
+    def costly(i):  # so that XLA runs it in a thread of its own
+        return spins(i + (jnp.sin(jnp.arange(10**5) * i).sum() > 1e9))
+
+    def play(executable, advances):
+        batch = executable([Group([], [NUMBERS])])
+        if advances:
+            batch.advance(NUMBERS[:2])
+
+    processes = process_of(costly, abs), process_of(abs, costly)
+    executables = [batches.executable(x, len(NUMBERS), jax.devices("cpu")[0]) for x in processes]
+    for arguments in zip(executables, (False, True), strict=True):
+        thread = threading.Thread(target=play, args=arguments, daemon=True)
+        thread.start()
+        thread.join(0.3)
+        assert thread.is_alive()
+
+
+IN_A_PROCESS = {
+    "no stack overflows": "[in_a_small_thread(f) for f in (chain, look_ups, large)]",
+    "an endless loop is not hoisted": "is_never_entered()",
+    "an endless loop is cancelled": "is_cancelled()",
+    "an endless loop does not delay the exit": "is_left_behind_on_xla()",
+}
+
+
+@pytest.mark.parametrize("name", IN_A_PROCESS)
+def test_in_a_process(name):
+    code = f"from tests.engines.test_limits import *; {IN_A_PROCESS[name]}; print('ended')"
     assert finish(python("-c", code)) == "ended\n"
 
 

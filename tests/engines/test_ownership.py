@@ -72,9 +72,8 @@ def test_code_that_dies_in_a_cycle_is_freed_once():
 
 def test_code_that_lives_until_exit_goes_quietly():
     code = """
-from tests.engines.test_ownership import *
-cpu.kept = Program(case_of(jnp.sin, [], [NUMBERS]).process, cpu.host().target)
-cpu.executable(cpu.kept, [[]], cpu.host())
+import jaxopt_rl as rl
+rl.sweep({"a": rl.agents.ucbvi()}, {"e": rl.envs.river_swim(3, 2)}, seeds=1, num_episodes=1)
 """
     assert python("-c", code).communicate(timeout=300) == ("", "")
 

@@ -29,6 +29,7 @@ from jaxopt_rl.engines.kernel.scalars import Code, Value, constant
 
 _LONG = np.dtype("int64")
 REGIONS = "tables", "spans", "runs", "records", "scratch"  # a function's pointers
+_POLLED = 2**10  # passes, from which a scan may be as good as endless
 
 
 class Target(NamedTuple):
@@ -39,6 +40,7 @@ class Target(NamedTuple):
     passes: int = 1  # of a longer loop that are written out together
     space: str = "ptr"  # the type of a pointer to a region
     avx512: bool = False
+    polls: bool = False  # whether long loops return once the byte at %cancelled is set
 
 
 class Module(Code):
@@ -56,6 +58,7 @@ class Module(Code):
         """Add a function, whose `header` opens it and defines %count and the regions."""
         self.lines = []
         self._space = self._target.space if scope.parent else "ptr"  # the setup runs on the CPU
+        self._polls = self._target.polls and bool(scope.parent)
         self._stack: dict[Any, str] = {}
         self._allocations: list[str] = []
         self._values: dict[Any, Value] = {}  # of elements, and of loops' counters
@@ -141,11 +144,21 @@ class Module(Code):
         self.cost += (loop.extent - 1) * cost if loop.extent <= fitting else self._target.unroll
         tag = self._unrolling('full"' if loop.extent <= fitting else wish)
         count = "%count" if loop.kind == "steps" else loop.extent
+        if loop.kind == "for" and loop.outputs and loop.extent >= _POLLED:
+            self._poll()
         self.lines += [
             f"br label %latch{n}\nlatch{n}:\n%next{n} = add nuw nsw i64 {passes.text}, 1",
             f"%more{n} = icmp ult i64 %next{n}, {count}",
             f"br i1 %more{n}, label %loop{n}, label %after{n}, {tag}\nafter{n}:",
         ]
+
+    def _poll(self) -> None:
+        """Return from the function if it is cancelled, whatever is left half done."""
+        if self._polls:
+            n, byte = next(self.names), self.emit("load volatile i8, ptr %cancelled")
+            test = self.emit(f"icmp ne i8 {byte.text}, 0")
+            self.lines.append(f"br i1 {test.text}, label %quit{n}, label %stay{n}")
+            self.lines += [f"quit{n}:", "ret void", f"stay{n}:"]
 
     def _unrolling(self, wish: str) -> str:
         """A loop's tag. Without one it may inherit an inner loop's, and LLVM then warns."""
@@ -164,6 +177,8 @@ class Module(Code):
             test = self.any(self._mask)
         self.lines += [f"br i1 {test.text}, label %taken{n}, label %after{n}", f"taken{n}:"]
         self._body(scope)
+        if scope.kind == "while":
+            self._poll()
         again = f"test{n}, " + self._unrolling('disable"')
         self.lines += [f"br label %{again if scope.kind == 'while' else f'after{n}'}", f"after{n}:"]
         self._mask = outer

@@ -9,13 +9,15 @@ from typing import NamedTuple
 import llvmlite.binding as binding
 import numpy as np
 
-from jaxopt_rl.engines.contract import Executable, Group, Leaves, most_steps
+from jaxopt_rl.engines.contract import Cancelled, Executable, Group, Leaves, most_steps
 from jaxopt_rl.engines.kernel import llvm
 from jaxopt_rl.engines.kernel.codegen import REGIONS, Target
 from jaxopt_rl.engines.kernel.compiler import Known, Program, unpack
 
-_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * len(REGIONS))
-_POINTERS = ", ".join(f"ptr noalias %{region}" for region in REGIONS)
+_ARRAYS = *REGIONS, "cancelled"
+_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * len(_ARRAYS))
+# Another thread writes to the last one.
+_POINTERS = ", ".join([*(f"ptr noalias %{region}" for region in REGIONS), "ptr %cancelled"])
 _WIDE = '"prefer-vector-width"="512" "min-legal-vector-width"="512" nounwind noinline'
 # Python makes one call for all vectors, so it does not wait for its lock between them.
 _EACH = """
@@ -27,7 +29,8 @@ loop:
   %steps = mul i64 %k, %count
   %run = getelementptr [{run_words} x i32], ptr %runs, i64 %k
   %record = getelementptr [{record_words} x i32], ptr %records, i64 %steps
-  call void @{name}(i64 %count, ptr %tables, ptr %spans, ptr %run, ptr %record, ptr %scratch)
+  call void @{name}(i64 %count, ptr %tables, ptr %spans, ptr %run, ptr %record, ptr %scratch,
+    ptr %cancelled)
   %next = add i64 %k, 1
   %more = icmp ult i64 %next, %vectors
   br i1 %more, label %loop, label %done
@@ -46,7 +49,7 @@ class Processor(NamedTuple):
     @property
     def target(self) -> Target:
         avx512 = self.lanes == 16 and "+avx512dq" in self.features
-        return Target(self.lanes, self.lanes, unroll=600, few=8, avx512=avx512)
+        return Target(self.lanes, self.lanes, unroll=600, few=8, avx512=avx512, polls=True)
 
 
 @functools.cache
@@ -77,7 +80,7 @@ class Code:
         self._functions = {x: _SIGNATURE(self._library.address(f"each_{x}")) for x in names}
 
     def __call__(self, name: str, vectors: int = 1, count: int = 0, **regions: np.ndarray) -> None:
-        pointers = (regions[x].ctypes.data if x in regions else None for x in REGIONS)
+        pointers = (regions[x].ctypes.data if x in regions else None for x in _ARRAYS)
         self._functions[name](vectors, count, *pointers)
 
 
@@ -127,27 +130,49 @@ class Batch:
     ) -> None:
         self._program, self._code, scratch = program, code, _scratch(program)
         self.most_steps = most_steps(program.process, sum(len(x.own[0]) for x in groups))
-        self._groups = []
+        self._cancelled = np.zeros(1, bool)
+        self._groups, self._unstarted = [], []
         for group in groups:
             packed = program.pack(group.own, group.state)
             regions = {"tables": tables.of(group.shared), "runs": _aligned(*packed.shape)}
             regions["scratch"], regions["runs"][:] = scratch, packed
             if group.state is None:
-                code("start", len(packed), 0, **regions)
+                self._unstarted.append(regions)
             self._groups.append((regions, len(group.own[0])))
 
     def advance(self, edges: np.ndarray) -> list[Leaves]:
         program, steps, results = self._program, len(edges) - 1, []
         spans = np.ascontiguousarray(edges, np.int32)
+        self._start()
         for regions, runs in self._groups:
             vectors = len(regions["runs"])
             records = _aligned(vectors, steps, program.record_words, program.target.group)
-            self._code("advance", vectors, steps, spans=spans, records=records, **regions)
+            self._call("advance", steps, spans=spans, records=records, **regions)
             results.append(unpack(records, program.record, runs))
         return results
 
     def states(self) -> list[Leaves]:
+        self._start()
+        self._check()
         return [unpack(x["runs"], self._program.state, runs) for x, runs in self._groups]
+
+    def cancel(self) -> None:
+        self._cancelled[0] = True
 
     def close(self) -> None:
         self._groups.clear()
+        self._unstarted.clear()
+
+    def _start(self) -> None:
+        """Not in the constructor, where nobody could cancel it yet."""
+        while self._unstarted:
+            self._call("start", 0, **self._unstarted.pop())
+
+    def _call(self, name: str, steps: int, **regions: np.ndarray) -> None:
+        self._check()
+        self._code(name, len(regions["runs"]), steps, cancelled=self._cancelled, **regions)
+        self._check()
+
+    def _check(self) -> None:
+        if self._cancelled[0]:
+            raise Cancelled

@@ -104,6 +104,9 @@ class Batch:
     def states(self) -> list[Leaves]:
         return self._fetch("runs", self._program.state, self._program.run_words)
 
+    def cancel(self) -> None:
+        """The driver cannot stop a kernel, short of destroying the context that JAX shares."""
+
     def close(self) -> None:
         while self._pointers:
             with contextlib.suppress(DriverError):  # a fault must not be hidden by its echo

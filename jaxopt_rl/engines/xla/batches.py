@@ -58,7 +58,12 @@ def executable(process: Process, width: int, device: Any, options: Any = None) -
 
 
 class Batch:
-    """One group."""
+    """One group.
+
+    No call leaves a program running. At exit XLA's client would wait for one that never ends, but a
+    daemon thread that is still in the call keeps the client from being freed. The waiting is done
+    by `np.asarray`: a daemon thread in `block_until_ready` aborts Python as it exits.
+    """
 
     def __init__(
         self, functions: Any, width: int, steps: int, device: Any, groups: Sequence[Group]
@@ -70,6 +75,7 @@ class Batch:
             self._shared, self._own, self._state = jax.device_put((shared, *padded), device)
             if state is None:
                 self._state = start(self._shared, self._own)
+                np.asarray(min(self._state, key=np.size, default=0))
 
     def advance(self, edges: np.ndarray) -> list[Leaves]:
         count = len(edges) - 1
@@ -83,6 +89,9 @@ class Batch:
 
     def states(self) -> list[Leaves]:
         return [[np.asarray(x)[: self._runs] for x in self._state]]
+
+    def cancel(self) -> None:
+        """XLA cannot stop a program that it has begun."""
 
     def close(self) -> None:
         self._shared = self._own = self._state = None

@@ -220,7 +220,8 @@ def _check_entries(load: Callable[[str], Any], keys: set[str], horizon: int) -> 
     _check_distributions(load, "initial")
     span = tuple(table("reward_range").tolist())
     parts.bounds(span, *parts.extremes(table("rewards"), load("available")))
-    checks.number("reward_std", table("reward_std").item(), 0)
+    low, high = span
+    parts.check_range(low, high, checks.number("reward_std", table("reward_std").item(), 0))
     if "reward_noise" in keys:
         checks.choice("reward_noise", load("reward_noise").item(), ("bernoulli", "gaussian"))
     if "factors" in keys:

@@ -15,7 +15,6 @@ from jaxopt_rl.mdp import parts
 from jaxopt_rl.mdp.limits import MAX_HORIZON, check_size
 
 _ROUNDING = 1e-5  # by which a reward that was mapped to [0, 1] may miss it
-_DEVIATIONS = 7  # noise passes so many standard deviations less than once in 10^10 draws
 
 
 class Spec(struct.PyTreeNode):
@@ -308,7 +307,7 @@ def _check_units(spec: Spec, states: Any, actions: Any, rewards: Any) -> None:
     if spec.noisy_rewards:
         means = bounded if spec.rewards is None else _on_path(np, spec.rewards, 2, states, actions)
         noise = (rewards - means) / float(spec.reward_spread)
-        if np.maximum(abs(noise).max(), abs(noise.sum()) / len(noise) ** 0.5) <= _DEVIATIONS:
+        if np.maximum(abs(noise).max(), abs(noise.sum()) / len(noise) ** 0.5) <= parts.DEVIATIONS:
             return
     raise ValueError(
         f"Agents expect rewards in [0, 1], but these run from {rewards.min():g} to "

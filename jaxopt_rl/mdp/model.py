@@ -21,6 +21,8 @@ from jaxopt_rl.mdp.interface import Spec
 from jaxopt_rl.mdp.limits import MAX_HORIZON, check_size
 from jaxopt_rl.mdp.outcomes import Outcomes
 
+_PAYING = {"rewards", "available", "reward_range", "reward_noise", "reward_std"}  # set what is paid
+
 
 class MDP(struct.PyTreeNode):
     """A finite-horizon MDP. Build one with `from_arrays`, `rl.load_mdp` or `rl.envs`.
@@ -75,7 +77,8 @@ class MDP(struct.PyTreeNode):
 
         A row of n probabilities may miss 1 by what three decimals explain, 0.0005 n and at most
         0.02, and is then renormalized with a notice. Rewards so close for their size that rounding
-        would merge them are refused, and a penalty that dwarfs all others earns a notice.
+        would merge them are refused, as are those whose sums would overflow. A penalty that dwarfs
+        all others earns a notice.
 
         The arrays may be traced, under `jit`, `vmap` or `grad`. Checks that need their entries are
         then skipped, such as that rows sum to 1, and transitions must be probabilities, which are
@@ -359,7 +362,8 @@ def from_outcomes(
     )
     if outcomes.shape[-2] > num_states:
         options = conventions.parts_with_end(options, num_states)
-    kernel, means = outcomes.compile(mask)
+    with np.errstate(over="ignore"):  # `check_scale` refuses such rewards
+        kernel, means = outcomes.compile(mask)
     parts.check_scale(outcomes.paid(mask), options.get("reward_range"))
     mdp = from_dynamics(kernel, means, horizon=horizon, available=mask, costs=costs, **options)
     conventions.notice_unused(offered, mdp.action_names)
@@ -392,6 +396,7 @@ def from_dynamics(
     if not checks.traced(rewards, low):
         rewards = np.clip(rewards, low, high)
     noise, std = parts.noise(reward_noise)
+    parts.check_range(low, high, std)
     start = parts.start(initial, num_states)
     if observations is not None:
         observations = jnp.asarray(parts.observation_table(observations, num_states), float)
@@ -438,7 +443,12 @@ def _replace(self: MDP, **changes: Any) -> MDP:
     changes = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, changes)
     if self.initial.ndim > 1:
         tables = {name: x for name, x in changes.items() if hasattr(x, "shape")}
-        return jax.vmap(lambda one, own: one.replace(**changes | own))(self, tables)
+        stack = jax.vmap(lambda one, own: one.replace(**changes | own))(self, tables)
+        if changes.keys() & _PAYING and not checks.traced(stack.reward_range, stack.reward_std):
+            ranges, stds = np.reshape(stack.reward_range, (-1, 2)), np.ravel(stack.reward_std)
+            for low, high, std in np.unique(np.column_stack([ranges, stds]), axis=0):
+                parts.check_range(low, high, std)
+        return stack
     mdp, shape = dataclasses.replace(self, **changes), (self.num_states, self.num_actions)
     horizon = checks.integer("horizon", mdp.horizon, 1, MAX_HORIZON)
     if horizon != self.horizon and not (self.stationary and self.available.ndim == 2):
@@ -471,6 +481,9 @@ def _replace(self: MDP, **changes: Any) -> MDP:
         else:
             low, high = mdp.reward_range
             new["reward_range"] = lax.stop_gradient((jnp.fmin(low, least), jnp.fmax(high, most)))
+    if changes.keys() & _PAYING:
+        low, high = new.get("reward_range", mdp.reward_range)
+        parts.check_range(low, high, new.get("reward_std", mdp.reward_std))
     if changes.get("features") is not None:
         new["features"] = parts.feature_table(mdp.features, *shape)
     new = {name: jnp.asarray(x, float) for name, x in new.items()}

@@ -1,5 +1,6 @@
 """Checks of the parts of an MDP other than its transitions. Of traced ones, only the shapes."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +10,13 @@ import numpy as np
 from jax import lax
 
 from jaxopt_rl.core import checks
+from jaxopt_rl.mdp.limits import MAX_STEPS
 from jaxopt_rl.mdp.outcomes import EXACT, name_row
 
 _NOISE = 1e-12  # a relative difference that float64's own rounding explains
 _PENALTY, _SQUEEZE = -100, 300  # a penalty this low, and this many times the rest, earns a notice
+DEVIATIONS = 7  # noise passes so many standard deviations less than once in 10^10 draws
+_FEW_STEPS = 2**24  # seconds of a run, and more than any horizon
 
 
 def start(initial: Any, num_states: int) -> np.ndarray:
@@ -65,6 +69,7 @@ def finite(values: np.ndarray) -> np.ndarray:
 def check_scale(paid: np.ndarray, reward_range: Any = None) -> None:
     """Refuse or flag rewards whose differences would be lost, in storage or on agents."""
     dtype = jnp.result_type(float)
+    check_sums(paid.min(), paid.max())
     lost = np.ptp(paid.astype(dtype) - paid)
     # Terminal states pay 0, however far from 0 the other rewards are.
     own = paid[paid != 0]
@@ -91,6 +96,45 @@ def check_scale(paid: np.ndarray, reward_range: Any = None) -> None:
                 "inf) or pass the mask `available`.",
                 stacklevel=2,
             )
+
+
+def check_sums(low: float, high: float, std: float = 0) -> float:
+    """For how many steps a sum of rewards, or of regrets, surely stays finite. Few are refused."""
+    dtype = jnp.result_type(float)
+    size = max(float(high), 0) - min(float(low), 0) + DEVIATIONS * float(std)
+    steps = float(np.finfo(dtype).max) / max(size, 1)
+    if steps < _FEW_STEPS:
+        raise ValueError(_overflow(low, high, std, steps))
+    return steps
+
+
+def check_range(low: Any, high: Any, std: Any) -> None:
+    """Refuse or flag a range and noise that overflow, in the MDP's units or mapped to [0, 1]."""
+    if checks.traced(low, high, std):
+        return
+    low, high, std = float(low), float(high), float(std)
+    steps, floats = check_sums(low, high, std), np.finfo(jnp.result_type(float))
+    span = float(np.diff(np.array([low, high], floats.dtype))[0])
+    # Agents sum the squares of the rewards that they see.
+    if span < max(float(floats.tiny), std * math.sqrt(MAX_STEPS / float(floats.max))):
+        raise ValueError(
+            f"{_rewards(low, high, std)} cannot be mapped to [0, 1] in {floats.dtype}. Give a "
+            f"wider reward_range{' or less noise' * bool(std)}."
+        )
+    if steps < MAX_STEPS:
+        warnings.warn(_overflow(low, high, std, steps), stacklevel=2)
+
+
+def _rewards(low: float, high: float, std: float) -> str:
+    return f"Rewards from {low:.7g} to {high:.7g}{f' with noise of {std:g}' * bool(std)}"
+
+
+def _overflow(low: float, high: float, std: float, steps: float) -> str:
+    return (
+        f"{_rewards(low, high, std)} are too large: values and regret may overflow "
+        f"{jnp.result_type(float)} after {steps:.2g} steps. Divide the rewards by a constant or, "
+        "if one marks forbidden actions, write -inf (a cost of inf)."
+    )
 
 
 def extremes(rewards: Any, possible: Any) -> tuple[Any, Any]:

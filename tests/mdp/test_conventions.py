@@ -192,6 +192,7 @@ def test_a_square_shape_does_not_tell_the_layout():
     assert value(build(transitions, rewards, layout="ass")) == meant
 
 
+@pytest.mark.filterwarnings("ignore:Rewards from -1e.30 .* are too large")
 @pytest.mark.parametrize("penalty", [-1e4, -1e6, -1e30, R - 1e6])
 def test_a_penalty_that_squeezes_the_rest_earns_a_notice(penalty):
     rewards = np.where(MASK, R, penalty)

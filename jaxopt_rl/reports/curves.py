@@ -49,7 +49,8 @@ def plot(
             `ucbvi:...`, in shades.
         labels: legend texts, with keys as in `colors`. They may hold `$mathematics$`, whereas
             labels from the data are shown as they are.
-        log: make both axes logarithmic.
+        log: make both axes logarithmic. A curve starts at its first positive value, and the figure
+            says what else is 0 or negative.
 
     Returns:
         The matplotlib Figure: a new one, or that of `ax`. Its `savefig` embeds TrueType fonts.
@@ -188,13 +189,20 @@ def _curves(data: xr.Dataset, variable: str, band: Band, log: bool) -> list[list
         omitted = {
             "undefined": undefined,
             "NaN": not undefined and (not finite.any() or (expected & ~finite.all(0)).any()),
-            "0": log and (line.center == 0).any() and not (line.center > 0).any(),
-            "negative": log and (line.center < 0).any(),
+            **(_off_log_scale(line.center) if log else {}),
         }
         return _Curve(x[kept], line, [why for why, applies in omitted.items() if applies])
 
     failures = np.asarray(broken(data).any(-1))
     return [list(map(curve, env, failed)) for env, failed in zip(values, failures, strict=True)]
+
+
+def _off_log_scale(center: np.ndarray) -> dict[str, bool]:
+    """Zeros before a curve rises need no remark: it just starts later."""
+    risen = np.logical_or.accumulate(center > 0)
+    if not risen[-1]:
+        return {"0": (center == 0).any(), "negative": (center < 0).any()}
+    return {"partly 0": (center[risen] == 0).any(), "partly negative": (center < 0).any()}
 
 
 def _entries(data: xr.Dataset, variable: str) -> np.ndarray:
@@ -266,10 +274,16 @@ def _records_at(position: np.ndarray, fractions: np.ndarray) -> np.ndarray:
 
 def _remarks(curves: list[list[_Curve]], bounds: list[list[_Curve]], agent: int) -> str:
     """What the legend adds to an agent's name, for curves that are missing."""
-    words = {"0": "0, off this scale", "negative": "negative, off this scale"}
-    found = [words.get(why, why) for env in curves for why in env[agent].omitted]
+    found = []
+    for why, count in Counter(why for env in curves for why in env[agent].omitted).items():
+        if why not in ("0", "negative"):
+            found.append(why)
+        elif count < len(curves):
+            found.append(f"{why} in {count} of {len(curves)} panels")
+        else:
+            found.append(f"{why}, off this scale")
     missing = {why for env in bounds if env for why in env[agent].omitted}
     found += [
         x for why, x in (("undefined", "no bound"), ("NaN", "NaN in bound")) if why in missing
     ]
-    return f" [{', '.join(dict.fromkeys(found))}]" if found else ""
+    return f" [{', '.join(found)}]" if found else ""

@@ -85,6 +85,23 @@ def test_a_measure_says_where_it_is_undefined_or_off_the_scale():
     figure.draw_without_rendering()
 
 
+@pytest.mark.parametrize(
+    ("panels", "remark"),
+    [
+        ([[0, 0, 1, 2]], ""),
+        ([[0, 0, 1, 2], [0, 0, 0, 0]], " [0 in 1 of 2 panels]"),
+        ([[0, 0, 0, 0], [0, 0, 0, 0]], " [0, off this scale]"),
+        ([[0, -1, 1, 2]], " [partly negative]"),
+        ([[1, 1, 0, 0]], " [partly 0]"),
+    ],
+)
+def test_only_a_curve_that_is_drawn_nowhere_is_off_the_scale(panels, remark):
+    figure = rl.plot(dataset(np.array(panels)[:, None, None]), log=True)
+    assert legend(figure) == [f"agent0{remark}"]
+    for panel, values in zip(figure.axes, panels, strict=True):
+        assert np.isfinite(panel.lines[0].get_ydata()).tolist() == [x > 0 for x in values]
+
+
 def test_a_band_through_zero_does_not_stretch_a_log_axis():
     panel = rl.plot(dataset([[[[0, 0], [0, 0], [30, 60]]]]), log=True).axes[0]
     low, high = panel.get_ylim()
@@ -110,7 +127,7 @@ def test_what_cannot_be_drawn_is_named():
     data.regret[1, 0, 2, 3:] = np.nan
     data.regret[0, 1] = 0
     figure = rl.plot_regret(data, log=True)
-    assert legend(figure) == ["agent0 [NaN]", "agent1 [0, off this scale]", "agent2"]
+    assert legend(figure) == ["agent0 [NaN]", "agent1 [0 in 1 of 2 panels]", "agent2"]
     assert "regret is 0" in notes(figure.axes[0]) and "NaN" not in notes(figure.axes[0])
     assert "NaN for 1 agent" in notes(figure.axes[1])
     assert (figure.axes[0].get_xscale(), figure.axes[0].get_yscale()) == ("log", "log")

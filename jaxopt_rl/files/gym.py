@@ -29,6 +29,7 @@ _PASSIVE_WRAPPERS = (
     "RecordEpisodeStatistics",
     "RecordVideo",
     "RenderCollection",
+    "TerminatedOnly",
     "TimeLimit",
 )
 
@@ -81,9 +82,10 @@ def to_gymnasium(mdp: MDP) -> "Env[Any, Any]":
     """A Gymnasium environment that plays this MDP, for agents from other libraries.
 
     Observations are states and actions are indices, both `Discrete`. Rewards are in the MDP's own
-    units. An episode terminates after `horizon` steps, and never before. `info` holds the `stage`
-    and the `action_mask`; an unavailable action acts as the first available one. If the MDP is the
-    same at every stage, `P` lists its outcomes with their mean rewards.
+    units. An episode terminates after `horizon` steps, never before, and is not truncated, also
+    in `gymnasium.make(env.spec)`. `info` holds the `stage` and the `action_mask`; an unavailable
+    action acts as the first available one. If the MDP is the same at every stage, `P` lists its
+    outcomes with their mean rewards.
 
     Args:
         mdp: one MDP, not a stack.
@@ -162,6 +164,7 @@ def _holder(layers: list[Any]) -> Any:
 def _horizon(layers: list[Any], horizon: int | None) -> int:
     limits = [_own(layer, "_max_episode_steps") for layer in layers]
     limits += [getattr(getattr(layers[0], "spec", None), "max_episode_steps", None)]
+    limits += [getattr(_own(layers[-1], "played_mdp"), "horizon", None)]
     limit = min(filter(None, limits), default=None)
     if horizon is None and limit is None:
         raise ValueError("The environment has no step limit, so it needs a horizon (--horizon).")

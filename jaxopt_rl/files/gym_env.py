@@ -1,12 +1,12 @@
 """An MDP as a Gymnasium environment. Importing this module imports Gymnasium."""
 
 import functools
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium
 import jax
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, WrapperSpec
 from jax import Array
 
 from jaxopt_rl.mdp.dynamics import Sparse
@@ -24,16 +24,33 @@ def _step(mdp: MDP, bits: Array, stage: int, state: int, action: int) -> tuple[A
     return mdp.step(jax.random.wrap_key_data(bits, impl="threefry2x32"), stage, state, action)
 
 
+class TerminatedOnly(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):
+    """`gymnasium.make` adds a time limit, which would call the horizon's end a truncation too."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        gymnasium.utils.RecordConstructorArgs.__init__(self)
+        gymnasium.Wrapper.__init__(self, env)
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        state, reward, terminated, truncated, info = self.env.step(action)
+        return state, reward, terminated, truncated and not terminated, info
+
+
 class MDPEnv(gymnasium.Env[Any, Any]):
     """What `rl.to_gymnasium` returns. It draws with the MDP's own simulator."""
 
-    def __init__(self, mdp: MDP) -> None:
+    def __init__(self, mdp: MDP, render_mode: str | None = None) -> None:
+        if render_mode is not None:
+            raise ValueError(f"An MDP has no picture: render_mode is None, not {render_mode!r}.")
         self.played_mdp = mdp
         self.observation_space = gymnasium.spaces.Discrete(mdp.num_states)
         self.action_space = gymnasium.spaces.Discrete(mdp.num_actions)
         self.initial_state_distrib = np.asarray(mdp.initial, float)
         self.spec = EnvSpec(
-            "jaxopt_rl/MDP-v0", functools.partial(MDPEnv, mdp), max_episode_steps=mdp.horizon
+            "jaxopt_rl/MDP-v0",
+            functools.partial(MDPEnv, mdp),
+            max_episode_steps=mdp.horizon,
+            additional_wrappers=(WrapperSpec("TerminatedOnly", f"{__name__}:TerminatedOnly", {}),),
         )
         shape = mdp.horizon, mdp.num_states, mdp.num_actions
         self._available = np.broadcast_to(mdp.available, shape)

@@ -64,7 +64,7 @@ def notice_unused(offered: np.ndarray, action_names: Sequence[str] | None) -> No
     unused = np.flatnonzero(~used)
     shown = [action_names[i] if action_names else str(i) for i in unused[:_ACTIONS_SHOWN]]
     warnings.warn(
-        f"{len(unused):,} of the {len(used):,} actions are available in no state: "
+        f"{len(unused):,} of the {used.size:,} actions are available in no state: "
         f"{', '.join(shown)}{', ...' * (len(unused) > len(shown))}. They still count in A, which "
         "widens agents' bonuses and raises their regret. Leave them out, and number the others "
         "without gaps.",

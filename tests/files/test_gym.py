@@ -179,6 +179,33 @@ def test_an_exported_mdp_passes_the_checker_and_comes_back(name):
         assert rl.solve(listed).value == expected
 
 
+@pytest.mark.parametrize(
+    ("options", "steps", "flags"),
+    [
+        ({"render_mode": None}, 3, (True, False)),
+        ({"max_episode_steps": 2}, 2, (False, True)),
+        ({"max_episode_steps": 5}, 3, (True, False)),
+        ({"max_episode_steps": -1}, 3, (True, False)),
+    ],
+)
+def test_an_environment_made_from_the_spec_ends_in_one_way(options, steps, flags):
+    made = gym.make(rl.to_gymnasium(rl.envs.river_swim(horizon=3)).spec, **options)
+    for env in made, gym.make(made.spec):
+        env.reset(seed=0)
+        assert [env.step(0)[2:4] for _ in range(steps)] == [(False, False)] * (steps - 1) + [flags]
+        assert rl.from_gymnasium(env).horizon == steps
+
+
+def test_the_spec_makes_vector_environments_but_no_pictures():
+    spec = rl.to_gymnasium(rl.envs.river_swim(horizon=1)).spec
+    envs = gym.make_vec(spec, 2, render_mode=None)
+    envs.reset(seed=0)
+    assert np.array(envs.step([0, 0])[2:4]).tolist() == [[True, True], [False, False]]
+    assert spec.max_episode_steps == 1
+    with pytest.raises(ValueError, match="render_mode is None, not 'human'"):
+        gym.make(spec, render_mode="human")
+
+
 def test_episodes_in_the_exported_environment_earn_the_policys_value():
     mdp, returns = awkward_mdp(), np.zeros(1500)
     env, policy = rl.to_gymnasium(mdp), np.asarray(rl.solve(mdp).policy)

@@ -1,6 +1,7 @@
 import io
 import subprocess
 import sys
+from pathlib import Path
 
 import matplotlib
 import numpy as np
@@ -323,12 +324,19 @@ def test_a_figure_saves_and_displays_without_changing_settings():
     assert dict.__eq__(matplotlib.rcParams, before)
 
 
-def test_neither_jax_nor_pyplot_is_loaded():
-    code = (
-        "import sys, jaxopt_rl.reports.report;"
-        "print(sorted({'jax', 'matplotlib.pyplot'} & set(sys.modules)))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+def test_a_table_loads_no_matplotlib_and_a_figure_neither_jax_nor_pyplot():
+    code = """
+import sys
+from jaxopt_rl.reports.report import write_summary
+from tests.reports.datasets import noisy
+write_summary(noisy(1, 2, 3, 4), None)
+print(sorted({'jax', 'matplotlib', 'scipy.stats'} & set(sys.modules)))
+import jaxopt_rl.reports.sections
+print(sorted({'jax', 'matplotlib.pyplot'} & set(sys.modules)))
+"""
+    root = Path(__file__).parents[2]
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=root)
+    assert printed.split() == ["[]", "[]"]
 
 
 @pytest.mark.parametrize("variable", ["error", "values"])

@@ -16,8 +16,7 @@ from typer.testing import CliRunner
 
 import jaxopt_rl as rl
 from jaxopt_rl.cli.commands import app
-from jaxopt_rl.reports import report as reporting
-from jaxopt_rl.reports import tables, text
+from jaxopt_rl.reports import sections, tables, text
 from jaxopt_rl.reports.folder import publish
 from jaxopt_rl.reports.report import write_report, write_summary
 from tests.reports.datasets import (
@@ -78,7 +77,7 @@ def figures(monkeypatch):
         self.files[f"{name}.png"] = name.encode()
         return ""
 
-    monkeypatch.setattr(reporting._Report, "figure", keep)
+    monkeypatch.setattr(sections.Report, "figure", keep)
     return kept
 
 

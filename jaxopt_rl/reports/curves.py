@@ -1,6 +1,6 @@
 """Any variable against episodes, and regret under its bound."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,10 +11,19 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from . import panels
-from .estimates import Band, Spread, describe_band, spread
+from .estimates import Band, Spread, describe_band, ragged_spread
 from .looks import Looks, Style, plain
-from .selections import array_axes, broken, complete, final, has_bound, labels_of
-from .text import counted
+from .selections import (
+    array_axes,
+    broken,
+    complete,
+    extent,
+    final,
+    has_bound,
+    is_final,
+    labels_of,
+)
+from .text import counted, not_run
 
 _POINTS = 400  # A curve keeps about one record a pixel, so that files stay small.
 _MARKERS = 5
@@ -35,8 +44,8 @@ def plot(
 
     An agent keeps its colour, dashes and marker in every figure and selection of one sweep. The
     points of a numeric grid are shades of one colour, darker for larger values. Fonts, sizes and
-    the colour cycle follow your matplotlib style. A line stops where any seed is NaN, and the
-    figure says so.
+    the colour cycle follow your matplotlib style. Each point is over the seeds that ran that far.
+    A line stops where any of them is NaN. The figure says what did not run, and what is NaN.
 
     Args:
         data: the result of `rl.sweep` or `rl.best`, or a selection from it.
@@ -62,6 +71,11 @@ def plot(
         'Regret (median of 8 seeds, 5-95% quantiles)'
     """
     data = complete(data, variable)
+    if is_final(data, variable):
+        raise ValueError(
+            f"{variable} was taken once, after the last episode (final=), so it has no curve. "
+            f"rl.summary(data, {variable!r}) tabulates it; a sweep's measure= records a curve."
+        )
     return draw(data, variable, Looks(data, colors, labels), band, ax=ax, log=log)
 
 
@@ -100,6 +114,7 @@ class _Curve(NamedTuple):
     x: np.ndarray
     spread: Spread
     omitted: list[str]  # Why it is not drawn in full.
+    shortfall: str  # What of it did not run.
 
 
 def draw(
@@ -114,7 +129,9 @@ def draw(
     heading: str | None = None,
 ) -> Figure:
     """`plot` and `plot_regret`, for a complete Dataset."""
-    caption = describe_band(band, data.sizes["seed"])
+    # A cell is uneven at some record if any of its runs ends before its furthest.
+    ends = extent(data).clip(max=data.episode.values[-1])
+    caption = describe_band(band, ends == ends.max(-1, keepdims=True))
     envs, agents = labels_of(data, "env"), labels_of(data, "agent")
     if ax is None:
         subject = "Regret" if variable == "regret" else variable
@@ -137,7 +154,7 @@ def draw(
         _draw_curves(panel, above, [("", style | _BOUND) for _, style in entries], log)
         omitted = Counter(why for curve in own for why in curve.omitted if why != "undefined")
         notes = [f"{variable} is {why} for {counted(n, 'agent')}" for why, n in omitted.items()]
-        panels.alert(panel, notes)
+        panels.alert(panel, [*map(plain, notes), *_shortfall_notes(own, agents, looks)])
     if bound:
         key = {"color": "0.4", "marker": "o", "markersize": 4.5} | _BOUND
         entries.append(("bound: widths + martingale", key))
@@ -176,25 +193,59 @@ def _curves(data: xr.Dataset, variable: str, band: Band, log: bool) -> list[list
         values = final(data, variable)
         values = values.reshape(*values.shape[:3], -1)
         x = _entries(data, variable)
+        episodes = np.full(len(x), data.episode.values[-1])
     else:
         values, x = data[variable].values, data.episode.values
+        episodes = x
         if len(x) > _POINTS:
             kept = _records_at(np.log(x) if log else x, np.linspace(0, 1, _POINTS))
 
-    def curve(runs: np.ndarray, failed: bool) -> _Curve:
-        line, finite = spread(runs[:, kept], band), np.isfinite(runs)
+    def curve(runs: np.ndarray, ends: np.ndarray, failed: bool) -> _Curve:
+        present = ends[:, None] >= episodes
+        line, finite = ragged_spread(runs[:, kept], present[:, kept], band), np.isfinite(runs)
+        shortfall = _shortfall(present.sum(0), ends)
+        if not present.any():
+            return _Curve(x[kept], line, [], shortfall)
         # An array is padded with NaN in environments where it is smaller.
-        expected = finite.any(0) if is_array else True
+        expected = present & finite.any(0) if is_array else present
         undefined = not failed and bool(np.isnan(runs).all())
         omitted = {
             "undefined": undefined,
-            "NaN": not undefined and (not finite.any() or (expected & ~finite.all(0)).any()),
+            "NaN": not undefined and (not finite.any() or (expected & ~finite).any()),
             **(_off_log_scale(line.center) if log else {}),
         }
-        return _Curve(x[kept], line, [why for why, applies in omitted.items() if applies])
+        return _Curve(
+            x[kept], line, [why for why, applies in omitted.items() if applies], shortfall
+        )
 
-    failures = np.asarray(broken(data).any(-1))
-    return [list(map(curve, env, failed)) for env, failed in zip(values, failures, strict=True)]
+    by_env = zip(values, extent(data), np.asarray(broken(data).any(-1)), strict=True)
+    return [list(map(curve, *env)) for env in by_env]
+
+
+def _shortfall(seeds: np.ndarray, ends: np.ndarray) -> str:
+    """What a curve lacks, from its number of seeds at each point and each seed's last episode."""
+    words = []
+    if seeds.any() and (fewest := seeds[seeds > 0].min()) < len(ends):
+        falling = fewest < seeds[0]
+        words.append(
+            f"{seeds[0]:,} seeds falling to {fewest:,}"
+            if falling
+            else f"{fewest:,} of {len(ends):,} seeds"
+        )
+    if not seeds[-1]:
+        words.append(not_run(ends.max()))
+    return ", ".join(words)
+
+
+def _shortfall_notes(curves: list[_Curve], agents: list[str], looks: Looks) -> list[str]:
+    affected = defaultdict(list)
+    for label, curve in zip(agents, curves, strict=True):
+        if curve.shortfall:
+            affected[curve.shortfall].append(label)
+    return [
+        f"{counted(len(labels), 'agent') if labels[1:] else looks.name(labels[0], 32)}: {what}"
+        for what, labels in affected.items()
+    ]
 
 
 def _off_log_scale(center: np.ndarray) -> dict[str, bool]:
@@ -235,7 +286,7 @@ def _frame(panel: Axes, data: xr.Dataset, variable: str, log: bool) -> None:
 
 
 def _draw_curves(panel: Axes, curves: list[_Curve], entries: panels.Entries, log: bool) -> None:
-    for i, ((x, (center, low, high), _), (name, style)) in enumerate(
+    for i, ((x, (center, low, high), *_), (name, style)) in enumerate(
         zip(curves, entries, strict=False)
     ):
         if log:
@@ -282,6 +333,13 @@ def _remarks(curves: list[list[_Curve]], bounds: list[list[_Curve]], agent: int)
             found.append(f"{why} in {count} of {len(curves)} panels")
         else:
             found.append(f"{why}, off this scale")
+    short = [env[agent].shortfall for env in curves]
+    if len(set(short)) > 1:
+        # Each panel has the details.
+        what = "not run" if set(short) == {"", "not run"} else "incomplete"
+        found.append(f"{what} in {sum(map(bool, short))} of {len(curves)} panels")
+    elif short[0]:
+        found.append(short[0])
     missing = {why for env in bounds if env for why in env[agent].omitted}
     found += [
         x for why, x in (("undefined", "no bound"), ("NaN", "NaN in bound")) if why in missing

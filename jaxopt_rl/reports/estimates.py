@@ -1,6 +1,6 @@
 """Means over seeds with their intervals, quantiles, and the growth exponent of a curve.
 
-Seeds are on the first axis. None is ever dropped: one NaN or infinity makes the result NaN.
+Seeds are on the first axis. One NaN or infinity makes the result NaN: only `among` drops seeds.
 """
 
 from typing import Literal, NamedTuple
@@ -27,6 +27,13 @@ class Spread(NamedTuple):
     center: np.ndarray
     low: np.ndarray
     high: np.ndarray
+
+
+def among(samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """The samples where `seeds` is true. Of none it gives one NaN, so that any statistic is NaN."""
+    if seeds.all():
+        return samples
+    return samples[seeds] if seeds.any() else np.full((1, *samples.shape[1:]), np.nan)
 
 
 def estimate(samples: np.ndarray) -> Estimate:
@@ -64,15 +71,30 @@ def spread(samples: np.ndarray, band: Band) -> Spread:
     return Spread(mean, mean - margin, mean + margin)
 
 
-def describe_band(band: Band, seeds: int) -> str:
-    """What `spread` shows, in words. It refuses any other band."""
+def ragged_spread(samples: np.ndarray, present: np.ndarray, band: Band) -> Spread:
+    """`spread` of each column of [seed, column], over the seeds that are `present` in it."""
+    changes = np.flatnonzero((present[:, 1:] != present[:, :-1]).any(0)) + 1
+    blocks = zip(np.split(samples, changes, 1), np.split(present, changes, 1), strict=True)
+    parts = [spread(among(block, seeds[:, 0]), band) for block, seeds in blocks]
+    return Spread(*np.concatenate(parts, 1))
+
+
+def describe_seeds(present: np.ndarray) -> str:
+    """How many seeds the cells have, given the runs that count as [..., seed]."""
+    counts = present.sum(-1)
+    uneven = ((counts > 0) & (counts < present.shape[-1])).any()
+    return "up to " * int(uneven) + counted(present.shape[-1], "seed")
+
+
+def describe_band(band: Band, present: np.ndarray) -> str:
+    """What `spread` shows of the runs that are `present`, in words. It refuses any other band."""
     if band not in ("mean", "quantiles", None):
         raise ValueError(f"band={band!r} is not known. Choose from: 'mean', 'quantiles', None.")
-    if seeds == 1:
+    if present.shape[-1] == 1:
         return "one seed, so no interval"
     if band == "quantiles":
-        return f"median of {counted(seeds, 'seed')}, 5-95% quantiles"
-    return f"mean of {counted(seeds, 'seed')}{', 95% interval' if band else ''}"
+        return f"median of {describe_seeds(present)}, 5-95% quantiles"
+    return f"mean of {describe_seeds(present)}{', 95% interval' if band else ''}"
 
 
 def lowest(means: np.ndarray) -> int:

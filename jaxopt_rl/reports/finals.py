@@ -1,5 +1,6 @@
 """The last record: against a swept option, and its distribution over seeds."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from . import panels
-from .estimates import Band, Spread, describe_band, quantiles, spread
+from .estimates import Band, Spread, describe_band, describe_seeds, quantiles, ragged_spread
 from .looks import Looks, Style, plain, styled
-from .selections import final, labels_of
+from .selections import CELLS, broken, final, included, labels_of, last_episode, played
 from .settings import families, settings
-from .text import counted
+from .text import counted, not_run
 
 _WIDE = 30  # Values further apart than this factor get a logarithmic axis.
 
@@ -23,33 +24,50 @@ def plot_option(
     """A final value against an option of the agents or of the environments, as `dim` says."""
     values, agents = settings(data, dim)[option], labels_of(data, "agent")
     groups = {name: group for name, group in families(data, dim, [option]).items() if group[1:]}
-    finals = final(data, variable)
-    # `runs[panel][line]` is the positions along `dim`, and their final values [position, seed].
+    finals, present = final(data, variable), included(data, variable)
+    # `cells[panel][line]` indexes [env, agent] at each of the line's points.
+    cells: list[list[tuple[Any, Any]]]
     if dim == "agent":
         titles, names = labels_of(data, "env"), list(groups)
         styles = [looks.style(name, [agents[i] for i in group]) for name, group in groups.items()]
-        runs = [[(group, env[group]) for group in groups.values()] for env in finals]
+        cells = [[(env, group) for group in groups.values()] for env in range(len(titles))]
     else:
         titles, names, styles = list(groups), agents, [looks.style(label) for label in agents]
-        by_agent = finals.swapaxes(0, 1)
-        runs = [[(group, agent[group]) for agent in by_agent] for group in groups.values()]
-    caption = describe_band(band, data.sizes["seed"])
+        cells = [[(group, agent) for agent in range(len(agents))] for group in groups.values()]
+    caption = describe_band(band, present)
     figure, axes = panels.sheet(titles, f"Final {variable} against {option} ({caption})")
-    broken = np.zeros(len(names), bool)
-    for panel, lines in zip(axes, runs, strict=True):
-        spreads = [spread(samples.T, band) for _, samples in lines]
-        _draw_option(panel, [[values[i] for i in group] for group, _ in lines], spreads, styles)
-        panel.set(
-            xlabel=plain(option), ylabel=plain(f"{variable} at episode {int(data.episode[-1]):,}")
-        )
-        missing = np.array([np.isnan(line.center).sum() for line in spreads])
-        if missing.any():
-            panels.alert(panel, [f"{variable} is NaN at {counted(missing.sum(), 'point')}"])
-        broken |= missing > 0
+    flaws, remarks = _flaws(data, variable), [set[str]() for _ in names]
+    for panel, lines in zip(axes, cells, strict=True):
+        spreads = [ragged_spread(finals[line].T, present[line].T, band) for line in lines]
+        points = [[values[i] for i in line[CELLS.index(dim)]] for line in lines]
+        _draw_option(panel, points, spreads, styles)
+        episode = last_episode(data, variable)
+        panel.set(xlabel=plain(option), ylabel=plain(f"{variable} at episode {episode:,}"))
+        counts = Counter(flaw for line in lines for flaw in flaws[line] if flaw)
+        notes = [f"{flaw} at {counted(n, 'point')}" for flaw, n in counts.items()]
+        panels.alert(panel, list(map(plain, notes)))
+        for own, line in zip(remarks, lines, strict=True):
+            own.update(x if x in ("NaN", "undefined") else "incomplete" for x in flaws[line] if x)
     width = panels.letters(figure.get_figwidth() - 0.3)
-    texts = [looks.name(name, width) + " [NaN]" * int(broken[i]) for i, name in enumerate(names)]
+    texts = [
+        looks.name(name, width) + (f" [{', '.join(sorted(own))}]" if own else "")
+        for name, own in zip(names, remarks, strict=True)
+    ]
     figure.add_legend(list(zip(texts, styles, strict=True)))
     return figure
+
+
+def _flaws(data: xr.Dataset, variable: str) -> np.ndarray:
+    """For each [env, agent], why its point is missing or has fewer seeds, or else ""."""
+    finals, present = final(data, variable), included(data, variable)
+    seeds = present.sum(-1)
+    flaws = {
+        "not run": seeds == 0,
+        "undefined": np.isnan(finals).all(-1) & ~broken(data).any(-1),
+        "NaN": (present & ~np.isfinite(finals)).any(-1),
+    }
+    fewer = [[f"{n:,} of {present.shape[-1]:,} seeds" for n in env] for env in seeds]
+    return np.select(list(flaws.values()), list(flaws), np.where(present.all(-1), "", fewer))
 
 
 def _draw_option(
@@ -96,19 +114,31 @@ def plot_distribution(data: xr.Dataset, looks: Looks) -> Figure:
     """Each agent's final regret over seeds: a histogram, with its quantiles underneath."""
     agents, room = labels_of(data, "agent"), min(3.5, 0.45 * styled("figure.figsize", [9])[0])
     names = [looks.name(label, panels.letters(room)) for label in agents]
-    lines = [name.split("\n") for name in names]
+    lines, present = [name.split("\n") for name in names], included(data)
     figure, axes = panels.sheet(
         labels_of(data, "env"),
-        f"Final regret over {counted(data.sizes['seed'], 'seed')} (median, 25-75% and 5-95%)",
+        f"Final regret over {describe_seeds(present)} (median, 25-75% and 5-95%)",
         height=0.9 + (0.2 + 0.14 * max(map(len, lines))) * len(names),
         margin=min(room, 0.07 * max(len(line) for name in lines for line in name)),
     )
-    for panel, finals in zip(axes, final(data), strict=True):
-        log = _is_wide(np.median(finals, axis=1)) and not (finals <= 0).any()
+    furthest = played(data).max(-1)
+    for env, (panel, finals) in enumerate(zip(axes, final(data), strict=True)):
+        runs = [samples[seeds] for samples, seeds in zip(finals, present[env], strict=True)]
+        medians = np.array([np.median(samples) for samples in runs if samples.size])
+        log = _is_wide(medians) and not (finals <= 0).any()
         if log:
             panel.set_xscale("log")
-        for row, (label, samples) in enumerate(zip(agents, finals, strict=True)):
-            _draw_spread(panel, row, samples, looks.style(label)["color"], log)
+        for row, (label, samples) in enumerate(zip(agents, runs, strict=True)):
+            if not samples.size:
+                _note(panel, row, not_run(furthest[env, row]))
+            elif failed := int((~np.isfinite(samples)).sum()):
+                _note(panel, row, f"NaN in {counted(failed, 'seed')}")
+            else:
+                _draw_spread(panel, row, samples, looks.style(label)["color"], log)
+        for row, samples in enumerate(runs):
+            if 0 < len(samples) < finals.shape[-1] and np.isfinite(samples).all():
+                words = f"{len(samples):,} of {finals.shape[-1]:,} seeds"
+                _note(panel, row, words, right=_lies_left(panel, np.median(samples)))
         place = panel.get_subplotspec()
         if place is not None and place.is_first_col():
             panel.set_yticks(range(len(names)), names)
@@ -120,12 +150,18 @@ def plot_distribution(data: xr.Dataset, looks: Looks) -> Figure:
     return figure
 
 
+def _note(panel: Axes, row: int, words: str, *, right: bool = False) -> None:
+    x, side = (0.98, "right") if right else (0.02, "left")
+    where = panel.get_yaxis_transform()
+    panel.text(x, row, words, transform=where, ha=side, va="center", **panels.ALERT)
+
+
+def _lies_left(panel: Axes, x: float) -> bool:
+    low, high, place = panel.xaxis.get_transform().transform([*panel.get_xlim(), x])
+    return bool(place < (low + high) / 2)
+
+
 def _draw_spread(panel: Axes, row: int, samples: np.ndarray, color: Any, log: bool) -> None:
-    if broken := int((~np.isfinite(samples)).sum()):
-        note = f"NaN in {counted(broken, 'seed')}"
-        where = panel.get_yaxis_transform()
-        panel.text(0.02, row, note, transform=where, va="center", **panels.ALERT)
-        return
     samples = samples.astype(np.float64)
     if samples.min() < samples.max():
         # A box alone would hide two modes, such as seeds that found the reward and seeds that

@@ -157,9 +157,9 @@ def _legend(owner: Axes | Figure, entries: Entries, **options: Any) -> Legend:
 
 
 def alert(panel: Axes, notes: Sequence[str]) -> None:
-    """Say in the panel what it could not draw."""
+    """Say in the panel what it could not draw. `notes` are ready for matplotlib."""
     if notes:
         backing = {"facecolor": panel.get_facecolor(), "edgecolor": "none", "alpha": 0.8, "pad": 1}
-        words = "\n".join(map(plain, notes))
+        words = "\n".join(notes)
         place: dict[str, Any] = {"transform": panel.transAxes, "va": "top", "in_layout": False}
         panel.text(0.02, 0.98, words, bbox=backing, **place, **ALERT)

@@ -12,7 +12,7 @@ import xarray as xr
 from . import tables
 from .estimates import Band
 from .folder import digest, publish
-from .selections import complete, final, recorded, require_scalar
+from .selections import array_axes, complete, final, is_final, recorded, require_scalar
 from .summary import summary
 
 
@@ -25,7 +25,7 @@ def write_summary(data: xr.Dataset, folder: Path | None) -> str:
 
         files = {"summary.csv": tables.csv(table).encode(), "regret.png": as_png(plot_regret(data))}
         publish(folder, files, _identity(complete(data), files["summary.csv"]), whole=False)
-    return tables.terminal(tables.layout(table), [tables.key(table)])
+    return tables.terminal(tables.layout(table), tables.notes_for(table))
 
 
 def write_report(
@@ -54,7 +54,9 @@ def write_report(
     if width is not None and not 2 <= width <= 40:
         raise ValueError(f"width must be from 2 to 40 inches, not {width:g}.")
     data = complete(data)
-    measures = [x for x in dict.fromkeys([*(variables or recorded(data)), by]) if x != "regret"]
+    # An array from `final=` may be a whole Q-table, so it is tabulated only on request.
+    usual = [x for x in recorded(data) if not (is_final(data, x) and array_axes(data, x))]
+    measures = [x for x in dict.fromkeys([*(variables or usual), by]) if x != "regret"]
     report = Report(data, measures, band, colors or {}, labels or {})
     document = report.document(list(over), by, maximize, width)
     files = report.files | {"report.html": document.encode()}

@@ -16,7 +16,8 @@ from .estimates import Band, describe_band
 from .finals import plot_distribution, plot_option
 from .looks import Looks
 from .names import parse_label
-from .selections import array_axes, has_bound, labels_of
+from .releases import releases
+from .selections import array_axes, has_bound, included, is_final, labels_of, recorded
 from .settings import settings, swept
 from .summary import summary
 from .text import counted
@@ -29,7 +30,11 @@ _BOUND = (
     "last two columns count the seeds in which optimism held, and the model was in the set, in "
     "every episode. A dash marks what an agent does not define."
 )
-_MEASURES = "Undefined means NaN in every seed. measures.csv has every entry of an array."
+_MEASURES = (
+    "Undefined means NaN in every seed: the agent does not define it, or it was not recorded for "
+    "that cell. measures.csv has every entry of an array."
+)
+_RELEASES = "Several releases computed these results, and they may differ in draws and last bits."
 
 
 class Report:
@@ -43,7 +48,7 @@ class Report:
         colors: Mapping[str, Any],
         labels: Mapping[str, str],
     ) -> None:
-        describe_band(band, data.sizes["seed"])
+        describe_band(band, included(data))
         self.data, self.measures, self.band = data, measures, band
         self.colors, self.labels, self.looks = colors, labels, Looks(data, colors, labels)
         self.files: dict[str, bytes] = {}
@@ -65,6 +70,7 @@ class Report:
                 ],
                 "Regret bound": self.bound(),
                 "Measures": self.measured(),
+                "Releases": self.provenance(),
                 "Setup": [page.facts(name, part) for name, part in _setup(data).items() if part],
             }
         return page.page(_sizes(data), {name: part for name, part in sections.items() if part})
@@ -89,9 +95,10 @@ class Report:
             return []
         best, notices = tune(self.data, over, by, maximize)
         kept = best.sizes["seed"]
+        most = "" if included(self.data, by).all() else "up to "
         method = (
             f"{', '.join(over)}: chosen for the {'highest' if maximize else 'lowest'} mean {by} on "
-            f"{counted(self.data.sizes['seed'] - kept, 'seed')}. These figures come from the "
+            f"{most}{counted(self.data.sizes['seed'] - kept, 'seed')}. These figures come from the "
             f"other {kept:,}."
         )
         looks = Looks(best, self.colors, self.labels)
@@ -111,17 +118,30 @@ class Report:
         return [page.paragraph(_BOUND), audit, self.figure(figure, "regret_bound")]
 
     def measured(self) -> list[str]:
+        data = self.data
+        arrays = [x for x in recorded(data) if is_final(data, x) and array_axes(data, x)]
+        omitted = ", ".join(x for x in arrays if x not in self.measures)
+        note = f"Final arrays that are not shown: {omitted}. --variable adds one to measures.csv."
+        pieces = [page.paragraph(note)] if omitted else []
         if not self.measures:
-            return []
-        parts = {name: summary(self.data, name) for name in self.measures}
+            return pieces
+        parts = {name: summary(data, name) for name in self.measures}
         self.table(pd.concat(parts.values()), "measures", shown=[])
-        pieces = [page.paragraph(f"{tables.key(parts[self.measures[0]])} {_MEASURES}")]
+        pieces.insert(0, page.paragraph(f"{tables.key(parts[self.measures[0]])} {_MEASURES}"))
         for name, table in parts.items():
-            figure = draw(self.data, name, self.looks, self.band)
-            pieces += [page.heading(name), self.figure(figure, f"measure_{name}")]
-            if not array_axes(self.data, name):
+            pieces.append(page.heading(name))
+            if not is_final(data, name):
+                figure = draw(data, name, self.looks, self.band)
+                pieces.append(self.figure(figure, f"measure_{name}"))
+            elif name in arrays:
+                pieces.append(page.paragraph("This final array is in measures.csv."))
+            if not array_axes(data, name):
                 pieces.append(tables.html(tables.layout(table)))
         return pieces
+
+    def provenance(self) -> list[str]:
+        cells = releases(self.data)
+        return [page.paragraph(_RELEASES), page.facts("Computed by", cells)] if cells else []
 
     def table(
         self,
@@ -133,12 +153,12 @@ class Report:
         printed: bool = False,
     ) -> list[str]:
         """Adds CSV and LaTeX. The page and the terminal get only the variables in any `shown`."""
-        notes = [*notes, tables.key(table)]
+        notes = [*notes, *tables.notes_for(table)]
         self.files[f"{name}.csv"] = tables.csv(table).encode()
         # An array can have thousands of entries, which only the CSV has room for.
         scalars = table[table["entry"].isna()] if "entry" in table else table
         if not scalars.empty:
-            source = tables.latex(tables.layout(scalars), " ".join(notes), self.labels)
+            source = tables.latex(tables.layout(scalars), notes, self.labels)
             self.files[f"{name}.tex"] = source.encode()
         cells = tables.layout(scalars if shown is None else scalars[scalars.variable.isin(shown)])
         if printed:

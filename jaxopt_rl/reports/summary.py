@@ -1,33 +1,47 @@
 """The numbers of a report: one row for each environment and agent, at the last record."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from .estimates import average, estimate, growth_exponent, lowest, quantiles
+from .estimates import among, average, estimate, growth_exponent, lowest, quantiles
 from .names import known_agents
-from .selections import array_axes, broken, complete, final, has_bound, labels_of
+from .selections import (
+    CELLS,
+    array_axes,
+    broken,
+    complete,
+    coordinate_on,
+    final,
+    has_bound,
+    included,
+    labels_of,
+    last_episode,
+    played,
+)
 from .settings import tuning_of
 
 
 def summary(data: xr.Dataset, variable: str = "regret") -> pd.DataFrame:
     """A variable at the last record, with a row for each environment and agent.
 
-    This is the table of `jaxopt-rl report`, unrounded. No seed is dropped: one NaN makes its row
-    NaN, and such a row is never the best. Each interval holds for one comparison. None is
-    corrected for the number of agents, or for picking the best on the same seeds: to compare
-    tuned agents, pass the result of `rl.best`.
+    This is the table of `jaxopt-rl report`, unrounded. A row is over the seeds that ran that far,
+    and none of those is dropped: one NaN makes its row NaN, and such a row is never the best. Each
+    interval holds for one comparison. None is corrected for the number of agents, or for picking
+    the best on the same seeds: to compare tuned agents, pass the result of `rl.best`.
 
     Args:
         data: the result of `rl.sweep` or `rl.best`, or a selection from it.
-        variable: regret, a diagnostic or a measure.
+        variable: regret, a diagnostic or a measure, also one from `final=`.
 
     Returns:
         A DataFrame with these columns.
 
-        - `env`, `agent`, `episodes`, `seeds`, `variable`: what was run and recorded.
+        - `env`, `agent`, `episodes`, `seeds`, `variable`: what was run and recorded. A cell that
+          did not run has 0 seeds, and NaN for every statistic.
         - `entry`, if the variable is an array: its index. Each entry has a row.
         - `nan_seeds`: how many seeds ended NaN or infinite. What is NaN in every seed is undefined,
           or an array's padding; then only the seeds with NaN regret count.
@@ -45,6 +59,14 @@ def summary(data: xr.Dataset, variable: str = "regret") -> pd.DataFrame:
         - `bound`, `optimism`, `covered`, with diagnostics: the mean bound, and the share of seeds
           in which optimism held, or the true model lay in the set, in every episode.
 
+        These come last, if the Dataset has what they describe.
+
+        - `missing_seeds`, `episodes_played`, if runs are incomplete: how many seeds did not run
+          that far, and how far the furthest has got. Regret adds `paired_seeds`: those that both
+          this agent and the best ran, over which `difference` is taken.
+        - `pooled`: "true" if the agent pooled stages, "false" if not, and "" if it does not say.
+        - `outdated`: whether the runs are of an earlier version of the agent or environment.
+
     Example:
         >>> rl.summary(data)[["agent", "seeds", "best"]]
                        agent  seeds   best
@@ -55,10 +77,15 @@ def summary(data: xr.Dataset, variable: str = "regret") -> pd.DataFrame:
     data = complete(data, variable)
     axes = array_axes(data, variable)
     entries = pd.MultiIndex.from_product([data[axis].values for axis in axes] or [np.zeros(1)])
-    # Seeds come first and the rows after them, in the order env, agent, entry.
-    samples = np.moveaxis(final(data, variable), 2, 0).reshape(data.sizes["seed"], -1)
-    mean, margin = estimate(samples)
-    failed = broken(data).sum(-1).repeat(len(entries))
+    present = included(data, variable)
+    finals = final(data, variable).reshape(*present.shape, -1)
+    failed, seeds = broken(data).sum(-1), present.sum(-1)
+    # The rows are in the order env, agent, entry.
+    statistics = _joined(
+        _statistics(among(finals[cell], present[cell]), failed[cell])
+        for cell in np.ndindex(seeds.shape)
+    )
+    regret = _regret_columns(data, present, statistics["mean"]) if variable == "regret" else {}
     cells = {
         "env": np.repeat(labels_of(data, "env"), data.sizes["agent"]),
         "agent": np.tile(labels_of(data, "agent"), data.sizes["env"]),
@@ -68,40 +95,73 @@ def summary(data: xr.Dataset, variable: str = "regret") -> pd.DataFrame:
         indices = entries.to_flat_index() if axes[1:] else entries.get_level_values(0)
         columns["entry"] = indices.tolist() * len(cells["env"])
     columns |= {
-        "episodes": int(data.episode[-1]),
-        "seeds": len(samples),
-        "nan_seeds": np.where(np.isnan(samples).all(0), failed, (~np.isfinite(samples)).sum(0)),
-        "mean": mean,
-        "mean_margin": margin,
-        **quantiles(samples),
-        **(_regret_columns(data, samples, mean) if variable == "regret" else {}),
+        "episodes": last_episode(data, variable),
+        "seeds": seeds.repeat(len(entries)),
+        **statistics,
+        **regret,
         **{name: x.repeat(len(entries)) for name, x in _setting_columns(data).items()},
         "variable": variable,
     }
     if tuned := tuning_of(data).over:
         columns["tuned"] = ",".join(tuned)
+    if "episodes_played" in data.coords:
+        columns["missing_seeds"] = (data.sizes["seed"] - seeds).repeat(len(entries))
+        columns["episodes_played"] = played(data).max(-1).repeat(len(entries))
+        if regret:
+            columns["paired_seeds"] = _paired(present, statistics["mean"])[1].sum(-1).ravel()
+    for name in "pooled", "outdated":
+        if name in data.coords:
+            columns[name] = coordinate_on(data, name, CELLS, None).repeat(len(entries))
     table = pd.DataFrame(columns)
     # So that `to_latex` can tell a misspelt name from that of an agent which was left out.
     table.attrs["agents"] = known_agents(data)
     return table
 
 
-def _regret_columns(data: xr.Dataset, samples: np.ndarray, means: np.ndarray) -> dict[str, Any]:
-    envs, agents, episodes = data.sizes["env"], data.sizes["agent"], data.episode.values
-    winners = [env * agents + lowest(row) for env, row in enumerate(means.reshape(envs, agents))]
-    leaders = np.repeat(winners, agents)
-    with np.errstate(invalid="ignore"):
-        difference = estimate(np.subtract(samples, samples[:, leaders], dtype=np.float64))
-    columns = {
-        "exponent": [growth_exponent(episodes, runs) for env in data.regret.values for runs in env],
-        "best": (leaders == np.arange(len(means))) & np.isfinite(means),
-        "difference": difference.mean,
-        "difference_margin": difference.margin,
+def _statistics(samples: np.ndarray, failed: int) -> dict[str, Any]:
+    """The columns of one cell, from its [seed, entry]."""
+    mean, margin = estimate(samples)
+    return {
+        "nan_seeds": np.where(np.isnan(samples).all(0), failed, (~np.isfinite(samples)).sum(0)),
+        "mean": mean,
+        "mean_margin": margin,
+        **quantiles(samples),
     }
 
-    def mean_of(name: str) -> np.ndarray:
-        return average(np.moveaxis(final(data, name), 2, 0)).ravel()
 
+def _joined(cells: Iterable[dict[str, Any]]) -> dict[str, np.ndarray]:
+    parts = list(cells)
+    return {name: np.hstack([part[name] for part in parts]) for name in parts[0]}
+
+
+def _paired(present: np.ndarray, means: np.ndarray) -> tuple[list[int], np.ndarray]:
+    """Each environment's best agent, and the runs whose seed that agent ran too."""
+    leaders = [lowest(row) for row in means.reshape(present.shape[:2])]
+    return leaders, present & present[np.arange(len(present)), leaders, None]
+
+
+def _regret_columns(data: xr.Dataset, present: np.ndarray, means: np.ndarray) -> dict[str, Any]:
+    episodes, regret = data.episode.values, data.regret.values
+    cells = list(np.ndindex(present.shape[:2]))
+    leaders, shared = _paired(present, means)
+
+    def compared(env: int, agent: int) -> dict[str, Any]:
+        own, leading = regret[env, agent], regret[env, leaders[env]]
+        with np.errstate(invalid="ignore"):
+            gaps = np.subtract(own[:, -1], leading[:, -1], dtype=np.float64)
+        difference = estimate(among(gaps, shared[env, agent]))
+        return {
+            "exponent": growth_exponent(episodes, among(own, present[env, agent])),
+            "best": agent == leaders[env] and bool(np.isfinite(difference.mean)),
+            "difference": difference.mean,
+            "difference_margin": difference.margin,
+        }
+
+    def mean_of(name: str) -> np.ndarray:
+        values = final(data, name)
+        return np.hstack([average(among(values[cell], present[cell])) for cell in cells])
+
+    columns = _joined(compared(*cell) for cell in cells)
     if has_bound(data):
         columns["bound"] = mean_of("widths") + mean_of("martingale")
     return columns | {name: mean_of(name) for name in ("optimism", "covered") if name in data}

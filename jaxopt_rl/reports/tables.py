@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from . import text
+from .caveats import caveats
 from .estimates import LEVELS
 from .names import checked, renamed
 
@@ -43,8 +44,8 @@ def to_latex(table: pd.DataFrame, *, labels: Mapping[str, str] | None = None) ->
         labels: names for the agents, which may hold `$mathematics$`, as in `rl.plot`.
 
     Returns:
-        A `tabular` for each environment, under a comment that explains the columns. It needs
-        `\usepackage{booktabs}`.
+        A `tabular` for each environment, under a comment that explains the columns, and says if
+        only some agents pooled stages or some cells are outdated. It needs `\usepackage{booktabs}`.
 
     Example:
         >>> table = rl.summary(data).drop(columns=["q05", "q95", "exponent"])
@@ -61,7 +62,8 @@ def to_latex(table: pd.DataFrame, *, labels: Mapping[str, str] | None = None) ->
     if table.duplicated(list(table.columns.intersection([*_KEYS, "agent", "entry"]))).any():
         raise ValueError("An agent has rows that nothing tells apart. Keep 'env' and 'entry'.")
     known = [*map(str, table["agent"].unique()), *table.attrs.get("agents", ())]
-    return latex(layout(table), key(table), checked("labels", labels, list(dict.fromkeys(known))))
+    labels = checked("labels", labels, list(dict.fromkeys(known)))
+    return latex(layout(table), notes_for(table), labels)
 
 
 def layout(summary: pd.DataFrame) -> list[Table]:
@@ -78,7 +80,7 @@ def audit_layout(summary: pd.DataFrame) -> list[Table]:
         return "-" if math.isnan(held) else f"{round(held):,} of {row['seeds']:,}"
 
     columns: list[Column] = [
-        ("mean regret", lambda row: text.number(row["mean"])),
+        ("mean regret", lambda row: _not_run(row) or text.number(row["mean"])),
         ("mean bound", lambda row: "-" if math.isnan(row["bound"]) else text.number(row["bound"])),
         ("optimism held", lambda row: share(row, "optimism")),
         ("model in set", lambda row: share(row, "covered")),
@@ -87,13 +89,30 @@ def audit_layout(summary: pd.DataFrame) -> list[Table]:
 
 
 def _parts(summary: pd.DataFrame) -> list[pd.DataFrame]:
-    keys = [name for name in _KEYS if name in summary]
+    keys = [_swept_seeds(summary) if x == "seeds" else summary[x] for x in _KEYS if x in summary]
     return [part for _, part in summary.groupby(keys, sort=False)] if keys else [summary]
+
+
+def _swept_seeds(summary: pd.DataFrame) -> pd.Series:
+    """The seeds that a complete cell has."""
+    if "missing_seeds" not in summary:
+        return summary["seeds"]
+    # Joining summaries leaves NaN for those that were complete.
+    return summary["seeds"] + summary["missing_seeds"].fillna(0).astype(int)
+
+
+def _uneven(summary: pd.DataFrame) -> bool:
+    """Whether a cell has some seeds, but not all."""
+    return "seeds" in summary and bool(
+        summary["seeds"].between(0, _swept_seeds(summary), "neither").any()
+    )
 
 
 def _table(part: pd.DataFrame, columns: list[Column]) -> Table:
     rows = part.to_dict("records")
-    sizes = [text.counted(rows[0][f"{x}s"], x) for x in ("episode", "seed") if f"{x}s" in part]
+    sizes = [text.counted(rows[0]["episodes"], "episode")] if "episodes" in part else []
+    if "seeds" in part:
+        sizes.append("up to " * _uneven(part) + text.counted(_swept_seeds(part).iloc[0], "seed"))
     title = ": ".join(filter(None, [str(rows[0].get("env", "")), ", ".join(sizes)]))
     cells = [[str(row["agent"]), *(cell(row) for _, cell in columns)] for row in rows]
     return Table(title, pd.DataFrame(cells, columns=["agent", *(name for name, _ in columns)]))
@@ -110,6 +129,7 @@ def _columns(part: pd.DataFrame) -> list[Column]:
     columns = {
         **{f"agent_{x}": (x, shown(f"agent_{x}", "g")) for x in _tuned(part)},
         **({"entry": ("entry", shown("entry", "g"))} if _filled(part, "entry") else {}),
+        **({"seeds": ("seeds", shown("seeds", ","))} if _uneven(part) else {}),
         "mean": (f"mean {variable}".strip(), _mean),
         **{name: (heading, level(name)) for name, heading in _PERCENTS.items()},
     }
@@ -128,21 +148,32 @@ def _tuned(summary: pd.DataFrame) -> list[str]:
     return list(dict.fromkeys(option for options in lists for option in options.split(",")))
 
 
+def _not_run(row: Row) -> str:
+    return text.not_run(row.get("episodes_played", 0)) if row.get("seeds") == 0 else ""
+
+
 def _undefined(row: Row) -> bool:
-    return row.get("nan_seeds") == 0 and math.isnan(row["mean"])
+    return 0 in (row.get("nan_seeds"), row.get("seeds")) and math.isnan(row["mean"])
 
 
 def _mean(row: Row) -> str:
     if _undefined(row):
-        return "undefined"
+        return _not_run(row) or "undefined"
     if row.get("nan_seeds"):
         return f"NaN in {text.counted(row['nan_seeds'], 'seed')}"
     return text.with_margin(row["mean"], row.get("mean_margin", math.nan))
 
 
 def _difference(row: Row) -> str:
-    margin = row.get("difference_margin", math.nan)
-    return "best" if row.get("best") else text.with_margin(row["difference"], margin)
+    if _not_run(row):
+        return "-"
+    if row.get("best"):
+        return "best"
+    gap = text.with_margin(row["difference"], row.get("difference_margin", math.nan))
+    paired = row.get("paired_seeds", math.nan)
+    if math.isnan(row["mean"]) or not paired < row.get("seeds", math.inf):
+        return gap
+    return f"{gap} ({text.counted(int(paired), 'seed')})" if paired else "no shared seed"
 
 
 def _or_dash(value: Any, form: str) -> str:
@@ -151,9 +182,14 @@ def _or_dash(value: Any, form: str) -> str:
     return "-" if pd.isna(value) else format(value, form)
 
 
+def notes_for(summary: pd.DataFrame) -> list[str]:
+    """The paragraphs that go with a summary's tables."""
+    return [*caveats(summary), key(summary)]
+
+
 def key(summary: pd.DataFrame) -> str:
     """What the columns of a summary's tables mean."""
-    single = "seeds" in summary and bool((summary["seeds"] == 1).all())
+    single = "seeds" in summary and summary["seeds"].max() == 1
     sentences = {
         "One seed gives no interval.": single,
         "± is a 95% t interval.": _filled(summary, "mean_margin"),
@@ -164,6 +200,7 @@ def key(summary: pd.DataFrame) -> str:
         "Above best is the difference, paired by seed, to the agent with the lowest mean.": (
             "difference" in summary
         ),
+        "Each row is over the seeds that ran this far.": _uneven(summary),
         "Tuned options were chosen on other seeds than these.": _filled(summary, "tuned"),
     }
     return " ".join(sentence for sentence, applies in sentences.items() if applies)
@@ -198,18 +235,22 @@ def _rows(table: Table) -> Iterator[list[str]]:
 
 
 def csv(summary: pd.DataFrame) -> str:
-    """Every column, unrounded. A cell is empty where undefined, and NaN where a run was."""
+    """Every column, unrounded. A cell is NaN where a run was, and empty where it has no value."""
     cells = summary.astype(object).map(
         lambda cell: text.for_spreadsheet(cell) if isinstance(cell, str) else cell
     )
     measured = summary.columns.intersection(["mean", *LEVELS, "difference"])
-    cells[measured] = cells[measured].where(summary[measured].notna(), "NaN")
+    for name in measured:
+        paired = name == "difference" and "paired_seeds" in summary
+        ran = summary["paired_seeds" if paired else "seeds"] > 0
+        cells[name] = cells[name].mask(ran & summary[name].isna(), "NaN")
     return cells.to_csv(index=False, lineterminator="\n")
 
 
-def latex(tables: list[Table], note: str, labels: Mapping[str, str]) -> str:
+def latex(tables: list[Table], notes: list[str], labels: Mapping[str, str]) -> str:
     """A booktabs `tabular` for each table, so that pages can break between them."""
-    comment = textwrap.wrap(text.printable(f"Needs \\usepackage{{booktabs}}. {note}"), _WIDTH - 2)
+    note = " ".join([r"Needs \usepackage{booktabs}.", *notes])
+    comment = textwrap.wrap(text.printable(note), _WIDTH - 2)
     body = "\n\n\\medskip\n".join(_tabular(table, labels) for table in tables)
     return "".join(f"% {line}\n" for line in comment) + body + "\n"
 

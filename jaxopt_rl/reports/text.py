@@ -80,6 +80,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def not_run(played: float) -> str:
+    """What stands in place of runs that have played too few episodes."""
+    return f"not run past episode {int(played):,}" if played else "not run"
+
+
 def number(value: float) -> str:
     """Three significant digits, or the whole number if that has more."""
     if not math.isfinite(value):

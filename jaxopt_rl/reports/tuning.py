@@ -4,15 +4,26 @@ import json
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from .estimates import average, lowest
-from .selections import DIMS, complete, final, labels_of, require_scalar
+from .estimates import among, average, lowest
+from .selections import (
+    CELLS,
+    DIMS,
+    broken,
+    complete,
+    coordinate_on,
+    final,
+    included,
+    labels_of,
+    last_episode,
+    require_scalar,
+)
 from .settings import families, settings, tuning_of
-from .text import printable, suggestion
+from .text import counted, printable, suggestion
 
 
 def best(
@@ -29,6 +40,10 @@ def best(
     returned, because the winner's own seeds would flatter it. An agent without any of the options
     passes through. Values at which any seed is NaN are chosen only if there are no others.
 
+    Values that did not run to the last record are left out, and an agent with no others is returned
+    as not run. If a cell ran only some seeds, the two halves alternate, so that it has some of
+    each. An agent's values are then compared on the seeds that they all ran.
+
     Args:
         data: the result of `rl.sweep`, or a selection from it with at least 2 seeds.
         over: an option, or a list of options to choose jointly.
@@ -42,8 +57,8 @@ def best(
         the agent's name or, if that is ambiguous, are joined by ` / `.
 
     Warns:
-        UserWarning: if any run is NaN, or if a winner lies at the edge of a numeric grid. The
-            message says in which direction to extend the grid.
+        UserWarning: if any run is NaN, missing or outdated, or if a winner lies at the edge of a
+            numeric grid. The message says in which direction to extend the grid.
 
     Example:
         >>> import warnings
@@ -61,6 +76,14 @@ def best(
     return tuned
 
 
+class _Contest(NamedTuple):
+    """The choice among one agent's values in one environment."""
+
+    entrants: list[int]  # The agents that ran seeds of both halves.
+    losses: np.ndarray  # Theirs, which are NaN if any of their runs is.
+    seeds: int  # The fewest seeds behind one of those.
+
+
 def tune(
     data: xr.Dataset, over: list[str], by: str, maximize: bool
 ) -> tuple[xr.Dataset, list[str]]:
@@ -68,14 +91,55 @@ def tune(
     whole, over = complete(data, by), list(dict.fromkeys(over))
     _check(data, whole, over, by)
     groups = families(whole, "agent", over)
-    choosing, reporting = np.split(np.argsort(whole.seed.values), [whole.sizes["seed"] // 2])
-    finals = final(whole, by)
-    losses = average(np.moveaxis(finals, -1, 0)[choosing]) * (-1 if maximize else 1)
-    losses[~np.isfinite(finals).all(-1)] = np.nan
-    choices = [[group[lowest(env[group])] for group in groups.values()] for env in losses]
-    notices = [*_nan_notices(whole, groups, by), *_edge_notices(whole, over, groups, losses)]
-    notices += _untuned_notices(whole, over, groups)
-    return _select(data.isel(seed=reporting), over, groups, choices), list(map(printable, notices))
+    present = included(whole, by)
+    choosing, reporting = _halves(whole.seed.values, present)
+    losses = final(whole, by) * (-1.0 if maximize else 1.0)
+    contests = {
+        (env, name): _contest(losses[env], present[env], group, choosing, reporting)
+        for name, group in groups.items()
+        for env in range(whole.sizes["env"])
+    }
+    winners = np.full((whole.sizes["env"], len(groups)), -1)
+    for env, i in np.ndindex(winners.shape):
+        if (contest := contests[env, list(groups)[i]]).entrants:
+            winners[env, i] = contest.entrants[lowest(contest.losses)]
+    notices = [
+        *_nan_notices(whole, groups, contests, by),
+        *_findings(whole, over, groups, contests, by, len(choosing)),
+        *_untuned_notices(whole, over, groups),
+    ]
+    return _select(data.isel(seed=reporting), over, groups, winners), list(map(printable, notices))
+
+
+def _halves(seeds: np.ndarray, present: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of the seeds to choose on, and of those to report."""
+    order = np.argsort(seeds)
+    if (present.any(-1) & ~present.all(-1)).any():
+        # A cell that ran only the first seeds would have none in the upper half.
+        return order[1::2], order[::2]
+    return order[: len(order) // 2], order[len(order) // 2 :]
+
+
+def _contest(
+    losses: np.ndarray,
+    present: np.ndarray,
+    group: list[int],
+    choosing: np.ndarray,
+    reporting: np.ndarray,
+) -> _Contest:
+    """`losses` and `present` are one environment's [agent, seed]."""
+    entrants = [i for i in group if present[i, choosing].any() and present[i, reporting].any()]
+    seeds = present[entrants][:, choosing]
+    # Seeds differ in difficulty, so values are compared on the same ones if they share any.
+    if (shared := seeds.all(0)).any():
+        seeds = seeds & shared
+    means = [
+        average(among(losses[i, choosing], own))
+        if np.isfinite(losses[i, present[i]]).all()
+        else np.nan
+        for i, own in zip(entrants, seeds, strict=True)
+    ]
+    return _Contest(entrants, np.array(means), int(seeds.sum(1).min(initial=len(choosing))))
 
 
 def _check(data: xr.Dataset, whole: xr.Dataset, over: list[str], by: str) -> None:
@@ -98,13 +162,15 @@ def _check(data: xr.Dataset, whole: xr.Dataset, over: list[str], by: str) -> Non
 
 
 def _select(
-    data: xr.Dataset, over: list[str], groups: dict[str, list[int]], choices: list[list[int]]
+    data: xr.Dataset, over: list[str], groups: dict[str, list[int]], winners: np.ndarray
 ) -> xr.Dataset:
-    chosen = xr.DataArray(choices, dims=("env", "agent"))
-    if "env" not in data.dims:
-        chosen = chosen.squeeze("env")
-    # The other settings are equal within a group, so they keep their one dimension.
+    """`winners` is [env, group], and -1 where nothing ran that could be chosen."""
     firsts = [group[0] for group in groups.values()]
+    chosen = xr.DataArray(np.where(winners < 0, firsts, winners), dims=CELLS)
+    ran = xr.DataArray(winners >= 0, dims=CELLS)
+    if "env" not in data.dims:
+        chosen, ran = chosen.squeeze("env"), ran.squeeze("env")
+    # The other settings are equal within a group, so they keep their one dimension.
     shared = {
         f"agent_{option}": data[f"agent_{option}"].variable[firsts]
         for option in settings(data, "agent")
@@ -115,8 +181,24 @@ def _select(
     members = {name: [x for i in group for x in behind[i]] for name, group in groups.items()}
     record = json.dumps({"over": earlier.over + over, "members": members})
     result = data.drop_vars("agent").isel(agent=chosen)
+    if not ran.all():
+        alone = xr.DataArray([len(group) == 1 for group in groups.values()], dims="agent")
+        result = _blanked(result, over, ran, ran | alone)
     result = result.assign_coords({**shared, "agent": list(groups)}).assign_attrs(tuning=record)
     return result.transpose(*DIMS, ..., missing_dims="ignore")
+
+
+def _blanked(
+    data: xr.Dataset, over: list[str], tuned: xr.DataArray, kept: xr.DataArray
+) -> xr.Dataset:
+    """Options are shown only where `tuned`, and runs only where `kept`."""
+    coords = {"episodes_played": data.episodes_played.where(kept, 0).variable}
+    for option in over:
+        values = data[f"agent_{option}"]
+        blank = np.nan if values.dtype.kind in "biuf" else ""
+        coords[f"agent_{option}"] = values.where(tuned, blank).variable
+    runs = {name: values.where(kept) for name, values in data.items() if "agent" in values.dims}
+    return data.assign(runs).assign_coords(coords)
 
 
 def _untuned_notices(
@@ -136,35 +218,66 @@ def _untuned_notices(
             )
 
 
-def _nan_notices(data: xr.Dataset, groups: dict[str, list[int]], by: str) -> Iterator[str]:
-    agents = np.array(labels_of(data, "agent"))
-    sound = np.isfinite(final(data, by)).all(-1)
-    # A diagnostic that an agent does not define is no fault, unless there was a choice to make.
-    faultless = np.zeros(len(agents), bool)
-    if by != "regret":
-        faultless[[group[0] for group in groups.values() if len(group) == 1]] = True
-    if "regret" in data:
-        faultless &= np.isfinite(final(data)).all(axis=(0, 2))
-    if names := ", ".join(agents[~sound.all(0) & ~faultless]):
+def _nan_notices(
+    data: xr.Dataset,
+    groups: dict[str, list[int]],
+    contests: dict[tuple[int, str], _Contest],
+    by: str,
+) -> Iterator[str]:
+    agents, values = np.array(labels_of(data, "agent")), final(data, by)
+    spoilt = (included(data, by) & ~np.isfinite(values)).any(-1)
+    failed = broken(data).any(-1)
+    undefined = spoilt & np.isnan(values).all(-1) & ~failed
+    if names := ", ".join(agents[(spoilt & ~undefined).any(0)]):
         subject = "Regret" if by == "regret" else f"Regret or {by}"
         yield f"{subject} is NaN for {names}; the runs kept may not show it."
-    for name, group in groups.items():
-        if len(group) > 1 and not sound[:, group].any(-1).all():
-            yield f"{name} is not tuned where all its values are NaN: the first was kept."
+    # A variable that an agent lacks matters only if there was a choice to make.
+    rivals = [i for group in groups.values() if len(group) > 1 for i in group]
+    if names := ", ".join(agents[i] for i in rivals if undefined[:, i].any()):
+        yield f"{by} is undefined or was not recorded for {names}."
+    hopeless = [
+        name
+        for (_, name), contest in contests.items()
+        if len(groups[name]) > 1 and contest.entrants and np.isnan(contest.losses).all()
+    ]
+    for name in dict.fromkeys(hopeless):
+        yield f"{name} is not tuned where all its values are NaN: the first was kept."
 
 
-def _edge_notices(
-    data: xr.Dataset, over: list[str], groups: dict[str, list[int]], losses: np.ndarray
+def _findings(
+    data: xr.Dataset,
+    over: list[str],
+    groups: dict[str, list[int]],
+    contests: dict[tuple[int, str], _Contest],
+    by: str,
+    choosing: int,
 ) -> list[str]:
     """One sentence for each finding, with all the environments in which it holds."""
-    columns = settings(data, "agent")
+    columns, envs, agents = (
+        settings(data, "agent"),
+        labels_of(data, "env"),
+        labels_of(data, "agent"),
+    )
+    outdated = coordinate_on(data, "outdated", CELLS, False)
+    needed = f"run to episode {last_episode(data, by):,} on seeds of both halves"
     places = defaultdict(list)
-    for name, group in groups.items():
-        points = [{option: columns[option][i] for option in over} for i in group]
-        for env, loss in zip(labels_of(data, "env"), losses, strict=True):
-            for finding in _edges(points, loss[group]):
-                places[name, finding].append(env)
-    return [f"{name} in {', '.join(envs)}: {finding}" for (name, finding), envs in places.items()]
+    for (env, name), (entrants, losses, seeds) in contests.items():
+        group, found = groups[name], []
+        if len(group) == 1:
+            continue
+        if not entrants:
+            found.append(f"not tuned, since none of its values has {needed}.")
+        else:
+            if absent := ", ".join(agents[i] for i in group if i not in entrants):
+                found.append(f"chosen without what has not {needed}: {absent}.")
+            if seeds < choosing:
+                found.append(f"chosen on only {counted(seeds, 'seed')}, as the others did not run.")
+            if old := ", ".join(agents[i] for i in entrants if outdated[env, i]):
+                found.append(f"chosen among outdated runs of {old}; run them with refresh=True.")
+            found += _edges([{x: columns[x][i] for x in over} for i in entrants], losses)
+        for finding in found:
+            places[name, finding].append(envs[env])
+    return [f"{name} in {', '.join(where)}: {finding}" for (name, finding), where in places.items()]
 
 
 def _edges(points: list[dict[str, Any]], losses: np.ndarray) -> Iterator[str]:

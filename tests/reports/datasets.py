@@ -52,6 +52,25 @@ def with_diagnostics(data):
     return data.assign(widths=3 * data.regret * ones, martingale=-ones, optimism=ones, covered=ones)
 
 
+def cut_short(data, played):
+    """The runs as they stood after `played` episodes, which broadcasts to [env, agent, seed]."""
+    played = np.broadcast_to(np.asarray(played, np.int32), data.regret.shape[:3])
+    data = data.assign_coords(episodes_played=(DIMS[:3], played))
+    last = data.episode.values[-1]
+    for name, values in data.drop_vars("optimal_value").items():
+        episode = data.episode if "episode" in values.dims else last
+        data[name] = values.where(data.episodes_played >= episode)
+    return data
+
+
+def with_finals(data):
+    """`gain` is minus the last regret, and `visits` an array of 1 and 2 times it."""
+    last = data.regret.isel(episode=-1, drop=True)
+    visits = last * xr.DataArray([1, 2], dims="visits_0")
+    data = data.assign(gain=(-last).assign_attrs(final=1), visits=visits.assign_attrs(final=1))
+    return data.assign_attrs(num_episodes=int(data.episode[-1]))
+
+
 def with_array(data, name="values"):
     """Entry i is (i + 1) regret. The first environment has two entries, and the others three."""
     values = data.regret * xr.DataArray([1, 2, 3], dims=f"{name}_0")

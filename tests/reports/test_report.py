@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 import jaxopt_rl as rl
 from jaxopt_rl.cli.commands import app
-from jaxopt_rl.reports import sections, tables, text
+from jaxopt_rl.reports import tables, text
 from jaxopt_rl.reports.folder import publish
 from jaxopt_rl.reports.report import write_report, write_summary
 from tests.reports.datasets import (
@@ -65,20 +65,6 @@ def report(tmp_path_factory):
     folder = tmp_path_factory.mktemp("report") / "new"
     name = "../<b>$x$"
     return folder, write_report(with_array(data, name), folder, variables=["widths", name])
-
-
-@pytest.fixture
-def figures(monkeypatch):
-    """Keeps a report's figures by name in place of rendering them, which is slow."""
-    kept = {}
-
-    def keep(self, figure, name):
-        kept[name] = figure
-        self.files[f"{name}.png"] = name.encode()
-        return ""
-
-    monkeypatch.setattr(sections.Report, "figure", keep)
-    return kept
 
 
 def names(folder):

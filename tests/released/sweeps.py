@@ -1,14 +1,20 @@
-"""The sweeps and models that release 0.1.0 stored beside this file, in format version 1.
+"""The sweeps and models that releases stored beside this file.
 
 Never store them again: later releases must open and resume these very bytes.
 
-| Folder | Holds |
+| From 0.1.0, in format 1 | Holds |
 |---|---|
 | `paused` | `paused(20)`: results, and a checkpoint from which to go on to the budget |
 | `finished` | `mixed()`, whole |
 | `interrupted` | `mixed()` after Ctrl-C: some tiles at episode 17, others not begun, no results |
 | `shards` | shards 0 and 2 of 3 of `sharded()` |
 | `every_agent` | `every_agent(6)`, with a checkpoint |
+
+| From 0.2.0, in format 2 | Holds |
+|---|---|
+| `measured_half` | `measured(20)`: every agent and a user's, with a measure, half way |
+| `measured_whole` | `measured(40)` |
+| `whole_numbers` | `numbers([1, 2])`, half way to the budget |
 """
 
 import jax.numpy as jnp
@@ -66,6 +72,34 @@ def every_agent(num_episodes, out=None, **options):
     }
     sizes = {"seeds": 2, "num_episodes": num_episodes, "budget": 12, "records": 2, "tile_size": 2}
     return rl.sweep(agents, {"river": rl.envs.river_swim(3, 4)}, out=out, **sizes | options)
+
+
+def planned(state, mdp, *, plan):
+    return {"planned": plan.q_values[0, 0].max()}
+
+
+def all_agents():
+    names = "ucbvi ucrl2 ucrl2b kl_ucrl forward_kl_ucrl chi2_ucrl psrl opsrl rlsvi ucb_q ucbmq"
+    names += " epsilon_greedy lsvi_ucb lsvi_phe"
+    return {name: getattr(rl.agents, name)() for name in names.split()} | {
+        "normal_gamma": rl.agents.psrl(1.0, "normal_gamma", pooled=False),
+        "eleanor": rl.agents.eleanor(starts=2, steps=1),
+        "neural_lsvi_ucb": rl.agents.neural_lsvi_ucb(dim=2, width=3, period=4, steps=2, memory=4),
+        "own": RMax(),
+    }
+
+
+def measured(num_episodes, out=None, agents=None, **options):
+    sizes = {"seeds": 16, "num_episodes": num_episodes, "budget": 40, "records": 4, "tile_size": 16}
+    envs = {"river": rl.envs.river_swim(7, 9)}
+    return rl.sweep(agents or all_agents(), envs, out=out, **sizes | {"measure": planned} | options)
+
+
+def numbers(values, out=None, num_episodes=20):
+    agents = rl.grid(rl.agents.ucbvi, scale=values) | rl.grid(RMax, known_after=values)
+    envs = rl.grid(rl.envs.river_swim, num_states=3, horizon=4, large_reward=values[0])
+    sizes = {"seeds": 4, "num_episodes": num_episodes, "budget": 40, "records": 4}
+    return rl.sweep(agents, envs, out=out, **sizes)
 
 
 def models():

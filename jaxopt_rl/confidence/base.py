@@ -177,7 +177,10 @@ class ConfidenceSet:
         return jnp.broadcast_to(width * scale**self.scale_power, visits.shape)
 
     def conjugate_rows(self, rows: Rows, radius: Array) -> Array:
-        """`conjugate` for many rows. They list every state if `needs_all_states` or `smoothing`.
+        """`conjugate` for many rows.
+
+        The built-in sets take any rows. Agents give your own method rows that list every state if
+        `needs_all_states` or `smoothing`.
 
         Args:
             rows: the centers and the values, with any leading axes.
@@ -193,7 +196,7 @@ class ConfidenceSet:
         raise _undefined(self, "bound(values, center, radius)")
 
     def maximizer_rows(self, rows: Rows, radius: Array) -> Array:
-        """`maximizer`, as `conjugate_rows` is `conjugate`. Rows list every state."""
+        """`maximizer`, as `conjugate_rows` is `conjugate`. Sparse rows are refused."""
         raise _undefined(self, "maximizer(values, center, radius)")
 
     def leading_rows(self, rows: Rows, visits: Array) -> Array:

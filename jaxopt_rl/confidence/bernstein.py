@@ -1,6 +1,7 @@
 """A box shaped like that of UCRL2B (Fruit, Pirotta & Lazaric), with constants of our own."""
 
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,16 +13,46 @@ from jaxopt_rl.confidence.search import fill
 from jaxopt_rl.core.tables import sum_over
 
 
-def _coin_variance(p: Array) -> Array:
+def _coin_variance(p: Array, unlisted: Array | float = 0.0) -> Array:
     """`p (1 - p)`. Near 1, summing the other masses keeps digits that subtracting would lose."""
-    others = jnp.where(p > 0.75, 0, p).sum(-1, keepdims=True)
+    others = jnp.where(p > 0.75, 0, p).sum(-1, keepdims=True) + unlisted
     return p * jnp.where(p > 0.75, others, 1 - p)
 
 
-def _distance_to_all(top: Array, gaps: Array) -> Array:
-    """`sum |gap - top|` over all states. Each term is `2 max(gap, top) - gap - top`."""
+class _Parts(NamedTuple):
+    """A center as its listed states' masses, and the one mass of every other state."""
+
+    listed: Array
+    listed_variance: Array
+    other: Array  # [..., 1]
+    other_variance: Array
+
+    @classmethod
+    def of(cls, rows: Rows) -> "_Parts":
+        if rows.floor is None:
+            nothing = jnp.zeros_like(rows.mass[..., :1])
+            return cls(rows.mass, _coin_variance(rows.mass), nothing, nothing)
+        floor, count = rows.floor[..., None], len(rows.all_values) - rows.mass.shape[-1]
+        listed = rows.mass + floor
+        return cls(listed, _coin_variance(listed, count * floor), floor, floor * (1 - floor))
+
+
+def _limits(p: Array, variance: Array, radius: Array) -> tuple[Array, Array]:
+    """How far a state's mass may fall, and then rise."""
+    width = sqrt(2 * radius * variance) + radius
+    down = jnp.minimum(width, p)
+    return down, down + width
+
+
+def _weighted_distance(rows: Rows, listed: Array, everywhere: Array | None) -> Array:
+    """`sum weight |v - p.v|`, with weights on the listed states and one more on every state."""
+    top, gaps = rows.top, rows.best - rows.all_values
+    distance = rows.weigh(listed, lambda gap: jnp.abs(gap - top))
+    if everywhere is None:
+        return distance
+    # Each term is 2 max(gap, top) - gap - top.
     larger = sum_over(lambda gap: jnp.maximum(gap, top), gaps)
-    return 2 * larger - gaps.sum() - len(gaps) * top
+    return distance + everywhere * (2 * larger - gaps.sum() - len(gaps) * top)
 
 
 class Bernstein(ConfidenceSet):
@@ -41,26 +72,36 @@ class Bernstein(ConfidenceSet):
         distance, spread = jnp.abs(q - center), 2 * _coin_variance(center)
         return ratio(2 * distance, jnp.sqrt(spread) + jnp.sqrt(spread + 4 * distance)).max(-1) ** 2
 
-    def _shift(self, rows: Rows, radius: Array) -> Array:
-        """`q - p`: lower every state to its floor, then refill from the best."""
-        radius = jnp.minimum(radius, 1)[..., None]
-        width = sqrt(2 * radius * _coin_variance(rows.mass)) + radius
-        down = jnp.minimum(width, rows.mass)
-        return fill(rows.values, rows.all_values, down + width, down.sum(-1)) - down
+    def _shift(self, rows: Rows, radius: Array) -> tuple[Array, Array]:
+        """Values, and `q - p` at each: lower all states, then refill from the best."""
+        radius, center, values = jnp.minimum(radius, 1)[..., None], _Parts.of(rows), rows.values
+        down, room = _limits(center.listed, center.listed_variance, radius)
+        if not rows.lists_all:
+            # Every state has an unlisted one's limits, and a listed one the rest of its own too.
+            least_down, least_room = _limits(center.other, center.other_variance, radius)
+            down = rows.join(down - least_down, least_down)
+            room, values = rows.join(room - least_room, least_room), rows.joined_values
+        return values, fill(values, rows.all_values, room, down.sum(-1)) - down
 
     def conjugate_rows(self, rows: Rows, radius: Array) -> Array:
-        return jnp.maximum((self._shift(rows, radius) * (rows.values - rows.best)).sum(-1), 0)
+        values, shift = self._shift(rows, radius)
+        return jnp.maximum((shift * (values - rows.best)).sum(-1), 0)
 
     def maximizer_rows(self, rows: Rows, radius: Array) -> Array:
+        rows = rows.dense()
         # A fused multiply-add can leave an emptied state just below 0.
-        return jnp.maximum(rows.mass + self._shift(rows, radius), 0)
+        return jnp.maximum(rows.mass + self._shift(rows, radius)[1], 0)
 
     def bound_rows(self, rows: Rows, radius: Array) -> Array:
-        top = rows.top
-        widths = sqrt(2 * radius[..., None] * _coin_variance(rows.mass))
-        seen = rows.weigh(widths, lambda gap: jnp.abs(gap - top))
-        return jnp.minimum(seen + radius * _distance_to_all(top, rows.best - rows.all_values), top)
+        center, twice = _Parts.of(rows), 2 * radius[..., None]
+        listed, other = sqrt(twice * center.listed_variance), sqrt(twice * center.other_variance)
+        return jnp.minimum(
+            _weighted_distance(rows, listed - other, other[..., 0] + radius), rows.top
+        )
 
     def leading_rows(self, rows: Rows, visits: Array) -> Array:
-        top = rows.top
-        return rows.weigh(sqrt(rows.mass / visits[..., None]), lambda gap: jnp.abs(gap - top))
+        center = _Parts.of(rows)
+        listed, other = (sqrt(p / visits[..., None]) for p in (center.listed, center.other))
+        return _weighted_distance(
+            rows, listed - other, None if rows.floor is None else other[..., 0]
+        )

@@ -56,9 +56,11 @@ class ChiSquared(ConfidenceSet):
         return gain, jnp.where(radius[..., None] > 0, q / q.sum(-1, keepdims=True), p)
 
     def conjugate_rows(self, rows: Rows, radius: Array) -> Array:
+        rows = rows.without_floor()
         return self._solve(rows, radius)[0]
 
     def maximizer_rows(self, rows: Rows, radius: Array) -> Array:
+        rows = rows.dense()
         return self._solve(rows, radius)[1]
 
     def bound_rows(self, rows: Rows, radius: Array) -> Array:

@@ -81,10 +81,12 @@ class FDivergence(ConfidenceSet):
         return Problem(f, rows.mass, gaps, size, ceiling)
 
     def conjugate_rows(self, rows: Rows, radius: Array) -> Array:
+        rows = rows.without_floor()
         gain, _, _ = self._problem(rows, radius).search(_QUICK)
         return jnp.where(radius <= 0, 0, rows.span * jnp.maximum(gain, 0))
 
     def maximizer_rows(self, rows: Rows, radius: Array) -> Array:
+        rows = rows.dense()
         problem, p = self._problem(rows, radius), rows.mass
         _, tilt, level = problem.search(_THOROUGH)
         level = lax.fori_loop(0, 12, lambda _, level: problem.probe(tilt, level).level, level)

@@ -40,12 +40,14 @@ class ReverseKL(ConfidenceSet):
         return mean_log, mean_log + _log_near_one(weights.sum(-1), -(weights * u).sum(-1))
 
     def conjugate_rows(self, rows: Rows, radius: Array) -> Array:
+        rows = rows.without_floor()
         p, gaps, size = rows.mass, rows.gaps(), jnp.clip(radius, 1e-14, 20)
         t = _best_tilt(lambda t: self._tilt(p, gaps, t)[1], size)
         left = jnp.maximum(jnp.expm1(self._tilt(p, gaps, t)[0] - size) / t, 0)
         return jnp.where(radius <= 0, 0, rows.span * jnp.maximum((p * gaps).sum(-1) - left, 0))
 
     def maximizer_rows(self, rows: Rows, radius: Array) -> Array:
+        rows = rows.dense()
         p, gaps, size = rows.mass, rows.gaps(), jnp.clip(radius, 1e-14, 20)
         t = _feasible_tilt(lambda t: self._tilt(p, gaps, t)[1], size)
         mean_log, used = self._tilt(p, gaps, t)
@@ -87,12 +89,14 @@ class ForwardKL(ConfidenceSet):
         return weights, log_total, -t * (weights * gaps).sum(-1) / total - log_total
 
     def conjugate_rows(self, rows: Rows, radius: Array) -> Array:
+        rows = rows.without_floor()
         p, gaps, size = rows.mass, rows.support_gaps(), jnp.clip(radius, 1e-14, 100)
         t = _best_tilt(lambda t: self._tilt(p, gaps, t)[2], size)
         gain = (p * gaps).sum(-1) + jnp.minimum((size + self._tilt(p, gaps, t)[1]) / t, 0)
         return jnp.where(radius <= 0, 0, rows.span * jnp.maximum(gain, 0))
 
     def maximizer_rows(self, rows: Rows, radius: Array) -> Array:
+        rows = rows.dense()
         p, gaps = rows.mass, rows.support_gaps()
         t = _feasible_tilt(lambda t: self._tilt(p, gaps, t)[2], jnp.clip(radius, 1e-14, 100))
         weights = self._tilt(p, gaps, t)[0]

@@ -33,9 +33,11 @@ class L1(ConfidenceSet):
         return fill(-rows.values, -rows.all_values, rows.mass, radius / 2)
 
     def conjugate_rows(self, rows: Rows, radius: Array) -> Array:
+        rows = rows.without_floor()
         return (self._moved(rows, radius) * (rows.best - rows.values)).sum(-1)
 
     def maximizer_rows(self, rows: Rows, radius: Array) -> Array:
+        rows = rows.dense()
         moved = jnp.where(rows.values < rows.best, self._moved(rows, radius), 0)
         return jnp.maximum(rows.mass - moved, 0) + moved.sum(-1, keepdims=True) * rows.best_vertex()
 

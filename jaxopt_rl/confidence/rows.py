@@ -2,7 +2,9 @@
 
 import functools
 from collections.abc import Callable
+from typing import Self
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -69,6 +71,43 @@ class Rows(struct.PyTreeNode):
         best = self.best
         return sum_over(lambda weight, value: weight * f(best - value), weights, self.values)
 
+    def without_floor(self) -> Self:
+        """The same centers, with the floor as S more entries unless all states are listed.
+
+        Splitting a state's mass among entries of one value changes no f-divergence's conjugate.
+        """
+        if self.floor is None:
+            return self
+        if self.lists_all:
+            return self.replace(mass=self.mass + self.floor[..., None], floor=None)
+        mass = self.join(self.mass, self.floor[..., None])
+        return self.replace(values=self.joined_values, mass=mass, floor=None)
+
+    @property
+    def lists_all(self) -> bool:
+        """Whether the rows list every state."""
+        return self.mass.shape[-1] == len(self.all_values)
+
+    def dense(self) -> Self:
+        """For a method that returns a distribution over all states. Other rows are refused."""
+        if not self.lists_all:
+            raise ValueError(
+                f"These rows list {self.mass.shape[-1]} of {len(self.all_values)} states, and a "
+                "maximizer needs them all: use Rows(values[None, None], center, values), with "
+                "center = confidence.center(counts.dense())."
+            )
+        return self.without_floor()
+
+    def join(self, listed: Array, everywhere: Array) -> Array:
+        """A table over the listed states, followed by one over all states: [..., G + S]."""
+        shape = self.mass.shape[:-1]
+        parts = (listed, self.mass.shape[-1]), (everywhere, len(self.all_values))
+        return jnp.concatenate([jnp.broadcast_to(x, (*shape, size)) for x, size in parts], -1)
+
+    @property
+    def joined_values(self) -> Array:
+        return self.join(self.values, self.all_values)
+
     def gaps(self) -> Array:
         """Distances below the best state, in units of the span."""
         return (self.best - self.values) * ratio(jnp.ones(()), self.span)
@@ -80,4 +119,4 @@ class Rows(struct.PyTreeNode):
 
     def best_vertex(self) -> Array:
         """The point mass on the best state."""
-        return (jnp.arange(len(self.all_values)) == self.all_values.argmax()).astype(float)
+        return jax.nn.one_hot(self.values.argmax(-1), len(self.all_values))

@@ -17,6 +17,7 @@ from .mdp.interface import Spec as Spec
 from .mdp.interface import Trajectory as Trajectory
 from .mdp.model import MDP as MDP
 from .mdp.simulation import rollout as rollout
+from .mdp.stacking import align_mdps as align_mdps
 from .mdp.stacking import stack_mdps as stack_mdps
 from .planning.description import describe as describe
 from .planning.exact import evaluate as evaluate

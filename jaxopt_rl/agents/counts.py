@@ -9,15 +9,16 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
+from jaxopt_rl.agents.slots import Slotted, checked_steps
 from jaxopt_rl.confidence.rows import Rows
 from jaxopt_rl.core.sums import Sum
 from jaxopt_rl.core.tables import add_at, at_stage, dot
 from jaxopt_rl.mdp.dynamics import at_slots, to_states
-from jaxopt_rl.mdp.interface import Spec, Trajectory, check_slots, stage_axis
+from jaxopt_rl.mdp.interface import Spec, Trajectory, stage_axis
 from jaxopt_rl.mdp.limits import check_size
 
 
-class Counts(struct.PyTreeNode):
+class Counts(struct.PyTreeNode, Slotted):
     """Visits, next states and rewards for each row: the state of most tabular agents.
 
     A row is (state, action) if stages are pooled, else (stage, state, action). Tables then have
@@ -53,11 +54,10 @@ class Counts(struct.PyTreeNode):
 
     def update(self, trajectory: Trajectory) -> Self:
         """The counts after an episode, whose rewards are mapped to [0, 1]."""
-        check_slots(self._successors, trajectory)
-        rows = trajectory.rows
-        earned = add_at(jnp.zeros_like(self._rewards.total), trajectory.rewards, *rows)
-        slots = add_at(self._slots, 1, *rows, trajectory.slots)
-        return self.replace(_slots=slots, _rewards=self._rewards.add(earned))
+        trajectory = checked_steps(self, trajectory)
+        slots = add_at(self._slots, 1, *trajectory.rows, trajectory.slots)
+        rewards = self._rewards.add_at(trajectory.rewards, *trajectory.rows)
+        return self.replace(_slots=slots, _rewards=rewards)
 
     def at(self, stage: ArrayLike) -> Self:
         """The counts that apply at one stage, with tables [S, A]."""

@@ -1,10 +1,18 @@
 """Compensated sums. A plain float32 total stops growing once it is 2^24 times its terms."""
 
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
+import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
+
+from jaxopt_rl.core.releases import revised
+from jaxopt_rl.core.tables import add_at, put, take
+
+LONG = 256  # a plain sum of more terms than this may drift beyond 1e-5 of itself
+T = TypeVar("T")
 
 
 class Sum(struct.PyTreeNode):
@@ -21,3 +29,34 @@ class Sum(struct.PyTreeNode):
         corrected = term - self.excess
         total = self.total + corrected
         return self.replace(total=total, excess=(total - self.total) - corrected)
+
+    def take(self, *indices: Array) -> Self:
+        return jax.tree.map(lambda table: take(table, *indices), self)
+
+    def put(self, sums: Self, *indices: Array) -> Self:
+        return jax.tree.map(lambda table, new: put(table, new, *indices), self, sums)
+
+    def add_at(self, terms: Array, *indices: Array) -> Self:
+        """Add each of a list of terms to its entry. Many may go to one."""
+
+        def add_block(sums: Self, block: tuple[Array, ...]) -> Self:
+            return sums.add(add_at(jnp.zeros_like(sums.total), *block))
+
+        return in_blocks(add_block, self, (terms, *indices))
+
+
+def in_blocks(add: Callable[[T, Any], T], total: T, columns: Any) -> T:
+    """Fold `add` over a pytree of columns, in blocks short enough for plain sums."""
+    length = len(jax.tree.leaves(columns)[0])
+    if length <= LONG:
+        return add(total, columns)
+    whole = length - length % LONG
+    blocks = jax.tree.map(lambda x: x[:whole].reshape(-1, LONG, *x.shape[1:]), columns)
+    with revised("0.3.0"):
+        total, _ = lax.scan(lambda total, block: (add(total, block), None), total, blocks)
+    return total if whole == length else add(total, jax.tree.map(lambda x: x[whole:], columns))
+
+
+def sum_of(terms: Array) -> Array:
+    """The sum of a list of any length."""
+    return in_blocks(lambda total, block: total.add(block.sum()), Sum.zeros(), terms).total

@@ -67,6 +67,13 @@ def add_at(table: Array, amounts: ArrayLike, *indices: ArrayLike) -> Array:
     return lax.scatter_add(table, points, amounts, axes, mode="clip")
 
 
+def put(table: Array, values: Array, *indices: ArrayLike) -> Array:
+    """`table.at[indices].set(values)` for distinct entries, read as `take` reads them."""
+    every, points = tuple(range(table.ndim)), _points(table, indices)
+    axes = lax.ScatterDimensionNumbers((), every, every)
+    return lax.scatter(table, points, values, axes, mode="clip")
+
+
 def choose(table: Array, index: Array) -> Array:
     """One entry of the last axis for each leading position, as `Q[s, policy[s]]` for all s."""
     rows = tuple(range(index.ndim))

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from jaxopt_rl.core import threefry
-from jaxopt_rl.core.sums import Sum
+from jaxopt_rl.core.sums import LONG, Sum, in_blocks
 from jaxopt_rl.core.tables import add_at, at_stage, einsum, take
 from jaxopt_rl.linear.ellipsoid import ANCHOR_PERIOD, Ellipsoid, length
 from jaxopt_rl.mdp.interface import Spec, Trajectory, stage_axis
@@ -175,8 +175,14 @@ class Regression(struct.PyTreeNode):
 
     def add(self, features: Features, trajectory: Trajectory) -> Self:
         """Add an episode. `anchor` must follow."""
+        steps = *trajectory.rows, trajectory.states[1:], trajectory.rewards
+        if not self._pooled or len(trajectory.actions) <= LONG:
+            return self._add_steps(features, steps)
+        return in_blocks(lambda x, block: x._add_steps(features, block).reanchor(), self, steps)  # noqa: SLF001
+
+    def _add_steps(self, features: Features, steps: tuple[Array, ...]) -> Self:
         *_, groups, dim, columns = self.targets.total.shape
-        stages, states, actions = (index[:, None] for index in trajectory.rows)
+        stages, states, actions, next_states, rewards = (x[:, None] for x in steps)
         axis, group = jnp.arange(dim, dtype=jnp.int32)[None], actions % groups
         rows = take(features, *(states, actions)[: features.ndim - 1], axis)
         # A step is a row of zeros to every regression but its own.
@@ -187,8 +193,8 @@ class Regression(struct.PyTreeNode):
         stored = stored.sum(0) if self._pooled else stored.sum((1, 2))
 
         terms = jnp.zeros_like(self.targets.total)
-        terms = add_at(terms, stored, stages, group, axis, trajectory.states[1:, None])
-        paid = stored * trajectory.rewards[:, None]
+        terms = add_at(terms, stored, stages, group, axis, next_states)
+        paid = stored * rewards
         terms = add_at(terms, paid, stages, group, axis, jnp.int32(columns - 1))
         return self.replace(
             ellipsoid=self._each(Ellipsoid.update)(self.ellipsoid, masked),

@@ -11,10 +11,15 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
 from jaxopt_rl.core import checks
+from jaxopt_rl.core.tables import take
 from jaxopt_rl.mdp import parts
 from jaxopt_rl.mdp.limits import MAX_HORIZON, check_size
 
 _ROUNDING = 1e-5  # by which a reward that was mapped to [0, 1] may miss it
+ALIGN = (
+    "To carry a state from one MDP into another, begin with "
+    "first, second = rl.align_mdps([first, second])."
+)
 
 
 class Spec(struct.PyTreeNode):
@@ -139,6 +144,14 @@ def true_rewards(spec: Spec) -> Float[Array, "... S A"]:
     return spec.rewards
 
 
+def rewards_on(spec: Spec, trajectory: "Trajectory", known: bool) -> Float[Array, " H"]:
+    """What a learner takes each step to pay. A NaN marks a step that is wrong, so it stays."""
+    if not known:
+        return trajectory.rewards
+    means = take(true_rewards(spec), *trajectory.rows)
+    return jnp.where(jnp.isnan(trajectory.rewards), jnp.nan, means)
+
+
 def stage_axis(spec: Spec, pooled: bool | None) -> tuple[int, ...]:
     """The leading shape of an agent's statistics: none if stages share them, else (H,)."""
     if pooled and not spec.stationary:
@@ -241,7 +254,8 @@ def check_slots(successors: Array | None, trajectory: Trajectory) -> None:
     if not (possible.all() and np.array_equal(slots, trajectory.slots)):
         raise ValueError(
             "trajectory.slots does not match its states: a slot is a place in a row's list of "
-            "successors, not a state. Use rl.Trajectory.from_steps(spec, states, actions, rewards)."
+            "successors, not a state. Use rl.Trajectory.from_steps(spec, states, actions, "
+            f"rewards). {ALIGN}"
         )
 
 

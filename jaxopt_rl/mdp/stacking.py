@@ -1,4 +1,4 @@
-"""Many MDPs as one pytree, for `vmap`."""
+"""Many MDPs as one pytree, for `vmap`, or with one layout of successors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -62,24 +62,73 @@ def _traits(mdp: MDP) -> dict[str, Any]:
     }
 
 
+def align_mdps(mdps: Sequence[MDP]) -> list[MDP]:
+    """The same MDPs with the same successor lists, so that an agent's state fits them all.
+
+    Counts are stored for a row's possible next states only. To study a world that changes, align
+    its MDPs first. Each row then lists every state that is possible in any of them.
+
+    Args:
+        mdps: they must have the same numbers of states and actions, and the same horizon.
+
+    Returns:
+        A list of as many MDPs.
+
+    Example:
+        >>> rings = [rl.MDP.from_arrays((np.arange(5)[:, None] + k) % 5, np.zeros(5), horizon=2)
+        ...          for k in (1, 2)]
+        >>> (first, second), key, agent = rl.align_mdps(rings), jax.random.key(0), rl.agents.ucbvi()
+        >>> before = rl.run(key, agent, first, num_episodes=1, budget=2)
+        >>> print(rl.run(key, agent, second, num_episodes=2, resume=before).state.dense()[0])
+        [[0 1 1 0 0]]
+    """
+    mdps = list(mdps)
+    if not all(isinstance(mdp, MDP) and mdp.initial.ndim == 1 for mdp in mdps):
+        raise ValueError("align_mdps takes a list of single MDPs.")
+    sizes = list(dict.fromkeys((x.num_states, x.num_actions, x.horizon) for x in mdps))
+    if len(sizes) != 1:
+        raise ValueError(f"align_mdps needs one size (states, actions, horizon), not {sizes}.")
+    num_states, lists = mdps[0].num_states, [mdp.dynamics.successors for mdp in mdps]
+    shapes = {None if x is None else x.shape[:-1] for x in lists}
+    if None in shapes or len(shapes) > 1:
+        return [x if x.dynamics.successors is None else widen(x, num_states) for x in mdps]
+    cells = np.unique(np.concatenate([_cells(mdp)[_possible(mdp)] for mdp in mdps]))
+    width = int(np.bincount(cells // num_states).max())
+    return [_laid_out(mdp, cells, width, False) for mdp in mdps]
+
+
 def widen(mdp: MDP, width: int, payoffs: bool = False) -> MDP:
     """The same MDP with impossible successors added, and rewards for each slot if `payoffs`."""
     kernel = mdp.dynamics
-    assert isinstance(kernel, Sparse)
-    *rows, old = kernel.probabilities.shape
-    if old == width and (kernel.payoffs is not None or not payoffs):
+    if kernel.probabilities.shape[-1] == width and (kernel.payoffs is not None or not payoffs):
         return mdp
+    return _laid_out(mdp, _cells(mdp), width, payoffs)
+
+
+def _cells(mdp: MDP) -> np.ndarray:
+    """For each slot, its place in a dense table of transitions."""
+    shape, listed = mdp.dynamics.probabilities.shape, mdp.dynamics.successors
+    states = np.broadcast_to(np.arange(shape[-1]) if listed is None else listed, shape)
+    return np.arange(np.prod(shape[:-1])).repeat(shape[-1]) * mdp.num_states + states.ravel()
+
+
+def _possible(mdp: MDP) -> np.ndarray:
+    return np.ravel(mdp.dynamics.probabilities) > 0
+
+
+def _laid_out(mdp: MDP, cells: np.ndarray, width: int, payoffs: bool) -> MDP:
+    """With slots for these sorted cells, among which are all of its possible transitions."""
+    kernel = mdp.dynamics
+    assert isinstance(kernel, Sparse)
+    shape = kernel.probabilities.shape
+    check_size("Widening this MDP's rows", *shape[:-1], width)
     columns = [kernel.probabilities]
     if kernel.payoffs is not None or payoffs:
         paid = mdp.rewards[..., None] if kernel.payoffs is None else kernel.payoffs
-        columns.append(jnp.broadcast_to(paid, (*rows, old)))
-    states = np.arange(old) if kernel.successors is None else kernel.successors
-    successors, tables = pad(
-        tuple(rows),
-        np.repeat(np.arange(np.prod(rows)), old),
-        np.broadcast_to(states, (*rows, old)).ravel(),
-        [np.ravel(column) for column in columns],
-        width,
-    )
+        columns.append(jnp.broadcast_to(paid, shape))
+    old = _cells(mdp)
+    places = np.searchsorted(old, cells).clip(max=len(old) - 1)
+    entries = [np.where(old[places] == cells, np.ravel(x)[places], 0) for x in columns]
+    successors, tables = pad(shape[:-1], *np.divmod(cells, mdp.num_states), entries, width)
     paid_table = tables[1] if len(tables) > 1 else None
     return mdp.replace(dynamics=Sparse.create(successors, tables[0], paid_table))

@@ -8,7 +8,8 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxopt_rl.core.sums import Sum
+from jaxopt_rl.core.releases import revised
+from jaxopt_rl.core.sums import LONG, Sum
 from jaxopt_rl.core.tables import at_stage
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.mdp.simulation import as_policy
@@ -19,9 +20,6 @@ from jaxopt_rl.planning.induction import (
     policy_values,
     under_policy,
 )
-
-# Beyond this horizon, the rounding of large values would add up over the stages.
-_LONG = 256
 
 
 class Solution(struct.PyTreeNode):
@@ -37,6 +35,10 @@ def _backup(mdp: MDP, next_values: Array, stage: Array) -> Array:
     return at_stage(mdp.rewards, stage, 2) + mdp.dynamics.expect(next_values, stage)
 
 
+def _drift(mdp: MDP, values: Sum, stage: Array) -> Array:
+    return mdp.dynamics.drift(values.total, stage) - mdp.dynamics.drift(values.excess, stage)
+
+
 def _compensated(mdp: MDP, policy: Array | None) -> tuple[Array, Array, Array]:
     """V, Q and the gaps `V - Q` of a policy, or the optimal ones, over a long horizon.
 
@@ -46,7 +48,7 @@ def _compensated(mdp: MDP, policy: Array | None) -> tuple[Array, Array, Array]:
 
     def stage(ahead: Sum, index: Array) -> tuple[Sum, tuple[Array, Array, Array]]:
         rewards, available = at_stage(mdp.rewards, index, 2), at_stage(mdp.available, index, 2)
-        drift = mdp.dynamics.drift(ahead.total, index) - mdp.dynamics.drift(ahead.excess, index)
+        drift = _drift(mdp, ahead, index)
         changes = jnp.where(available, rewards + drift, -jnp.inf)
         if policy is None:
             change = changes.max(-1)
@@ -85,7 +87,7 @@ def solve(mdp: MDP) -> Solution:
         >>> print(f"{rl.solve(rl.envs.river_swim()).value:.4f}")
         3.3973
     """
-    if mdp.horizon > _LONG:
+    if mdp.horizon > LONG:
         values, q_values, gaps = _compensated(mdp, None)
         return _solution(mdp, values, q_values, greedy_plan(None, mdp.spec(1), -gaps).policy)
     plan = backward_induction(None, mdp.spec(1), _backup, mdp)
@@ -100,8 +102,23 @@ def follow(mdp: MDP, rewards: Array, policy: Array) -> tuple[Array, Array]:
         q_values = at_stage(rewards, index, 2) + mdp.dynamics.expect(next_values, index)
         return under_policy(q_values, at_stage(policy, index, policy.ndim - 1)), q_values
 
+    @revised("0.3.0")
+    def compensated_stage(ahead: Sum, index: Array) -> tuple[Sum, Array]:
+        values, q_values = stage(ahead.total, index)
+        changes = at_stage(rewards, index, 2) + _drift(mdp, ahead, index)
+        change = under_policy(changes, at_stage(policy, index, policy.ndim - 1))
+        # Where a value changes much, the plain backup is the more accurate, and keeps a 0 exact.
+        slow, summed = jnp.abs(change) < jnp.abs(values) / 2, ahead.add(change)
+        total, excess = jnp.where(slow, summed.total, values), jnp.where(slow, summed.excess, 0)
+        return Sum(total, excess), q_values
+
     stages = jnp.arange(mdp.horizon, dtype=jnp.int32)
-    return lax.scan(stage, jnp.zeros(mdp.num_states), stages, reverse=True)
+    if mdp.horizon <= LONG:
+        return lax.scan(stage, jnp.zeros(mdp.num_states), stages, reverse=True)
+    start, q_values = lax.scan(
+        compensated_stage, Sum.zeros((mdp.num_states,)), stages, reverse=True
+    )
+    return start.total, q_values
 
 
 def evaluate(mdp: MDP, policy: Array) -> Solution:
@@ -116,7 +133,7 @@ def evaluate(mdp: MDP, policy: Array) -> Solution:
         A record like that of `rl.solve`.
     """
     policy = as_policy(mdp, policy)
-    if mdp.horizon > _LONG:
+    if mdp.horizon > LONG:
         values, q_values, _ = _compensated(mdp, policy)
         return _solution(mdp, values, q_values, policy)
     plan = backward_induction(None, mdp.spec(1), _backup, mdp, policy=policy)
@@ -139,7 +156,7 @@ def occupancy(mdp: MDP, policy: Array) -> Float[Array, "H S A"]:
     chances = jax.nn.one_hot(policy, mdp.num_actions) if policy.ndim == 2 else policy
 
     def stage(states: Array, index: Array) -> tuple[Array, Array]:
-        if mdp.horizon > _LONG:
+        if mdp.horizon > LONG:
             states /= states.sum()
         pairs = states[:, None] * chances[index]
         return mdp.dynamics.push(pairs, index), pairs
@@ -156,7 +173,7 @@ def action_gaps(mdp: MDP) -> Float[Array, "H S A"]:
     # Shifting rewards changes no gap, and values near 0 round the least.
     shift = jnp.clip(0, mdp.reward_range[0], mdp.reward_range[1])
     mdp = dataclasses.replace(mdp, rewards=mdp.rewards - shift)
-    if mdp.horizon > _LONG:
+    if mdp.horizon > LONG:
         _, q_values, gaps = _compensated(mdp, None)
     else:
         q_values = solve(mdp).q_values

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxopt_rl.agents.base import Agent, Audit
-from jaxopt_rl.core.sums import Sum
+from jaxopt_rl.core.sums import Sum, sum_of
 from jaxopt_rl.core.tables import take
 from jaxopt_rl.mdp.interface import Spec, Trajectory, true_rewards
 from jaxopt_rl.mdp.model import MDP
@@ -57,11 +57,12 @@ class Ledger(struct.PyTreeNode):
             values = values_of(plan, spec)
             value = (spec.initial * values[0]).sum()
             optimal = solve(mdp.replace(rewards=spec.rewards)).value
-            optimistic = value >= optimal - _ROUNDING * spec.horizon
+            rounding = max(_ROUNDING, float(jnp.finfo(value.dtype).eps) * spec.horizon)
+            optimistic = value >= optimal - rounding * spec.horizon
             audit = agent.audit(state, spec, values, mdp)
             if audit is not None:
                 _check_audit(agent, audit, plan.q_values.shape)
-                covered, widths = audit.covered, take(audit.widths, *trajectory.rows).sum()
+                covered, widths = audit.covered, sum_of(take(audit.widths, *trajectory.rows))
                 noise = martingale(mdp, spec, values, plan.policy, trajectory)
         return self.replace(
             optimistic_value=low * spec.horizon + unit * value,
@@ -86,5 +87,5 @@ def martingale(mdp: MDP, spec: Spec, values: Array, policy: Array, trajectory: T
     excess = values - jnp.concatenate([played, jnp.zeros_like(played[:1])])
     stages = jnp.arange(spec.horizon + 1, dtype=jnp.int32)
     ahead = lax.map(lambda stage: mdp.dynamics.expect(excess[stage + 1], stage), stages[:-1])
-    expected = (spec.initial * excess[0]).sum() + take(ahead, *trajectory.rows).sum()
-    return expected - take(excess, stages, trajectory.states).sum()
+    expected = jnp.append((spec.initial * excess[0]).sum(), take(ahead, *trajectory.rows))
+    return sum_of(expected - take(excess, stages, trajectory.states))

@@ -13,17 +13,21 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.agents.slots import check_layout
 from jaxopt_rl.core import checks
+from jaxopt_rl.core.sums import LONG
 from jaxopt_rl.core.threefry import subkey
 from jaxopt_rl.mdp.interface import Spec, Trajectory
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.mdp.simulation import as_policy, rollout
-from jaxopt_rl.planning.exact import action_gaps, follow
+from jaxopt_rl.planning.exact import action_gaps, follow, solve
+from jaxopt_rl.planning.greedy import ties_with
 from jaxopt_rl.planning.induction import Plan
-from jaxopt_rl.runner.faults import UNAVAILABLE, fault_of
+from jaxopt_rl.runner.faults import FOREIGN_STATE, UNAVAILABLE, fault_of
 
 # Each use of randomness has its own key, a function of the run's key and the episode alone.
 _INIT, _PLAN, _PLAY, _UPDATE = range(4)
+_NOTICEABLE = 0.01  # a loss in one episode, in units of the rewards' range
 
 
 class Outcome(struct.PyTreeNode):
@@ -34,7 +38,8 @@ class Outcome(struct.PyTreeNode):
         trajectory: as the agent saw it, with rewards mapped to [0, 1].
         regret: of this episode alone, exact, in the MDP's reward units. NaN if there is a fault.
         fault: 0, or why the plan is broken: 1 for NaN Q-values, 2 for an action out of range, 3 for
-            probabilities that are no distribution, and 4 for an unavailable action.
+            probabilities that are no distribution, 4 for an unavailable action, and 5 for a state
+            from an MDP with other possible transitions.
     """
 
     plan: Plan
@@ -82,6 +87,14 @@ class Learner(struct.PyTreeNode):
         Returns:
             The agent's new state, and an outcome with `plan`, `trajectory`, `regret` and `fault`.
         """
+        foreign = check_layout(state, self.init(key))
+        state, outcome = self.play(key, state, episode)
+        regret = jnp.where(foreign, jnp.nan, outcome.regret)
+        fault = jnp.where(foreign, FOREIGN_STATE, outcome.fault)
+        return state, outcome.replace(regret=regret, fault=fault)
+
+    def play(self, key: Array, state: Any, episode: ArrayLike) -> tuple[Any, Outcome]:
+        """`step`, for a state that is known to be of this MDP."""
         agent, mdp, episode = self.agent, self.mdp, jnp.asarray(episode, jnp.int32)
         plan = self.plan(key, state, episode)
         regret = (mdp.initial * follow(mdp, self.gaps, plan.policy)[0]).sum()
@@ -143,8 +156,26 @@ def check_mdp(mdp: Any) -> MDP:
 def warn_of_caveats(agent: Agent, mdp: MDP) -> None:
     if not checks.traced(agent, mdp):
         with jax.ensure_compile_time_eval():
-            for caveat in agent.caveats(mdp):
+            for caveat in (*agent.caveats(mdp), *_lost_in_rounding(mdp)):
                 warnings.warn(caveat, stacklevel=3)
+
+
+def _lost_in_rounding(mdp: MDP) -> list[str]:
+    """Over a long horizon, an agent's Q-values grow so large that unequal actions tie."""
+    if mdp.horizon <= LONG:
+        return []
+    unit = mdp.reward_range[1] - mdp.reward_range[0]
+    left = jnp.arange(mdp.horizon, 0, -1)[:, None, None]
+    best = (solve(mdp).values[:-1, :, None] - left * mdp.reward_range[0]) / unit
+    gaps = action_gaps(mdp) / unit
+    lost = float(jnp.where(ties_with(best - gaps, best), gaps, 0).max((1, 2)).sum())
+    if lost < _NOTICEABLE:
+        return []
+    return [
+        f"At a horizon of {mdp.horizon:,}, an agent's Q-values in {best.dtype} cannot tell all "
+        f"actions apart, which may cost it {lost * float(unit):.2g} in every episode. The regret "
+        'is still exact. For float64, call jax.config.update("jax_enable_x64", True).'
+    ]
 
 
 def _strongly_typed(leaf: Any) -> Array:

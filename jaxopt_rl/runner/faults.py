@@ -14,8 +14,9 @@ CAUSES = (
     "it chose an action out of range (backward_induction gives -1 where Q-values hold a NaN)",
     "its probabilities are NaN, negative or do not sum to 1",
     "it chose an action that is not available",
+    "its state was gathered in an MDP with other possible transitions (see rl.align_mdps)",
 )
-_, NAN_VALUES, OUT_OF_RANGE, NO_DISTRIBUTION, UNAVAILABLE = range(len(CAUSES))
+_, NAN_VALUES, OUT_OF_RANGE, NO_DISTRIBUTION, UNAVAILABLE, FOREIGN_STATE = range(len(CAUSES))
 
 
 def fault_of(agent: Agent, mdp: MDP, plan: Plan) -> Array:

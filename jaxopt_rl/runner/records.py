@@ -43,7 +43,7 @@ def play(
 
     def episode(number: Array, carried: tuple[Progress, Array, Array]) -> tuple[Any, ...]:
         before, broke_in, cause = carried
-        state, outcome = learner.step(key, before.state, number)
+        state, outcome = learner.play(key, before.state, number)
         ledger = before.ledger
         if ledger is not None:
             # A second plan, so that the one played compiles, and rounds, as it does without this.

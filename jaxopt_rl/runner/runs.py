@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.agents.slots import check_layout
 from jaxopt_rl.core import checks
 from jaxopt_rl.engines.xla.lanes import runs_last
 from jaxopt_rl.mdp.limits import check_size
@@ -74,7 +75,7 @@ def run(
         budget: the K in the agent's widths, and the most episodes that the run can ever have. By
             default `num_episodes`, or that of `resume`.
         resume: an earlier result of the same key, agent and MDP. The run goes on from there, and
-            returns what an uninterrupted run would.
+            returns what an uninterrupted run would. To go on in another MDP, see `rl.align_mdps`.
         diagnostics: also record the terms of the regret bound. This changes no other result.
         measure: `measure(state, mdp, *, plan, episode)` returns a dict of numbers or small arrays,
             which are kept at each record. It gets the keywords that it names: `episode` counts the
@@ -101,7 +102,10 @@ def run(
     progress, done = None, 0
     if resume is not None:
         _check_resume(resume, episodes, budget, diagnostics)
-        progress, done = Progress(resume.state, *resume.sums), resume.schedule[-1]
+        (regret, ledger), done = resume.sums, resume.schedule[-1]
+        foreign = check_layout(resume.state, agent.init(key, mdp.spec(budget)))
+        regret = regret.replace(total=jnp.where(foreign, jnp.nan, regret.total))
+        progress = Progress(resume.state, regret, ledger)
     edges = np.insert(episodes[episodes > done], 0, done)
     progress, new = _run(key, agent, mdp, progress, edges, budget, diagnostics, measure)
     curves = new.regret, new.diagnostics, new.measures

@@ -1,5 +1,6 @@
 """The base of the agents that plan from counts alone."""
 
+import jax.numpy as jnp
 from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
@@ -28,4 +29,12 @@ class CountingAgent(Agent):
 
     def rewards(self, here: Counts, spec: Spec, stage: ArrayLike) -> Float[Array, "S A"]:
         """The estimate of one stage's mean rewards, or the truth if it is known."""
-        return at_stage(true_rewards(spec), stage, 2) if self.known_rewards else here.mean_rewards
+        if not self.known_rewards:
+            return here.mean_rewards
+        return known_means(here, at_stage(true_rewards(spec), stage, 2))
+
+
+def known_means(counts: Counts, means: Array) -> Array:
+    """The true means, but NaN in a row with a miscounted step, which its NaN reward marks."""
+    broken, means = jnp.broadcast_arrays(jnp.isnan(counts.total_rewards), means)
+    return jnp.where(broken, jnp.nan, means)

@@ -4,30 +4,42 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.counts import Counts
 from jaxopt_rl.agents.options import shared_options, tie_key
-from jaxopt_rl.agents.tabular.base import CountingAgent
-from jaxopt_rl.agents.tabular.psrl import draw_beta, flip_coins
+from jaxopt_rl.agents.tabular.base import known_means
+from jaxopt_rl.agents.tabular.reward_priors import PRIORS, Posterior, clipped_noise
 from jaxopt_rl.core import checks, threefry
 from jaxopt_rl.core.gamma import log_gamma
+from jaxopt_rl.core.releases import added
 from jaxopt_rl.core.tables import at_stage, dot
 from jaxopt_rl.mdp.interface import Spec, Trajectory, true_rewards
 from jaxopt_rl.mdp.limits import check_size
+from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.planning.induction import Plan, backward_induction
 
 
-class OPSRL(CountingAgent):
+class OPSRL(Agent):
+    known_rewards: bool = struct.field(pytree_node=False)
+    pooled: bool | None = struct.field(pytree_node=False)
+    ties: str = struct.field(pytree_node=False)
     samples: int = struct.field(pytree_node=False)
+    reward_prior: str = added("0.3.0", pytree_node=False, default="beta")
 
-    def plan(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Plan:
+    def init(self, key: Array, spec: Spec) -> Counts | Posterior:
+        return _state(Posterior.create(spec, self.pooled, self.reward_prior))
+
+    def plan(self, key: Array, state: Counts | Posterior, spec: Spec, episode: Array) -> Plan:
+        posterior = _posterior(state)
+
         def backup(draws: tuple[Array, Array, Array], next_values: Array, stage: Array) -> Array:
             real, imaginary, rewards = draws
-            listed = state.at(stage).listed(next_values)[:, :, None]
+            listed = posterior.counts.at(stage).listed(next_values)[:, :, None]
             future = dot(at_stage(real, stage, 4), listed)
             future += at_stage(imaginary, stage, 3) * (spec.horizon - 1 - stage)
             return (at_stage(rewards, stage, 3) + future).max(-1)
 
-        draws = *self._draw_transitions(key, state), self._draw_rewards(key, state, spec)
+        draws = *self._draw_transitions(key, posterior.counts), self._rewards(key, posterior, spec)
         return backward_induction(tie_key(key, self.ties), spec, backup, draws)
 
     def _draw_transitions(self, key: Array, state: Counts) -> tuple[Array, Array]:
@@ -41,21 +53,38 @@ class OPSRL(CountingAgent):
         total = real.sum(-1) + imaginary
         return real / total[..., None], imaginary / total
 
-    def _draw_rewards(self, key: Array, state: Counts, spec: Spec) -> Array:
+    def _rewards(self, key: Array, posterior: Posterior, spec: Spec) -> Array:
         if self.known_rewards:
-            return true_rewards(spec)[..., None]
-        wins = jnp.broadcast_to(state.total_rewards[..., None], (*state.visits.shape, self.samples))
-        return draw_beta(threefry.subkey(key, 2), wins, state.visits[..., None])
+            return known_means(posterior.counts, true_rewards(spec))[..., None]
+        return posterior.draw_rewards(threefry.subkey(key, 2), (self.samples,))
 
     def update(
-        self, key: Array, state: Counts, spec: Spec, episode: Array, trajectory: Trajectory
-    ) -> Counts:
-        return state.update(flip_coins(key, trajectory))
+        self,
+        key: Array,
+        state: Counts | Posterior,
+        spec: Spec,
+        episode: Array,
+        trajectory: Trajectory,
+    ) -> Counts | Posterior:
+        return _state(_posterior(state).update(key, trajectory))
+
+    def caveats(self, mdp: MDP) -> list[str]:
+        return clipped_noise("opsrl", self.reward_prior, self.known_rewards, mdp)
+
+
+def _state(posterior: Posterior) -> Counts | Posterior:
+    """Under the Beta prior, the counts are all of it."""
+    return posterior.counts if posterior.squares is None else posterior
+
+
+def _posterior(state: Counts | Posterior) -> Posterior:
+    return Posterior(state, None) if isinstance(state, Counts) else state
 
 
 def opsrl(
     samples: int = 8,
     *,
+    reward_prior: str = "beta",
     known_rewards: bool = False,
     pooled: bool | None = None,
     ties: str = "random",
@@ -69,14 +98,17 @@ def opsrl(
 
     Args:
         samples: the pairs drawn for each row.
+        reward_prior: as for `psrl`. Use "normal_gamma" under Gaussian noise, which "beta" clips.
         known_rewards: plan with the true mean rewards.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
 
     Returns:
-        An agent whose state is an `rl.Counts`, with the wins as its rewards.
+        An agent whose state is an `rl.Counts`, with the wins as its rewards. Under
+        "normal_gamma" its state is like that of `psrl`.
     """
     return OPSRL(
         samples=checks.integer("samples", samples),
+        reward_prior=checks.choice("reward_prior", reward_prior, PRIORS),
         **shared_options(known_rewards=known_rewards, pooled=pooled, ties=ties),
     )

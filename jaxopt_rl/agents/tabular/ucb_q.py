@@ -12,7 +12,7 @@ from jaxopt_rl.agents.tabular.ucbvi import simplified_bonus
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.sums import Sum
 from jaxopt_rl.core.tables import add_at, take
-from jaxopt_rl.mdp.interface import Spec, Trajectory, true_rewards
+from jaxopt_rl.mdp.interface import Spec, Trajectory, rewards_on
 from jaxopt_rl.planning.induction import Plan, greedy_plan, mask, steps_left
 
 
@@ -59,7 +59,7 @@ class UCBQ(Agent):
         ahead = jnp.where(left > 1, jnp.minimum(ahead, left - 1), 0)
         visits = take(state.visits, *rows) + 1.0
         bonus = self._bonus(spec, visits, left)
-        rewards = take(true_rewards(spec), *rows) if self.known_rewards else trajectory.rewards
+        rewards = rewards_on(spec, trajectory, self.known_rewards)
         error = rewards + ahead + bonus - take(state.q_values.total, *rows)
         steps = (horizon + 1) / (horizon + visits) * error
         change = add_at(jnp.zeros_like(state.q_values.total), steps, *rows)

@@ -8,15 +8,17 @@ from jaxtyping import Float, Int
 
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.options import shared_options, tie_key
+from jaxopt_rl.agents.slots import Slotted, checked_steps
 from jaxopt_rl.agents.tabular.ucbvi import simplified_bonus
+from jaxopt_rl.core.releases import added, revised
 from jaxopt_rl.core.sums import Sum
-from jaxopt_rl.core.tables import add_at, take
-from jaxopt_rl.mdp.interface import Spec, Trajectory, check_slots, true_rewards
+from jaxopt_rl.core.tables import add_at, put, take
+from jaxopt_rl.mdp.interface import Spec, Trajectory, rewards_on
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.planning.induction import Plan, greedy_plan, steps_left
 
 
-class MomentumTables(struct.PyTreeNode):
+class MomentumTables(struct.PyTreeNode, Slotted):
     """The state of `ucbmq`."""
 
     q_values: Sum  # [H, S, A]; compensated, as late steps are smaller than Q's rounding
@@ -24,6 +26,9 @@ class MomentumTables(struct.PyTreeNode):
     values: Float[Array, "H+1 S"]  # V, which never rises
     bias_values: Float[Array, "H S A G"]  # W, for each successor: the V that Q has averaged
     visits: Int[Array, "H S A"]
+    # W is compensated too: were it to stall short of V, the momentum would move Q for ever.
+    _bias_excess: Float[Array, "H S A G"] = added("0.3.0")
+    _successors: Int[Array, "... S A G"] | None = added("0.3.0")
 
 
 class UCBMQ(Agent):
@@ -41,6 +46,8 @@ class UCBMQ(Agent):
             values=jnp.pad(upper[..., 0], ((0, 1), (0, 0))),
             bias_values=jnp.zeros((*upper.shape, width)),
             visits=jnp.zeros(upper.shape, jnp.int32),
+            _bias_excess=jnp.zeros((*upper.shape, width)),
+            _successors=spec.successors,
         )
 
     def plan(self, key: Array, state: MomentumTables, spec: Spec, episode: Array) -> Plan:
@@ -49,52 +56,50 @@ class UCBMQ(Agent):
     def bonuses(self, state: MomentumTables, spec: Spec, plan: Plan) -> Array:
         return state.upper - state.q_values.total
 
+    @revised("0.3.0")
     def update(
         self, key: Array, state: MomentumTables, spec: Spec, episode: Array, trajectory: Trajectory
     ) -> MomentumTables:
         # A step reads only the next stage, which is not yet updated, so all steps go at once.
-        check_slots(spec.successors, trajectory)
+        trajectory = checked_steps(state, trajectory)
         rows, horizon = trajectory.rows, spec.horizon
         stages, states, _ = rows
         visits = take(state.visits, *rows) + 1.0
         rate, momentum = 1 / visits, horizon * (visits - 1) / (visits * (horizon + visits))
 
-        rewards = take(true_rewards(spec), *rows) if self.known_rewards else trajectory.rewards
+        rewards = rewards_on(spec, trajectory, self.known_rewards)
         ahead = take(state.values, stages + 1, trajectory.states[1:])
-        bias = take(state.bias_values, *rows, trajectory.slots)
-        old = Sum(take(state.q_values.total, *rows), take(state.q_values.excess, *rows))
-        new = old.add(rate * (rewards + ahead - old.total) + momentum * (ahead - bias))
+        biases = Sum(state.bias_values, state._bias_excess)  # noqa: SLF001
+        bias, old = biases.take(*rows, trajectory.slots), state.q_values.take(*rows)
+        change = rate * (rewards + ahead - old.total) + momentum * (
+            ahead - bias.total + bias.excess
+        )
+        new = old.add(change)
 
         bonus = simplified_bonus(self.scale, visits, (horizon - stages).astype(float))
-        upper = _move(state.upper, new.total + bonus, *rows)
+        upper = put(state.upper, new.total + bonus, *rows)
         choices = stages[:, None], states[:, None], jnp.arange(spec.num_actions)[None]
         best = jnp.where(take(spec.available, *choices), take(upper, *choices), -jnp.inf).max(-1)
         values = jnp.clip(best, 0, take(state.values, stages, states))
-        return MomentumTables(
-            q_values=Sum(
-                _move(state.q_values.total, new.total, *rows),
-                _move(state.q_values.excess, new.excess, *rows),
-            ),
+        biases = _average(biases, state.values, spec, rows, rate + momentum)
+        return state.replace(
+            q_values=state.q_values.put(new, *rows),
             upper=upper,
-            values=_move(state.values, values, stages, states),
-            bias_values=self._average(state, spec, rows, rate + momentum),
+            values=put(state.values, values, stages, states),
+            bias_values=biases.total,
             visits=add_at(state.visits, 1, *rows),
+            _bias_excess=biases.excess,
         )
 
-    def _average(
-        self, state: MomentumTables, spec: Spec, rows: tuple[Array, ...], share: Array
-    ) -> Array:
-        """W moves towards V at all of a row's successors, not only at the one that was reached."""
-        slots = jnp.arange(state.bias_values.shape[-1])[None]
-        entries = *(index[:, None] for index in rows), slots
-        successors = slots if spec.successors is None else take(spec.successors, *entries)
-        error = take(state.values, entries[0] + 1, successors) - take(state.bias_values, *entries)
-        return add_at(state.bias_values, share[:, None] * error, *entries)
 
-
-def _move(table: Array, targets: Array, *indices: Array) -> Array:
-    """The table with distinct entries set to their targets, within one rounding."""
-    return add_at(table, targets - take(table, *indices), *indices)
+def _average(biases: Sum, values: Array, spec: Spec, rows: tuple[Array, ...], share: Array) -> Sum:
+    """W moves towards V at all of a row's successors, not only at the one that was reached."""
+    slots = jnp.arange(biases.total.shape[-1])[None]
+    entries = *(index[:, None] for index in rows), slots
+    successors = slots if spec.successors is None else take(spec.successors, *entries)
+    old = biases.take(*entries)
+    error = take(values, entries[0] + 1, successors) - old.total + old.excess
+    return biases.put(old.add(share[:, None] * error), *entries)
 
 
 def ucbmq(*, scale: ArrayLike = 1.0, known_rewards: bool = False, ties: str = "random") -> UCBMQ:

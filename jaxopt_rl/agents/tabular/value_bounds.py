@@ -14,9 +14,10 @@ from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.counts import Counts
 from jaxopt_rl.agents.tabular import optimism
 from jaxopt_rl.agents.tabular.certificate import check_counts, check_has_set
-from jaxopt_rl.agents.tabular.psrl import Posterior
+from jaxopt_rl.agents.tabular.reward_priors import Posterior
 from jaxopt_rl.agents.tabular.ucrl import Optimistic
 from jaxopt_rl.core import checks
+from jaxopt_rl.core.sums import LONG
 from jaxopt_rl.core.tables import dot
 from jaxopt_rl.mdp.interface import Spec
 from jaxopt_rl.mdp.simulation import as_policy
@@ -100,6 +101,9 @@ def _bounds(agent: Optimistic, counts: Counts, spec: Spec, policy: Array) -> Val
     assert worst.q_values is not None
     lower = jnp.pad(policy_values(worst.q_values, policy, spec.available), ((0, 1), (0, 0)))
     upper = values_of(optimism.plan(None, agent.terms, counts, spec), spec)
+    if spec.horizon > LONG:  # each stage rounds a value as large as the steps that are left
+        drift = jnp.finfo(upper.dtype).eps * jnp.arange(spec.horizon, -1, -1.0)[:, None] ** 2
+        lower, upper = jnp.maximum(lower - drift, 0), upper + drift
     bounds = ValueBounds(dot(spec.initial, lower[0]), dot(spec.initial, upper[0]), lower, upper)
     # Traced counts cannot be refused. Their sum may overflow int32, and float32 rounds past 2^24.
     budget = float(spec.num_episodes * spec.horizon)

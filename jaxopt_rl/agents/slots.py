@@ -1,0 +1,53 @@
+"""States that hold a number for each slot of a row, and so fit one layout of successors."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxopt_rl.core import checks
+from jaxopt_rl.core.tables import take
+from jaxopt_rl.mdp.interface import ALIGN, Trajectory, check_slots
+
+
+class Slotted:
+    """Part of an agent's state, which keeps the successor lists that its slots stand for."""
+
+    _successors: Array | None
+
+
+def checked_steps(state: Slotted, trajectory: Trajectory) -> Trajectory:
+    """Refuse an episode with other slots. If it is traced, those steps get NaN rewards."""
+    successors, reached = state._successors, trajectory.slots  # noqa: SLF001
+    check_slots(successors, trajectory)
+    if successors is not None:
+        inside = jnp.minimum(reached, successors.shape[-1] - 1)
+        reached = jnp.where(reached == inside, take(successors, *trajectory.rows, inside), -1)
+    fits = reached == trajectory.states[1:]
+    return trajectory.replace(rewards=jnp.where(fits, trajectory.rewards, jnp.nan))
+
+
+def check_layout(state: Any, fresh: Any) -> Array | bool:
+    """Refuse a state with other successor lists than a fresh one. If traced, return whether so."""
+    foreign: Any = False
+    for old, new in zip(_lists(state), _lists(fresh), strict=False):
+        if old is None or new is None or old.shape != new.shape:
+            differs: Any = old is not new
+        else:
+            differs = (
+                (old != new).any() if checks.traced(old, new) else not np.array_equal(old, new)
+            )
+        if differs is True:
+            raise ValueError(
+                "This state was gathered in an MDP with other possible transitions, so its counts "
+                f"would be read as those of other next states. {ALIGN}"
+            )
+        foreign |= differs
+    return foreign
+
+
+def _lists(state: Any) -> list[Array | None]:
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Slotted))
+    return [node._successors for node in nodes if isinstance(node, Slotted)]  # noqa: SLF001

@@ -1,0 +1,81 @@
+"""The posteriors over mean rewards that `psrl` and `opsrl` draw from."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from jaxopt_rl.agents.counts import Counts
+from jaxopt_rl.core import threefry
+from jaxopt_rl.core.gamma import log_gamma
+from jaxopt_rl.core.releases import revised
+from jaxopt_rl.core.sums import Sum
+from jaxopt_rl.mdp.interface import Spec, Trajectory
+from jaxopt_rl.mdp.model import MDP
+
+PRIORS = "beta", "normal_gamma"
+_DEVIATIONS = 4  # clipping noise this far out moves a mean by under 1e-5 of a deviation
+
+
+class Posterior(struct.PyTreeNode):
+    """The state of `psrl`."""
+
+    counts: Counts  # under the Beta prior, its rewards are coin flips
+    squares: Sum | None  # [..., S, A]: of the rewards, under the normal-gamma prior
+
+    @classmethod
+    def create(cls, spec: Spec, pooled: bool | None, prior: str) -> Self:
+        counts = Counts.create(spec, pooled)
+        return cls(counts, None if prior == "beta" else Sum.zeros(counts.visits.shape))
+
+    def update(self, key: Array, trajectory: Trajectory) -> Self:
+        if self.squares is None:
+            return self.replace(counts=self.counts.update(_flip_coins(key, trajectory)))
+        squares = self.squares.add_at(trajectory.rewards**2, *trajectory.rows)
+        return self.replace(counts=self.counts.update(trajectory), squares=squares)
+
+    @revised("0.3.0")
+    def draw_rewards(self, key: Array, samples: tuple[int, ...] = ()) -> Array:
+        """Mean rewards [..., S, A, *samples]."""
+
+        def repeated(table: Array) -> Array:
+            return jnp.broadcast_to(table[..., *[None] * len(samples)], (*table.shape, *samples))
+
+        visits, total = repeated(self.counts.visits), repeated(self.counts.total_rewards)
+        if self.squares is None:
+            up, down = log_gamma(key, 1 + jnp.stack([total, jnp.maximum(visits - total, 0)]))
+            return jax.nn.sigmoid(up - down)
+        # The prior acts as one observation of mean 1 and variance 1.
+        count = visits + 1.0
+        mean = (total + 1) / count
+        scatter = 1 + jnp.maximum(repeated(self.squares.total) + 1 - count * mean**2, 0)
+        precision = jnp.exp(log_gamma(key, count / 2)) * 2 / scatter
+        noise = threefry.normal(threefry.subkey(key, 0), mean.shape)
+        return mean + noise / jnp.sqrt(count * precision)
+
+
+def _flip_coins(key: Array, trajectory: Trajectory) -> Trajectory:
+    """A reward r becomes 1 with probability r and else 0, which a Beta prior can take."""
+    wins = threefry.uniform(key, trajectory.rewards.shape) < trajectory.rewards
+    return trajectory.replace(rewards=jnp.where(jnp.isnan(trajectory.rewards), jnp.nan, wins))
+
+
+def clipped_noise(name: str, prior: str, known_rewards: bool, mdp: MDP) -> list[str]:
+    """The caveat of a Beta prior, whose coin flips clip each reward to the range."""
+    if prior != "beta" or known_rewards or mdp.reward_noise != "gaussian":
+        return []
+    means, used = mdp.rewards, np.asarray(mdp.available)
+    if mdp.dynamics.payoffs is not None:
+        means, used = mdp.dynamics.payoffs, used[..., None] & (mdp.dynamics.probabilities > 0)
+    (low, high), (means, used) = np.asarray(mdp.reward_range), np.broadcast_arrays(means, used)
+    margin = min(means[used].min() - low, high - means[used].max())
+    if margin >= _DEVIATIONS * mdp.reward_std:
+        return []
+    return [
+        f"Gaussian noise takes this MDP's rewards out of [{low:g}, {high:g}]. The Beta prior of "
+        f"{name} clips them, which biases its means, so it may settle on a worse policy. Pass "
+        'reward_prior="normal_gamma".'
+    ]

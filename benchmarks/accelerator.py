@@ -1,4 +1,4 @@
-"""Every engine on every device here: its bits against the CPU's, and its speed beside one core.
+"""Every engine on every device here: its bits against the CPU's, and the speed of a sweep on it.
 
     python -m benchmarks.accelerator [--quick] [--out runs/accelerator]
 
@@ -6,23 +6,20 @@ It needs only the plain install, writes benchmark.json as it goes, and fails if 
 """
 
 import argparse
-import contextlib
-import functools
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.common import CASES, cell_of, machine, timed
-from jaxopt_rl.engines.contract import Executable, Group
-from jaxopt_rl.engines.kernel import cpu, cuda
+import jaxopt_rl as rl
+from benchmarks.common import CASES, WORKLOADS, machine, timed
+from jaxopt_rl.engines import hardware
 from jaxopt_rl.engines.xla import batches
-from jaxopt_rl.sweeps import hardware
-from jaxopt_rl.sweeps.jobs import Cell
+from jaxopt_rl.sweeps import programs
 
 # With these, XLA compiles an episode for an NVIDIA GPU as one graph.
 ONE_GRAPH = {
@@ -30,76 +27,71 @@ ONE_GRAPH = {
     "DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE",
     "xla_gpu_command_buffer_unroll_loops": True,
 }
-CORE, CHECKED_RUNS, CHECKED_EPISODES = "kernel on one CPU core", 32, 8
-Builder = Callable[[Cell, int], Executable]
+CHECKED_RUNS, CHECKED_EPISODES, BUDGET, RECORDS = 32, 8, 10**6, 200
 
 
-def on_core(cell: Cell, runs: int) -> Executable:
-    return cpu.executable(cell.programs[0].kernel(cpu.host().target), [cell.shared], cpu.host())
+class Contender(NamedTuple):
+    name: str
+    engine: str
+    device: str
 
 
-def on_gpu(gpu: Any, cell: Cell, runs: int) -> Executable:
-    return cuda.executable(cell.programs[0].kernel(cuda.TARGET), [cell.shared], gpu)
+CPU = Contender("kernel on the CPU", "kernel", "cpu")
 
 
-def on_xla(device: Any, options: Any, cell: Cell, runs: int) -> Executable:
-    return batches.executable(cell.programs[0].process, runs, device, options)
+def contenders() -> Iterator[Contender]:
+    """Each takes all devices of its kind, as a user's sweep does."""
+    yield CPU
+    if gpus := hardware.gpus().usable:
+        yield Contender(f"kernel on {len(gpus)} x {gpus[0].name}", "kernel", "gpu")
+    devices = hardware.xla_devices()
+    yield Contender(f"XLA on {len(devices)} x {devices[0].name}", "xla", "auto")
+    if devices[0].kind == "gpu":
+        programs._programs.clear()  # noqa: SLF001  # they were compiled without the options
+        batches.OPTIONS["gpu"] = ONE_GRAPH
+        yield Contender(f"XLA as one graph on {len(devices)} x {devices[0].name}", "xla", "auto")
+        del batches.OPTIONS["gpu"]
 
 
-def contenders() -> Iterator[tuple[str, Builder]]:
-    yield CORE, on_core
-    for device in hardware.gpus().usable:
-        yield f"kernel on {device}", functools.partial(on_gpu, device.handle)
-    for device in hardware.xla_devices():
-        yield f"XLA on {device}", functools.partial(on_xla, device.handle, None)
-        if device.kind == "gpu":
-            yield (
-                f"XLA as one graph on {device}",
-                functools.partial(on_xla, device.handle, ONE_GRAPH),
-            )
+def sweep(case: tuple[str, str], on: Contender, runs: int, episodes: int) -> Any:
+    """Through `rl.sweep`, so that the host's work of recording is timed too."""
+    players = {"a": getattr(rl.agents, case[0])()}, {"e": WORKLOADS[case[1]]()}
+    records = np.unique(np.linspace(1, episodes, RECORDS).astype(int))
+    sizes = {"seeds": runs, "num_episodes": episodes, "budget": BUDGET, "records": records}
+    return rl.sweep(*players, engine=on.engine, device=on.device, progress=False, **sizes)
 
 
-def started(build: Builder, cell: Cell, runs: int) -> Any:
-    return contextlib.closing(
-        build(cell, runs)([Group(cell.shared, [np.arange(runs, dtype="i4")])])
-    )
-
-
-def check(name: str, build: Builder, cell: Cell) -> dict[str, Any]:
+def check(case: tuple[str, str], on: Contender) -> dict[str, Any]:
     """The kernel must give the CPU's bits. XLA rounds otherwise, which flips ties in some runs."""
-    results = []
-    for builder in build, on_core:
-        with started(builder, cell, CHECKED_RUNS) as batch:
-            regret = batch.advance(np.array([0, CHECKED_EPISODES]))[0][0]
-            results.append((regret, [x.tobytes() for x in (regret, *batch.states()[0])]))
-    (ours, bits), (theirs, reference) = results
-    close = float(np.isclose(ours, theirs, rtol=1e-3).mean())
-    passed = bits == reference if name.startswith("kernel") else close >= 0.5
-    return {"same_bits": bits == reference, "close_runs": close, "passed": passed}
+    ours, theirs = (sweep(case, x, CHECKED_RUNS, CHECKED_EPISODES) for x in (on, CPU))
+    same = bool(ours.regret.equals(theirs.regret))
+    close = float(np.isclose(ours.regret, theirs.regret, rtol=1e-3).all(-1).mean())
+    passed = same if on.engine == "kernel" else close >= 0.5
+    took_over = on.device == "gpu" and ours.device == "cpu"
+    return {"same_bits": same, "close_runs": close, "passed": passed and not took_over}
 
 
-def rate(build: Builder, cell: Cell, runs: int, seconds: float) -> float:
-    """Episodes a second, in the first call that lasts long enough."""
-    with started(build, cell, runs) as batch:
-        done, episodes = 1, 1
-        batch.advance(np.array([0, 1]))
-        while True:
-            call = functools.partial(batch.advance, np.array([done, done + episodes]))
-            if (elapsed := timed(call, time.perf_counter)) > seconds or done > 10**5:
-                return runs * episodes / elapsed
-            done, episodes = done + episodes, 4 * episodes
+def rate(case: tuple[str, str], on: Contender, runs: int, seconds: float) -> float:
+    """Episodes a second, in the first sweep that lasts long enough."""
+    sweep(case, on, runs, 1)
+    episodes = 2
+    while True:
+        elapsed = timed(lambda: sweep(case, on, runs, episodes), time.perf_counter)  # noqa: B023
+        if elapsed > seconds or 4 * episodes > BUDGET:
+            return runs * episodes / elapsed
+        episodes *= 4
 
 
-def rates(build: Builder, cell: Cell, widths: list[int], seconds: float) -> dict[int, Any]:
+def rates(
+    case: tuple[str, str], on: Contender, widths: list[int], seconds: float
+) -> dict[int, Any]:
     """Until memory runs out, or one episode takes too long."""
     found: dict[int, Any] = {}
     for runs in widths:
         try:
-            if runs * cell.programs[0].run_bytes > hardware.host_memory():
-                raise MemoryError
-            found[runs] = rate(build, cell, runs, seconds)
-        except MemoryError:
-            return found | {runs: "out of memory"}
+            found[runs] = rate(case, on, runs, seconds)
+        except (MemoryError, ValueError) as error:  # a sweep that would not fit is refused
+            return found | {runs: str(error)}
         if runs / found[runs] > seconds:
             break
     return found
@@ -114,13 +106,12 @@ def main() -> None:
     path, rows = options.out / "benchmark.json", []
     about = machine() | {"cores": hardware.cores(), "without_gpu": hardware.gpus().reason}
     for agent, workload in CASES[: 1 if options.quick else None]:
-        cell = cell_of(agent, workload)
-        for name, build in contenders():
-            row: dict[str, Any] = {"agent": agent, "workload": workload, "on": name}
-            powers = [8] if "CPU" in name else range(8, 21, 2 if agent == "ucbvi" else 4)
+        for on in contenders():
+            row: dict[str, Any] = {"agent": agent, "workload": workload, "on": on.name}
+            powers = [8] if "cpu" in on.name.lower() else range(8, 21, 2 if agent == "ucbvi" else 4)
             try:
-                row |= check(name, build, cell)
-                row["episodes_a_second"] = rates(build, cell, [2**k for k in powers], 0.5)
+                row |= check((agent, workload), on)
+                row["episodes_a_second"] = rates((agent, workload), on, [2**k for k in powers], 2)
             except Exception as error:  # the other devices still count
                 row |= {"error": repr(error)[:2000], "passed": isinstance(error, MemoryError)}
             rows.append(row)

@@ -7,10 +7,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
+
 import jaxopt_rl as rl
+from jaxopt_rl.engines.cache import versions
 from jaxopt_rl.engines.kernel import cpu
-from jaxopt_rl.sweeps.jobs import Cell, prepare
-from jaxopt_rl.sweeps.programs import versions
+from jaxopt_rl.sweeps.api import prepare, request_for
+from jaxopt_rl.sweeps.cells import Cell
+
+# Compilation is timed too, so nothing may come from an earlier process.
+jax.config.update("jax_enable_compilation_cache", False)
 
 FIGURES = Path(__file__).parent.parent / "docs" / "figures"
 WORKLOADS: dict[str, Callable[[], Any]] = {
@@ -31,7 +37,7 @@ CASES = [
 
 def cell_of(agent: str, workload: str) -> Cell:
     players = {agent: getattr(rl.agents, agent)()}, {workload: WORKLOADS[workload]()}
-    return prepare(*players, seeds=1, num_episodes=1, budget=10**6).cells[0]
+    return prepare(request_for(*players, seeds=1, num_episodes=1, budget=10**6))[0].cells[0]
 
 
 def use_cores(count: int) -> None:

@@ -1,23 +1,26 @@
 """Sweeps at scale: peak memory, the cost of checkpoints, and what a second core gives.
 
-    python -m benchmarks.large_sweeps [memory] [overhead] [cores] [models]
+    python -m benchmarks.large_sweeps [memory] [overhead] [cores] [models] [host] [cache] [resume]
 
 Memory and cores are measured in a fresh process for each case. Linux only.
 """
 
 import functools
 import json
+import os
 import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import unittest.mock
 from pathlib import Path
 from typing import Any
 
 import jaxopt_rl as rl
 from benchmarks.common import timed, use_cores
+from jaxopt_rl.engines.kernel import cpu
 
 
 def load(model: str, folder: Path) -> Any:
@@ -71,12 +74,47 @@ def overhead(rounds: int = 7) -> list[float]:
     return [pair[True] / pair[False] for pair in pairs]
 
 
+def host_rate(seeds: int = 2**18, episodes: int = 10_000) -> float:
+    """Episodes a second that the host's recording allows, if a launch takes no time."""
+    players = {"ucbvi": rl.agents.ucbvi()}, {"river": rl.envs.river_swim()}
+    job = functools.partial(
+        rl.sweep, *players, num_episodes=episodes, tile_size=seeds, device="cpu"
+    )
+    job(seeds=1)
+    with unittest.mock.patch.object(cpu.Batch, "_call"):
+        return seeds * episodes / timed(lambda: job(seeds=seeds), time.perf_counter)
+
+
+def second_run(rounds: int = 5) -> list[float]:
+    """The time of a tiny command in a new process, over that of the same with an empty cache."""
+    tiny = "run river_swim --agent ucbvi --agent ucrl2 --agent psrl --seeds 16 --episodes 10"
+    command, ratios = [sys.executable, "-m", "jaxopt_rl", *tiny.split()], []
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as folder:
+            options = {"env": os.environ | {"XDG_CACHE_HOME": folder}, "capture_output": True}
+            call = functools.partial(subprocess.run, command, check=True, **options)
+            first, second = (timed(call, time.perf_counter) for _ in range(2))
+        ratios.append(second / first)
+    return ratios
+
+
+def resuming(seeds: int = 2**16) -> float:
+    """The time to resume one wide tile, as a GPU leaves it, over that for the CPU's own tiles."""
+    players = {"ucbvi": rl.agents.ucbvi()}, {"garnet": rl.envs.garnet(20, 3, 3, 10)}
+    job, seconds = functools.partial(rl.sweep, *players, seeds=seeds, budget=4, records=2), []
+    for width in seeds, None:
+        with tempfile.TemporaryDirectory() as folder:
+            job(num_episodes=2, tile_size=width, out=folder)
+            seconds.append(timed(functools.partial(job, num_episodes=4, out=folder)))
+    return seconds[0] / seconds[1]
+
+
 def _median(ratios: list[float]) -> str:
     return f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
 
 
 def main() -> None:
-    parts = sys.argv[1:] or ["memory", "overhead", "cores", "models"]
+    parts = sys.argv[1:] or ["memory", "overhead", "cores", "models", "host", "cache", "resume"]
     if "memory" in parts:
         for size in (1_000_000, 100), (32, 100_000), (32, 1_000_000):
             print("{:,} seeds x {:,} episodes: {:.0f} s, {:.2f} GB".format(*size, *spawn(*size)))
@@ -90,6 +128,12 @@ def main() -> None:
             for agent in "ucbvi", "ucrl2":
                 seconds, memory = spawn(seeds, 20, model=model, agent=agent)
                 print(f"{agent}, {model}, {seeds} x 20 episodes: {seconds:.1f} s, {memory:.2f} GB")
+    if "host" in parts:
+        print(f"The host can record {host_rate():.2g} episodes a second")
+    if "cache" in parts:
+        print(f"A second run takes {_median(second_run())} of the first's time")
+    if "resume" in parts:
+        print(f"Resuming one wide tile takes {resuming():.2f} times as long as narrow ones")
 
 
 if __name__ == "__main__":

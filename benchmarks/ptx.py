@@ -18,6 +18,7 @@ import numpy as np
 from benchmarks.common import CASES, cell_of
 from jaxopt_rl.engines.contract import Group
 from jaxopt_rl.engines.kernel import cpu, cuda, driver
+from jaxopt_rl.engines.kernel.compiler import Program
 
 AIMS = {("ucbvi", "river_swim"): 10_000, ("ucbvi", "garnet"): 250_000}
 LARGEST_STACK = 8192
@@ -26,7 +27,7 @@ USAGE = r"for advance\s+(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used
 
 def row(name: str, workload: str, folder: Path) -> str:
     cell = cell_of(name, workload)
-    program, members = cell.programs[0].kernel(cuda.TARGET), [cell.shared]
+    program, members = Program(cell.program(0).process, cuda.TARGET), [cell.shared]
     (folder / "kernel.ptx").write_text(cuda.ptx(program, cpu.Tables(program, members).known))
     command = os.environ["STAND_IN_PTXAS"], "-arch=sm_90", "-v", "kernel.ptx"
     report = subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr

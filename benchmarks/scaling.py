@@ -16,8 +16,7 @@ from matplotlib.figure import Figure
 
 import jaxopt_rl as rl
 from benchmarks.common import FIGURES, machine, timed, use_cores
-from jaxopt_rl.sweeps.jobs import prepare
-from jaxopt_rl.sweeps.plans import Plan
+from jaxopt_rl.sweeps.api import prepare, request_for
 
 TILE = 64
 BASE = {"states": 20, "actions": 2, "horizon": 10, "branching": 3, "seeds": TILE, "episodes": 1000}
@@ -32,7 +31,9 @@ def measure(agent: Any, mdp: Any, seeds: int, episodes: int) -> tuple[float, int
 
     rl.solve(mdp)
     compiling = sweep(1, 1) - sweep(1, 1)
-    estimate = Plan(prepare(*players, seeds=seeds, num_episodes=episodes, **options)).estimate()
+    estimate = prepare(request_for(*players, seeds=seeds, num_episodes=episodes, **options))[
+        0
+    ].estimate()
     return min(sweep(seeds, episodes) for _ in range(2)), sum(estimate), compiling
 
 

@@ -5,5 +5,8 @@ Names load on first use, so importing the package is instant and changes no JAX 
 
 import lazy_loader
 
+from jaxopt_rl import forks
+
+forks.watch()
 __version__ = "0.3.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -10,6 +10,8 @@ from tests.stand_in import Unavailable, build
 shapes.enforce("agents", "confidence", "linear", "mdp", "planning", "runner")
 # A shell starts background jobs with Ctrl-C ignored, which the tests' own processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Tests that change the compiler must not meet each other's kernels.
+jax.config.update("jax_enable_compilation_cache", False)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)
@@ -19,15 +21,16 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture
 def played(monkeypatch):
     """Call it for the episodes that have been computed since the last call."""
-    from jaxopt_rl.sweeps.execution import Execution  # only now, since shapes are hooked on import
+    from jaxopt_rl.sweeps import execution  # only now, since shapes are hooked on import
 
-    counts, run = [], Execution.run
+    counts, run = [], execution._Execution.run
 
-    def counting(self, *arguments):
-        run(self, *arguments)
-        counts.append(self.played)
+    def counting(self, jobs):
+        for piece in run(self, jobs):
+            counts.append(len(piece.task.seeds) * (piece.done - piece.since))
+            yield piece
 
-    monkeypatch.setattr(Execution, "run", counting)
+    monkeypatch.setattr(execution._Execution, "run", counting)
     return lambda: sum(counts.pop() for _ in counts[:])
 
 
@@ -38,3 +41,11 @@ def stand_in(tmp_path_factory):
         return build(tmp_path_factory.mktemp("stand_in"))
     except Unavailable as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """The tests' processes share a cache, which starts empty and is not the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield

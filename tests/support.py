@@ -84,3 +84,10 @@ def finish(process):
         process.kill()
     assert process.returncode == 0, errors
     return output
+
+
+def layout_of(agents, envs, **options):
+    """Where a sweep would run."""
+    from jaxopt_rl.sweeps.api import prepare, request_for
+
+    return prepare(request_for(agents, envs, **options))[0]

@@ -1,6 +1,7 @@
 """What an agent is."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,9 +11,14 @@ from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float
 
+from jaxopt_rl.core import checks
 from jaxopt_rl.mdp.interface import Spec, Trajectory, check_rewards
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.planning.induction import Plan
+
+# What classes have declared. Not in attributes, whose names an agent's fields may have.
+_ENGINES: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+_TRUSTED: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 class Audit(NamedTuple):
@@ -34,6 +40,12 @@ class Agent(struct.PyTreeNode):
     a grid over them compiles once. Declare a field that sets a shape or picks an algorithm with
     `flax.struct.field(pytree_node=False)`.
 
+    A class may make two declarations, as in `class Mine(rl.Agent, engine="xla", trusted=True)`.
+    `engine` is the one that sweeps prefer. `trusted`, which is not inherited, promises that its
+    policies keep to the available actions and show any NaN, and that what it computes follows from
+    its fields and its source file. Its plans then get a lighter check, and sweeps trace it only
+    when that file has changed.
+
     Example:
         >>> class Uniform(rl.Agent):
         ...     def init(self, key, spec):
@@ -45,8 +57,14 @@ class Agent(struct.PyTreeNode):
         ...         return state
     """
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(
+        cls, *, engine: str | None = None, trusted: bool = False, **options: Any
+    ) -> None:
         super().__init_subclass__(**options)
+        if engine is not None:
+            _ENGINES[cls] = checks.choice("engine", engine, ("kernel", "xla"))
+        if trusted:
+            _TRUSTED.add(cls)
         if "update" in vars(cls):
             cls.update = _checking_rewards(cls.update)  # type: ignore[method-assign]
 
@@ -141,6 +159,25 @@ class Agent(struct.PyTreeNode):
             Messages, of which `rl.run` and `rl.sweep` give each as a warning.
         """
         return []
+
+    def pools_stages(self, spec: Spec) -> bool | None:
+        """Whether the agent shares its statistics among stages. A sweep records it as `pooled`.
+
+        Args:
+            spec: with only the shapes of its arrays.
+
+        Returns:
+            True or False, or None if the agent does not say.
+        """
+        return None
+
+
+def is_trusted(agent: Agent) -> bool:
+    return type(agent) in _TRUSTED
+
+
+def preferred_engine(agent: Agent) -> str:
+    return next((_ENGINES[x] for x in type(agent).__mro__ if x in _ENGINES), "kernel")
 
 
 def _checking_rewards(update: Callable[..., Any]) -> Callable[..., Any]:

@@ -40,6 +40,7 @@ TerminalRewards = Annotated[
 ]
 Out = Annotated[Path | None, Option(help="A folder for results and checkpoints. Rerun to resume.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Discard what the folder holds.")]
+Refresh = Annotated[bool, Option("--refresh", help="Compute again only the cells that changed.")]
 Shard = Annotated[str | None, Option(metavar="I/N", help="Run part I of N, counted from 0.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the size of the job and stop.")]
 Diagnostics = Annotated[bool, Option("--diagnostics", help="Record the regret bound's terms.")]
@@ -90,6 +91,7 @@ def run(
     device: Device = None,
     tile_size: TileSize = None,
     out: Out = None,
+    refresh: Refresh = False,
     overwrite: Overwrite = False,
     shard: Shard = None,
     distributed: Distributed = False,
@@ -115,7 +117,10 @@ def run(
         "tile_size": tile_size,
         **_given(engine=engine, device=device),
     }
-    launch.launch(job, out, overwrite, shard, checkpoint_seconds, dry_run)
+    job |= _given(
+        out=out, refresh=refresh, overwrite=overwrite, checkpoint_seconds=checkpoint_seconds
+    )
+    launch.launch(job, shard, dry_run)
 
 
 @app.command()
@@ -129,6 +134,7 @@ def sweep(
     engine: Engine = None,
     device: Device = None,
     tile_size: TileSize = None,
+    refresh: Refresh = False,
     overwrite: Overwrite = False,
     shard: Shard = None,
     distributed: Distributed = False,
@@ -143,12 +149,20 @@ def sweep(
     job |= _given(seeds=seeds, num_episodes=episodes, budget=budget, tile_size=tile_size)
     job |= _given(engine=engine, device=device)
     job["diagnostics"] |= diagnostics
-    launch.launch(job, out, overwrite, shard, checkpoint_seconds, dry_run)
+    job |= _given(
+        out=out, refresh=refresh, overwrite=overwrite, checkpoint_seconds=checkpoint_seconds
+    )
+    launch.launch(job, shard, dry_run)
 
 
 @app.command()
 def report(
-    folder: Annotated[Path, Argument(help="A sweep's --out. Shards are merged.")],
+    folders: Annotated[
+        list[Path], Argument(metavar="FOLDER...", help="Each a sweep's --out. They are joined.")
+    ],
+    out: Annotated[
+        Path | None, Option(help="Where to write. By default, the first folder.")
+    ] = None,
     variable: Annotated[
         list[str] | None, Option(help="A measure or diagnostic to show. By default, all.")
     ] = None,
@@ -170,8 +184,9 @@ def report(
     from jaxopt_rl.reports.names import read_pairs
     from jaxopt_rl.reports.report import write_report
 
-    data = jaxopt_rl.load_results(folder)
-    folder = folder.parent if folder.is_file() else folder
+    data = jaxopt_rl.load_results(folders)
+    folder = (out or (folders[0].parent if folders[0].is_file() else folders[0])).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
     options: dict[str, Any] = {
         "variables": variable or (),
         "over": over or (),

@@ -6,13 +6,11 @@ import jax
 import numpy as np
 
 from jaxopt_rl.agents import ucbvi
+from jaxopt_rl.engines import cache, hardware
+from jaxopt_rl.engines.hardware import Device
 from jaxopt_rl.engines.kernel import cpu
 from jaxopt_rl.envs import river_swim
-from jaxopt_rl.sweeps import hardware, programs
-from jaxopt_rl.sweeps.hardware import Device
-from jaxopt_rl.sweeps.jobs import prepare
-from jaxopt_rl.sweeps.plans import Plan
-from jaxopt_rl.sweeps.sweeping import on_device
+from jaxopt_rl.sweeps.api import compute, prepare, request_for
 
 _HORIZON = 10
 
@@ -27,37 +25,46 @@ def examine() -> bool:
         return False
     host, gpus = cpu.host(), hardware.gpus()
     memory = hardware.in_words(hardware.host_memory())
-    print(programs.versions())
+    print(cache.versions())
     print(f"CPU: {host.name}, {hardware.cores()} cores of {host.lanes} lanes, {memory}\n")
     checks = [("kernel", x) for x in (hardware.CPU, *gpus.usable)]
     checks += [("xla", x) for x in dict.fromkeys([*hardware.xla_devices("cpu")[:1], *accelerators])]
-    first: list[np.ndarray] = []
-    sound = True
+    reference, sound = None, True  # the regrets of the first check
     for engine, device in checks:
         try:
             with jax.enable_x64(False):
-                problem = _problem(engine, device, first)
+                regret = _regret(engine, device)
+                reference = regret if reference is None else reference
+                problem = _problem(engine, regret, reference)
         except Exception as error:  # a broken installation raises anything; the rest still counts
             problem = f"{type(error).__name__}: {error}"
         sound &= not problem
         print(f"{engine:<8}{device!s:<40}{f'FAILED: {problem}' if problem else 'ok'}", flush=True)
     if not gpus.usable:
         print(f"\nThe kernel engine has no GPU. {gpus.reason}")
-    if (gpus.usable or gpus.mendable) and accelerators[0].kind == "cpu":
+    if (gpus.usable or gpus.fixable) and accelerators[0].kind == "cpu":
         print(
             f"\nXLA has no GPU. Only rl.run, networks and float64 need it: {hardware.xla_advice()}"
         )
     return sound
 
 
-def _problem(engine: str, device: Device, first: list[np.ndarray]) -> str:
-    """Each is held against NumPy in its first episode, and against the first one in all."""
-    mdp, agents = river_swim(4, _HORIZON), {"ucbvi": ucbvi(scale=0.1, ties="first")}
-    job = prepare(agents, {"river": mdp}, seeds=32, num_episodes=50, engine=engine, tile_size=32)
+def _regret(engine: str, device: Device) -> np.ndarray:
+    players = {"ucbvi": ucbvi(scale=0.1, ties="first")}, {"river": river_swim(4, _HORIZON)}
+    request = request_for(
+        *players, seeds=32, num_episodes=50, engine=engine, tile_size=32, progress=False
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", "The GPU")
-        regret = on_device(Plan(job), device).regret.values[0, 0]
+        layout = prepare(request)[0]
+        layout.confine(device)
+        return compute(layout, None).curves["regret"][0, 0]
+
+
+def _problem(engine: str, regret: np.ndarray, reference: np.ndarray) -> str:
+    """The first episode's regret is held against NumPy's, and all against `reference`."""
+    mdp = river_swim(4, _HORIZON)
     transitions, rewards = (np.asarray(x, float) for x in mdp.to_arrays())
     best = played = np.zeros(mdp.num_states)
     for _ in range(_HORIZON):  # with no data all actions tie, so it plays the first
@@ -65,11 +72,10 @@ def _problem(engine: str, device: Device, first: list[np.ndarray]) -> str:
             (rewards + transitions @ best).max(-1),
             (rewards + transitions @ played)[:, 0],
         )
-    first += [regret][len(first) :]
     if not np.allclose(regret[:, 0], (best - played) @ np.asarray(mdp.initial), 1e-5):
         return "its regret is not NumPy's"
     if engine == "kernel":
-        return "" if np.array_equal(regret, first[0]) else "its bits are not the CPU's"
+        return "" if np.array_equal(regret, reference) else "its bits are not the CPU's"
     # XLA rounds otherwise, which may flip a tie in a few runs.
-    agreeing = np.isclose(regret, first[0], 1e-3).all(-1).mean()
+    agreeing = np.isclose(regret, reference, 1e-3).all(-1).mean()
     return "" if agreeing > 0.75 else "its runs are not the kernel engine's"

@@ -11,8 +11,9 @@ from pydantic import Discriminator, Field, Tag
 from jaxopt_rl.cli import names
 from jaxopt_rl.cli.grammar import parse
 from jaxopt_rl.core import checks
-from jaxopt_rl.storage.settings import Label
+from jaxopt_rl.sweeps.settings import Label
 
+_FUNCTIONS = "measure", "final"  # keys that hold an import path
 Count = Annotated[int, Field(ge=1)]
 _BY_SHAPE = Discriminator(lambda value: "list" if isinstance(value, list) else "count")
 Seeds = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1), Tag("list")]
@@ -30,6 +31,7 @@ class Experiment(pydantic.BaseModel, extra="forbid", strict=True):
     horizon: Count | None = None
     diagnostics: bool = False
     measure: str | None = None
+    final: str | None = None
     engine: Literal["auto", "kernel", "xla"] = "auto"
     device: Literal["auto", "cpu", "gpu"] = "auto"
     tile_size: Count | None = None
@@ -54,7 +56,7 @@ def read(path: Path) -> dict[str, Any]:
             problems.extend(f"{key}: {line}" for line in str(error).splitlines())
         return {}
 
-    horizon, measure = table.get("horizon"), table.get("measure")
+    horizon = table.get("horizon")
     defaults = {"horizon": horizon} if type(horizon) is int and horizon > 0 else {}
     builders: dict[str, Callable[..., dict[str, Any]]] = {
         "envs": lambda name, options: names.environment(name, options, defaults, path.parent),
@@ -66,8 +68,9 @@ def read(path: Path) -> dict[str, Any]:
         )
         for key, build in builders.items()
     }
-    if isinstance(measure, str):
-        job["measure"] = attempt("measure", names.imported, measure, path.parent)
+    for key in _FUNCTIONS:
+        if isinstance(table.get(key), str):
+            job[key] = attempt(key, names.imported, table[key], path.parent)
     episodes, budget = table.get("episodes"), table.get("budget")
     if type(episodes) is type(budget) is int and budget < episodes:  # type: ignore[operator]
         problems.append(f"budget: {budget} is less than episodes = {episodes}.")
@@ -75,7 +78,7 @@ def read(path: Path) -> dict[str, Any]:
         raise ValueError(
             f"{path} has {len(problems)} error(s):" + "".join(f"\n  {x}" for x in problems)
         )
-    settings = experiment.model_dump(exclude={"envs", "agents", "episodes", "horizon", "measure"})
+    settings = experiment.model_dump(exclude={"envs", "agents", "episodes", "horizon", *_FUNCTIONS})
     return job | settings | {"num_episodes": experiment.episodes}
 
 

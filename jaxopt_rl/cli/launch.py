@@ -1,5 +1,6 @@
 """Starting a sweep from the command line, and saying what came of it."""
 
+import dataclasses
 import functools
 import os
 import re
@@ -10,19 +11,20 @@ from typing import Any
 import jax
 
 from jaxopt_rl.cli import interruptions
+from jaxopt_rl.engines.cache import default_folder
+from jaxopt_rl.engines.hardware import in_words
 from jaxopt_rl.engines.kernel.driver import DriverError
-from jaxopt_rl.storage.folders import Folder
-from jaxopt_rl.sweeps.hardware import in_words
-from jaxopt_rl.sweeps.jobs import prepare
-from jaxopt_rl.sweeps.plans import Plan
-from jaxopt_rl.sweeps.sweeping import complete, plan_for
+from jaxopt_rl.sweeps.api import complete, prepare, request_for
+from jaxopt_rl.sweeps.placement import Layout
 
 
 def start_jax(distributed: bool) -> None:
+    # JAX would reserve most of a GPU's memory, which the kernel engine could then not use.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxopt_rl"
+        cache = default_folder()
         jax.config.update("jax_compilation_cache_dir", str(cache))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         warnings.showwarning = functools.partial(_mend_cache, cache, warnings.showwarning)
     if distributed:
         jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM
@@ -30,12 +32,20 @@ def start_jax(distributed: bool) -> None:
 
 
 def own_gpus(environment: Any) -> list[int] | None:
-    """JAX takes the GPU with the task's number, but Slurm numbers each task's own from 0."""
+    """The numbers of this task's GPUs among those that it sees; None leaves them to JAX.
+
+    JAX takes the GPU with the task's number. But Slurm may show a task only its own, numbered from
+    0, or all of the node's, as without `--gpu-bind`.
+    """
     visible = environment.get("CUDA_VISIBLE_DEVICES", "")
-    bound = "SLURM_GPUS_PER_TASK" in environment or "," not in visible
-    if visible and bound and "JAX_LOCAL_DEVICE_IDS" not in environment:
-        return list(range(visible.count(",") + 1))
-    return None
+    if not visible or "JAX_LOCAL_DEVICE_IDS" in environment:
+        return None
+    seen, asked = visible.count(",") + 1, environment.get("SLURM_GPUS_PER_TASK")
+    if asked is None:
+        return [0] if seen == 1 else None
+    count = min(sum(int(kind.split(":")[-1]) for kind in asked.split(",")), seen)  # as "a100:2"
+    first = int(environment.get("SLURM_LOCALID", 0)) % (seen // count) * count
+    return list(range(first, first + count))
 
 
 def _mend_cache(cache: Path, show: Any, message: Any, *details: Any) -> None:
@@ -49,21 +59,16 @@ def _mend_cache(cache: Path, show: Any, message: Any, *details: Any) -> None:
         show(message, *details)
 
 
-def launch(
-    request: dict[str, Any],
-    out: Path | None,
-    overwrite: bool,
-    shard: str | None,
-    checkpoint_seconds: float,
-    dry_run: bool,
-) -> None:
-    """Run `sweep(**request)`, print the table and write the plot."""
+def launch(options: dict[str, Any], shard: str | None, dry_run: bool) -> None:
+    """Run `sweep(**options)`, print the table and write the plot."""
     part = _parse_shard(shard)
+    request, leader = request_for(**options, shard=part), jax.process_index() == 0
+    out, overwrite = request.out, request.overwrite
     if part and out is None and not dry_run:
         raise ValueError("--shard needs --out, the folder in which the parts meet.")
-    job, leader = prepare(**request, shard=part), jax.process_index() == 0
     if dry_run:
-        print(_size(plan_for(job, Folder(out.expanduser(), job.shard) if out else None, overwrite)))
+        # As under refresh, so that it shows the changed cells instead of refusing them.
+        print(_size(prepare(dataclasses.replace(request, refresh=True))[0]))
         return
 
     def begin(line: str) -> None:
@@ -73,7 +78,7 @@ def launch(
         print(line, flush=True)
 
     try:
-        data = complete(job, out, overwrite, checkpoint_seconds, announce=begin)
+        data = complete(request, announce=begin)
     except DriverError as error:
         raise ValueError(error) from None
     if jax.distributed.is_initialized():
@@ -98,22 +103,26 @@ def _parse_shard(text: str | None) -> tuple[int, int] | None:
     raise ValueError(f"--shard takes I/N, such as 0/8, not '{text}'.")
 
 
-def _size(plan: Plan) -> str:
-    job, estimate = plan.job, plan.estimate()
-    runs = sum(len(part.positions) for part in plan.parts)
-    steps = sum(len(part.positions) * part.cell.models.mdps[0].horizon for part in plan.parts)
-    codes = {(x.cell.programs[0], x.engine == "xla" and x.width) for x in plan.parts}
-    factors = (
-        f"{len(job.envs)} environment(s) x {len(job.agents)} agent(s) x {len(job.seeds):,} seeds"
+def _size(layout: Layout) -> str:
+    request, estimate = layout.request, layout.estimate()
+    runs = sum(map(len, layout.seeds.values()))
+    steps = sum(
+        len(x) * cell.models[request.seeds[0]].mdp.horizon for cell, x in layout.seeds.items()
     )
+    engines = {cell: layout.engine(cell) for cell in layout.cells}
+    codes = {(cell.program(request.seeds[0]), x.identity) for cell, x in engines.items()}
+    factors = f"{len(request.envs)} environment(s) x {len(request.agents)} agent(s)"
+    part = "this shard, of " if request.shard[1] > 1 else ""
     rows = {
-        "device": plan.places(),
-        "runs": f"{runs:,} ({'this shard, of ' * (job.shard[1] > 1)}{factors})",
-        "episodes": f"{runs * job.num_episodes:,}",
-        "steps": f"{steps * job.num_episodes:,}",
+        "device": layout.places(layout.cells),
+        "runs": f"{runs:,} ({part}{factors} x {len(request.seeds):,} seeds)",
+        "episodes": f"{runs * request.num_episodes:,}",
+        "steps": f"{steps * request.num_episodes:,}",
         "compilations": f"{len(codes)}",
-        "tile size": ", ".join(map(str, sorted({part.width for part in plan.parts}))),
+        "tile size": ", ".join(map(str, sorted({engine.width for engine in engines.values()}))),
         "memory": f"about {in_words(estimate.total)} (results {in_words(estimate.results)}, "
         f"tiles {in_words(estimate.tiles)}, the rest libraries)",
     }
+    if changed := [str(cell) for cell in layout.cells if cell.changes]:
+        rows["changed"] = f"{', '.join(changed)} (--refresh computes them again)"
     return "\n".join(f"{name:<14}{value}" for name, value in rows.items())

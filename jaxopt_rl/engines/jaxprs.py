@@ -1,5 +1,6 @@
 """Reading jaxprs, in ways that hold for every JAX release that we allow."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -7,6 +8,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
+
+from jaxopt_rl.core.digests import digest
 
 # Primitives that only call a jaxpr, and the parameter that holds it.
 CALLS = {
@@ -67,10 +70,14 @@ def _copy(x: Any, copied: Callable[[Any], Any]) -> Any:
     return x
 
 
-def pruned(closed: Any) -> Any:
-    """Without its dead code. JAX does not look for that in the body of a `while`."""
+def pruned(closed: Any, results: int | None = None) -> Any:
+    """Without its dead code, and with only its first `results`.
+
+    JAX does not look for that in the body of a `while`.
+    """
     jaxpr, consts, _ = opened(closed)
-    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0], consts
+    used = [results is None or k < results for k in range(len(jaxpr.outvars))]
+    return dce_jaxpr(jaxpr, used, instantiate=True)[0], consts
 
 
 def evaluate(closed: Any, *arguments: Any) -> list[Any]:
@@ -84,6 +91,83 @@ def nested(equations: Sequence[Any]) -> Iterator[Any]:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from nested(inner.eqns)
+
+
+def fingerprint(*closed: Any) -> str | None:
+    """A digest of what jaxprs compute. None if they call back into Python."""
+    equations = nested([x for each in closed for x in opened(each)[0].eqns])
+    if any(x.primitive.name in ("pure_callback", "io_callback") for x in equations):
+        return None
+    digests: dict[int, str] = {}
+    return digest(_fingerprint(each, digests) for each in closed)
+
+
+def _fingerprint(closed: Any, digests: dict[int, str]) -> str:
+    if id(closed) not in digests:
+        digests[id(closed)] = digest(_words(closed, digests))
+    return digests[id(closed)]
+
+
+def _words(closed: Any, digests: dict[int, str]) -> Iterator[Any]:
+    """Variables are numbered as they are met, so that unused constants leave no trace."""
+    jaxpr, consts, names = opened(closed)
+    constants, numbers = dict(zip(names, consts, strict=False)), dict[Any, int]()
+
+    def variables(atoms: Sequence[Any]) -> Iterator[Any]:
+        for atom in atoms:
+            yield f"{atom.aval}"
+            if isinstance(atom, Literal):
+                yield _array(atom.val)
+                continue
+            if atom in constants and atom not in numbers:
+                yield _array(constants[atom])
+            yield numbers.setdefault(atom, len(numbers))
+        yield ";"
+
+    def parameter(value: Any) -> Iterator[Any]:
+        if isinstance(value, Jaxpr | ClosedJaxpr):
+            yield _fingerprint(value, digests)
+        elif isinstance(value, tuple | list):
+            yield from (word for entry in value for word in parameter(entry))
+            yield ";"
+        elif isinstance(value, np.ndarray):
+            yield value
+        else:  # a function's meaning is in a jaxpr beside it
+            yield getattr(value, "__qualname__", None) or re.sub(r" at 0x\w+", "", f"{value}")
+
+    yield from variables(names[len(consts) :])
+    for equation in jaxpr.eqns:
+        name, parameters = equation.primitive.name, equation.params
+        yield name
+        for key in [CALLS[name]] if name in CALLS else sorted(parameters):
+            yield from parameter((key, parameters[key]))
+        yield from variables([*equation.invars, *equation.outvars])
+    yield from variables(jaxpr.outvars)
+
+
+def _array(value: Any) -> np.ndarray:
+    is_key = jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(value) if is_key else value)
+
+
+def scopes(closed: Any) -> set[str]:
+    """The names of `jax.named_scope` around its equations."""
+    stacks = {str(x.source_info.name_stack) for x in nested(opened(closed)[0].eqns)}
+    return {name for stack in stacks for name in re.split(r"[/()]", stack)}
+
+
+def largest_array(closed: Any, per_run: list[bool]) -> int:
+    """In bytes, of any that depends on the arguments which differ between runs."""
+    jaxpr, largest = opened(closed)[0], 0
+    varying = {name for name, has in zip(jaxpr.invars[::-1], per_run[::-1], strict=False) if has}
+    for equation in jaxpr.eqns:
+        flags = [not isinstance(name, Literal) and name in varying for name in equation.invars]
+        if any(flags):
+            varying.update(equation.outvars)
+            inner = (largest_array(x, flags) for x in jaxprs_in_params(equation.params))
+            arrays = (x.aval for x in equation.outvars if hasattr(x.aval, "dtype"))
+            largest = max([largest, *inner, *(x.size * x.dtype.itemsize for x in arrays)])
+    return largest
 
 
 def may_not_end(equation: Any) -> bool:

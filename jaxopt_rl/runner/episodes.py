@@ -3,7 +3,6 @@
 import warnings
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -186,11 +185,21 @@ def _strongly_typed(leaf: Any) -> Array:
 
 def _like(before: Any, state: Any, agent: Agent) -> Any:
     state = jax.tree.map(_strongly_typed, state)
-    try:
-        chex.assert_trees_all_equal_shapes_and_dtypes(state, before)
-    except AssertionError as error:
+    old, new = (
+        {
+            jax.tree_util.keystr(path): f"{x.dtype}{list(x.shape)}"
+            for path, x in jax.tree.leaves_with_path(tree)
+        }
+        for tree in (jax.tree.map(_strongly_typed, before), state)
+    )
+    if old != new or len({jax.tree.structure(before), jax.tree.structure(state)}) > 1:
+        changes = [
+            f"state{x} was {old.get(x)} and is now {new.get(x)}."
+            for x in old | new
+            if old.get(x) != new.get(x)
+        ]
         raise ValueError(
             f"{type(agent).__name__}.update must return a state with the structure, shapes and "
-            f"dtypes that init gave it. {error}"
-        ) from None
+            f"dtypes that init gave it. {' '.join(changes)}"
+        )
     return state

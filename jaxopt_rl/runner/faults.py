@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.agents.base import Agent, is_trusted
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.mdp.simulation import valid_rows
 from jaxopt_rl.planning.induction import Plan
@@ -26,8 +26,7 @@ def fault_of(agent: Agent, mdp: MDP, plan: Plan) -> Array:
         malformed, cause = ~valid_rows(policy, jnp.ones(policy.shape, bool)).all(), NO_DISTRIBUTION
     else:
         malformed, cause = policy.astype(jnp.uint32).max() >= mdp.num_actions, OUT_OF_RANGE
-    if type(agent).plan.__module__.startswith("jaxopt_rl."):
-        # Our planners keep to the available actions, and pass any NaN on to the policy.
+    if is_trusted(agent):  # it keeps to the available actions, and passes any NaN on to the policy
         return malformed * jnp.int32(NAN_VALUES)
     available = jnp.broadcast_to(mdp.available, (*policy.shape[:2], mdp.num_actions))
     allowed = valid_rows(policy, available) | available.all(-1)

@@ -35,6 +35,10 @@ class Record(struct.PyTreeNode):
     measures: dict[str, Array]
     fault: Int[Array, " 2"]  # the episode since the last record in which the run broke, and why
 
+    def variables(self) -> dict[str, Array]:
+        """By name, all but the measures. The regret comes first."""
+        return {"regret": self.regret, **(vars(self.diagnostics) if self.diagnostics else {})}
+
 
 def play(
     key: Array, learner: Learner, progress: Progress, span: Any, measure: Measure | None
@@ -60,18 +64,18 @@ def play(
     progress, *fault = lax.fori_loop(
         span[0], span[1], episode, (progress, *jnp.zeros(2, jnp.int32))
     )
-    measures = _measured(key, learner, progress.state, span[1], measure) if measure else {}
+    measures = measured(key, learner, progress.state, span[1], measure) if measure else {}
     diagnostics = progress.ledger.read() if progress.ledger else None
     return progress, Record(progress.regret.total, diagnostics, measures, jnp.stack(fault))
 
 
-def check_measure(measure: Any) -> Measure | None:
+def check_measure(measure: Any, name: str = "measure") -> Measure | None:
     if measure is not None and not callable(measure):
-        raise ValueError(f"measure must be a function of (state, mdp), not {measure!r}.")
+        raise ValueError(f"{name} must be a function of (state, mdp), not {measure!r}.")
     return measure
 
 
-def _measured(
+def measured(
     key: Array, learner: Learner, state: Any, episode: Array, measure: Measure
 ) -> dict[str, Array]:
     named = set(list(inspect.signature(measure).parameters)[2:])
@@ -79,11 +83,11 @@ def _measured(
     keywords: dict[str, Any] = {"episode": episode} if "episode" in named else {}
     if "plan" in named:
         keywords["plan"] = learner.plan(key, state, episode)
-    measured = measure(state, learner.mdp, **keywords)
-    if not isinstance(measured, dict):
+    returned = measure(state, learner.mdp, **keywords)
+    if not isinstance(returned, dict):
         raise ValueError("measure must return a dict of numbers or arrays.")
     arrays = {}
-    for name, values in measured.items():
+    for name, values in returned.items():
         if not (isinstance(name, str) and name.isidentifier()):
             raise ValueError(f"measure returned the name {name!r}; use letters, digits and _.")
         try:

@@ -1,1 +1,1 @@
-"""The results folder: its manifest, checkpoints, results and lock. It computes no run."""
+"""The results folder. It imports no JAX. docs/formats.md describes the bytes."""

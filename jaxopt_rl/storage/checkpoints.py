@@ -5,6 +5,7 @@ docs/formats.md describes the bytes.
 """
 
 import contextlib
+import dataclasses
 import functools
 import re
 import threading
@@ -13,24 +14,72 @@ from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any
 
-from flax import serialization
+import msgpack
+import numpy as np
 
 from jaxopt_rl.storage import disk
-from jaxopt_rl.storage.manifests import FORMAT_VERSION, check_version
+from jaxopt_rl.storage.manifests import (
+    FORMAT_VERSION,
+    RELEASE_OF,
+    Fault,
+    Labels,
+    Source,
+    check_version,
+)
 
-Entry = dict[str, Any]
 _NAME = re.compile(rf"(\d{{8}})\.ckpt({re.escape(disk.DRAFT)})?", re.ASCII)
 _OPENING = b"\x82\xaeformat_version"  # of every checkpoint
+_ARRAY = 1  # MessagePack's extension type, as flax numbers it
+_CHUNKED = "__msgpack_chunked_array__"  # flax cut arrays of over 1 GiB into parts
 
 
-def _read(path: Path) -> list[Entry] | None:
+@dataclasses.dataclass
+class Runs:
+    """Stored runs of one cell that have played equally long. Arrays have a first axis of runs."""
+
+    labels: Labels
+    seeds: np.ndarray
+    done: int
+    episodes: np.ndarray
+    curves: dict[str, np.ndarray]
+    finals: dict[str, np.ndarray]
+    # The rest is only in checkpoints.
+    stamp: str = ""
+    release: str = ""
+    fault: Fault | None = None
+    computed_with: list[Source] = dataclasses.field(default_factory=list)
+    state: Callable[[], list[np.ndarray]] = list  # read when it is needed, since it is large
+    layout: list[tuple[tuple[int, ...], np.dtype]] = dataclasses.field(default_factory=list)  # its
+    file: int | None = None
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return msgpack.ExtType(
+            _ARRAY, msgpack.packb((value.shape, value.dtype.name, value.tobytes()))
+        )
+    return vars(value)
+
+
+def _decode_array(code: int, data: bytes) -> np.ndarray:
+    shape, dtype, content = msgpack.unpackb(data)
+    return np.frombuffer(content, dtype).reshape(shape)
+
+
+def _decode_table(table: dict[str, Any]) -> Any:
+    if _CHUNKED not in table:
+        return table
+    return np.concatenate([*table["chunks"].values()]).reshape([*table["shape"].values()])
+
+
+def _read(path: Path) -> list[dict[str, Any]] | None:
     """The file's tiles, or None if it is damaged."""
     data = memoryview(path.read_bytes())
     if data[: len(_OPENING)] != _OPENING or disk.checksum(data[:-4]) != data[-4:]:
         return None
-    content = serialization.msgpack_restore(data[:-4])  # type: ignore[arg-type]
+    content = msgpack.unpackb(data[:-4], ext_hook=_decode_array, object_hook=_decode_table)
     check_version(content["format_version"], path)
-    return [entry | {"format_version": content["format_version"]} for entry in content["tiles"]]
+    return [{"release": RELEASE_OF.get(content["format_version"])} | x for x in content["tiles"]]
 
 
 def _is_ours(path: Path) -> bool:
@@ -49,8 +98,8 @@ class Checkpoints:
         paths = sorted(self._folder.iterdir()) if self._folder.is_dir() else []
         return [(int(x.name[:8]), x) for x in paths if _NAME.fullmatch(x.name) and x.is_file()]
 
-    def read(self) -> Iterator[tuple[int, Entry, Callable[[], list[Any]]]]:
-        """Each tile, the latest first: its file's number, itself, and a way to its state."""
+    def read(self) -> Iterator[Runs]:
+        """Every tile, the latest first."""
         for number, path in reversed(self._files()):
             if path.suffix == disk.DRAFT:
                 continue
@@ -60,8 +109,20 @@ class Checkpoints:
                     "computed again; all other work is kept.",
                     stacklevel=2,
                 )
-            for place, entry in enumerate(entries or []):
-                yield number, entry, functools.partial(self._state, path, place)
+            for place, tile in enumerate(entries or []):
+                fault = tile.get("fault")
+                yield Runs(
+                    (tile["env"], tile["agent"]),
+                    **{key: tile[key] for key in ("seeds", "done", "episodes", "curves")},
+                    finals=tile.get("finals", {}),
+                    stamp=tile["stamp"],
+                    release=tile["release"],
+                    fault=fault and Fault(fault["seed"], fault["episode"], fault["cause"]),
+                    computed_with=[Source(**x) for x in tile.get("computed_with", [])],
+                    state=functools.partial(self._state, path, place),
+                    layout=[(x.shape[1:], x.dtype) for x in tile["state"]],
+                    file=number,
+                )
 
     def _state(self, path: Path, place: int) -> list[Any]:
         with self._lock:
@@ -70,15 +131,20 @@ class Checkpoints:
             raise OSError(f"{path} changed while the sweep ran. Run the same command again.")
         return entries[place]["state"]
 
-    def write(self, entries: list[Entry]) -> int:
+    def write(self, tiles: list[Runs]) -> int:
         """Store tiles in a new file, and return its number."""
-        content = {"format_version": FORMAT_VERSION, "tiles": entries}
-        data = serialization.msgpack_serialize(content, in_place=True)
+        kept = "stamp release seeds done episodes curves finals fault computed_with".split()  # noqa: SIM905
+        stored = [
+            {"env": x.labels[0], "agent": x.labels[1], "state": x.state()}
+            | {key: getattr(x, key) for key in kept}
+            for x in tiles
+        ]
+        data = msgpack.packb({"format_version": FORMAT_VERSION, "tiles": stored}, default=_encode)
         number = max((number + 1 for number, _ in self._files()), default=0)
         disk.write(self._folder / f"{number:08d}.ckpt", data, disk.checksum(data))
         return number
 
-    def keep_only(self, numbers: Container[int] = ()) -> None:
+    def keep_only(self, numbers: Container[int | None] = ()) -> None:
         for number, path in self._files():
             if (number not in numbers or path.suffix == disk.DRAFT) and _is_ours(path):
                 path.unlink()

@@ -1,107 +1,153 @@
 """A sweep's folder: one writer at a time, who removes only what it can tell is ours."""
 
 import contextlib
-import json
+import dataclasses
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-import xarray as xr
+import numpy as np
 
-from jaxopt_rl.storage import disk, manifests, results
-from jaxopt_rl.storage.checkpoints import Checkpoints
-from jaxopt_rl.storage.manifests import Damaged, Manifest
-from jaxopt_rl.storage.results import RESULTS, SETTINGS
+from jaxopt_rl.storage import disk, joining, manifests, results
+from jaxopt_rl.storage.checkpoints import Checkpoints, Runs
+from jaxopt_rl.storage.joining import RESULTS, SETTINGS
+from jaxopt_rl.storage.manifests import Damaged, Entry, Labels, Manifest
+from jaxopt_rl.storage.results import Results
 
 _WAY_OUT = "Choose another folder, or discard what is stored with --overwrite (overwrite=True)."
+_REFRESH = (
+    "To compute just the changed cells again and keep the rest, pass --refresh (refresh=True). "
+    "Or choose another folder, or discard all that is stored with --overwrite (overwrite=True)."
+)
 
 
 class Folder:
-    """That of one shard, which is the root itself if there is only one."""
+    """That of one shard, which is the root itself if there is only one.
 
-    def __init__(self, root: Path, shard: tuple[int, int]) -> None:
+    Attributes:
+        manifest: of all the work here, finished or not.
+        results: of the finished runs. A cell changes only when this file is replaced.
+    """
+
+    def __init__(self, root: Path, shard: tuple[int, int], overwrite: bool = False) -> None:
         if root.exists() and not root.is_dir():
             raise ValueError(f"{root} is a file, but results go into a folder.")
-        self.root, self.shard, self.path = root, shard, results.shard_folder(root, shard)
+        self.root, self.shard, self.path = root, shard, joining.shard_folder(root, shard)
         self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.manifest: Manifest | None = None
+        self.results: Results | None = None
+        self._overwrite, self._seen, self._damage = overwrite, self._times(), ""
+        if not overwrite:
+            self._read()
 
-    @contextlib.contextmanager
-    def claimed(self, overwrite: bool) -> Iterator[None]:
-        self._settle_layout(overwrite)
-        with disk.locked(self.path):
-            if overwrite:
-                self.clear()
-            yield
+    def _times(self) -> list[int]:
+        paths = self.path / SETTINGS, self.path / RESULTS
+        return [path.stat().st_mtime_ns if path.exists() else 0 for path in paths]
 
-    def manifest(self) -> Manifest | None:
-        """Of the work that is stored here."""
+    def _read(self) -> None:
         try:
-            if (self.path / SETTINGS).exists():
-                return manifests.parse((self.path / SETTINGS).read_bytes(), self.path / SETTINGS)
+            self.results = results.read_own(self.path / RESULTS)
+        except FileNotFoundError:
+            pass
+        except Damaged as error:
+            self._damage = f"{error} What only it held is computed again."
         except ValueError as error:
-            spare = isinstance(error, Damaged) and (self.path / RESULTS).exists()
-            advice = f"Remove it to go on from {RESULTS}, which holds a copy. " * spare
+            raise ValueError(f"{error} {_WAY_OUT}") from None
+        try:
+            self.manifest = _parse(self.path / SETTINGS)
+        except FileNotFoundError:
+            pass
+        except ValueError as error:
+            spare = isinstance(error, Damaged) and self.results is not None
+            advice = f"Remove it to go on from {RESULTS}, which holds a copy. " if spare else ""
             raise ValueError(f"{error} {advice}{_WAY_OUT}") from None
-        with contextlib.suppress(FileNotFoundError, Damaged):
-            return self._read_results()[1]
-        return None
+        if self.results:
+            self.manifest = _overlaid(self.manifest, self.results.manifest)
 
     def siblings(self) -> Iterator[Manifest]:
         """The manifests of the other shards."""
-        for shard in results.shards_in(self.root):
+        for shard in joining.shards_in(self.root):
             if shard != self.shard and shard[1] == self.shard[1]:
                 with contextlib.suppress(ValueError, OSError):  # their own runs will say so
-                    yield from filter(None, [Folder(self.root, shard).manifest()])
+                    yield _parse(joining.shard_folder(self.root, shard) / SETTINGS)
 
-    def refuse(self, changes: Iterable[str]) -> None:
-        if listed := "".join(f"\n  - {change}" for change in changes):
-            raise ValueError(f"{self.path} holds a different sweep:{listed}\n{_WAY_OUT}")
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        self._settle_layout()
+        with disk.locked(self.path):
+            if self._overwrite:
+                self.clear()
+            elif self._times() != self._seen:
+                raise ValueError(f"Another sweep has just written to {self.path}. Run this again.")
+            elif self._damage:
+                disk.set_aside(self.path / RESULTS, self._damage)
+            if self.manifest is None:
+                self.checkpoints.keep_only()
+            yield
 
-    def finished(self) -> tuple[xr.Dataset, Manifest] | None:
-        """The stored results, if they are whole."""
-        try:
-            return self._read_results()
-        except FileNotFoundError:
-            return None
-        except Damaged as error:
-            disk.set_aside(self.path / RESULTS, f"{error} What only it held is computed again.")
-            return None
+    def refuse(self, changes: Iterable[str], refreshable: bool = False) -> None:
+        if listed := "".join(f"\n  - {change}" for change in dict.fromkeys(changes)):
+            way_out = _REFRESH if refreshable else _WAY_OUT
+            raise ValueError(f"{self.path} holds a different sweep:{listed}\n{way_out}")
 
-    def _read_results(self) -> tuple[xr.Dataset, Manifest]:
-        try:
-            return results.read_own(self.path / RESULTS)
-        except ValueError as error:
-            raise (
-                error if isinstance(error, Damaged) else ValueError(f"{error} {_WAY_OUT}")
-            ) from None
+    def finished(self, labels: Labels) -> Iterator[Runs]:
+        """A cell's runs in the results."""
+        stored = self.results
+        if stored is None or labels not in stored.manifest.entries:
+            return
+        place, names = stored.place(labels), stored.manifest.entries[labels].variables
+        for done in np.unique(stored.played[place][stored.played[place] > 0]).tolist():
+            chosen, count = stored.played[place] == done, int((stored.episodes <= done).sum())
+            rows = slice(None) if chosen.all() else chosen
+            curves = {x: stored.curves[x][place][rows, :count] for x in names if x in stored.curves}
+            finals = {x: stored.finals[x][place][rows] for x in names if x in stored.finals}
+            yield Runs(labels, stored.seeds[rows], done, stored.episodes[:count], curves, finals)
 
     def write_manifest(self, manifest: Manifest) -> None:
-        disk.write(self.path / SETTINGS, json.dumps(manifest, indent=1).encode())
+        if manifest != self.manifest or not (self.path / SETTINGS).exists():
+            disk.write(self.path / SETTINGS, manifest.to_json(indent=1).encode())
+        self.manifest = manifest
 
-    def write_results(self, data: xr.Dataset) -> None:
-        results.write(self.path / RESULTS, data)
+    def commit(self, new: Results, whole: Manifest, replaced: set[Labels]) -> None:
+        """Store finished runs beside the others. One rename swaps the `replaced` cells for new."""
+        old, finished = self.results, new.manifest.entries
+        kept = [x for x in old.manifest.entries if x not in replaced] if old else []
+        manifest = whole.only(x for x in whole.entries if x in finished or x in set(kept))
+        covered = all(x in finished for x in kept) and manifest == new.manifest
+        parts = [new]
+        if old and kept and not (covered and np.isin(old.seeds, new.seeds).all()):
+            old.manifest.cells[:] = old.manifest.only(kept).cells
+            parts.append(old)
+        everything = new if covered and len(parts) == 1 else joining.join(parts, manifest)
+        if replaced or not old or not _holds(old, everything):
+            results.write(self.path / RESULTS, everything.dataset())
+        self.write_manifest(whole)
 
-    def meet(self, own: Manifest, meanwhile: Callable[[], None]) -> xr.Dataset:
-        """Wait, however long it takes, for all shards of this sweep, and merge them."""
-        parts: list[tuple[xr.Dataset, Manifest]] = []
-        seen = None  # a file of an earlier sweep is not read again
+    def meet(self, own: Results, meanwhile: Callable[[], None]) -> Results:
+        """Wait, however long it takes, for all shards of this sweep, and join them."""
+        parts: list[Results] = []
+        last_read = None  # a file of an earlier sweep is not read again
         while len(parts) < self.shard[1]:
-            path = results.shard_folder(self.root, (len(parts), self.shard[1])) / RESULTS
+            path = joining.shard_folder(self.root, (len(parts), self.shard[1])) / RESULTS
             with contextlib.suppress(FileNotFoundError, ValueError):
-                if seen != (seen := (path, path.stat().st_mtime_ns)):
-                    data, manifest = results.read_own(path)
-                    if not results.disagreement(own, manifest):
-                        parts.append((data, manifest))
+                version = path, path.stat().st_mtime_ns
+                if version != last_read:
+                    last_read, part = version, results.read_own(path)
+                    entries = part.manifest.entries
+                    if all(
+                        _progress(entries.get(x.labels)) == _progress(x) for x in own.manifest.cells
+                    ):
+                        parts.append(part)
                         continue
             meanwhile()
             time.sleep(0.5)
-        return results.merge(*zip(*parts, strict=True))
+        return joining.join(parts, joining.part_of([x.manifest for x in parts], own.manifest))
 
     def clear(self) -> None:
         # The settings go last: until then, whatever is left still matches them.
         self._remove(RESULTS, results.read)
         self.checkpoints.keep_only()
-        self._remove(SETTINGS, lambda path: manifests.parse(path.read_bytes(), path))
+        self._remove(SETTINGS, _parse)
 
     def _remove(self, name: str, read: Callable[[Path], object]) -> None:
         try:
@@ -112,22 +158,63 @@ class Folder:
         except ValueError as error:
             disk.set_aside(self.path / name, str(error))
 
-    def _settle_layout(self, overwrite: bool) -> None:
+    def _settle_layout(self) -> None:
         """Refuse, or discard, work that was split into another number of shards."""
-        whole = [(0, 1)] * any((self.root / name).exists() for name in (SETTINGS, RESULTS))
-        for shard in [*whole, *results.shards_in(self.root)]:
+        unsharded = any((self.root / name).exists() for name in (SETTINGS, RESULTS))
+        whole = [(0, 1)] if unsharded else []
+        for shard in [*whole, *joining.shards_in(self.root)]:
             if shard[1] == self.shard[1]:
                 continue
-            if not overwrite:
+            if not self._overwrite:
                 raise ValueError(
                     f"{self.root} holds a sweep in {shard[1]} shard(s), not {self.shard[1]}. "
                     + _WAY_OUT
                 )
-            other = Folder(self.root, shard)
+            other = Folder(self.root, shard, overwrite=True)
             # The other new shards may be clearing it at this moment.
-            with disk.locked(other.path, patience=5 * (self.shard[1] > 1)):
+            with disk.locked(other.path, patience=5 if self.shard[1] > 1 else 0):
                 other.clear()
             if other.path != self.root:
                 with contextlib.suppress(OSError):  # unless nothing else is in it
                     (other.path / ".lock").unlink(missing_ok=True)
                     other.path.rmdir()
+
+
+def _parse(path: Path) -> Manifest:
+    return manifests.parse(path.read_bytes(), path)
+
+
+def _overlaid(begun: Manifest | None, finished: Manifest) -> Manifest:
+    """The results' own entries count, unless a later call has begun to add to that very cell."""
+    if begun is None or next(finished.differences(begun), None):
+        return finished
+    entries = begun.entries
+    for cell in finished.cells:
+        later, old = entries.get(cell.labels), cell.fingerprint
+        same = later and (later.stamp, later.fingerprint.agent) == (cell.stamp, old.agent)
+        if later and same and (later.seeds != cell.seeds or later.fingerprint.mdp == old.mdp):
+            # What the manifests of earlier formats lack.
+            later.variables, later.fault = (
+                later.variables or cell.variables,
+                later.fault or cell.fault,
+            )
+            later.per_seed |= cell.per_seed
+        else:
+            entries[cell.labels] = cell
+    envs, agents = begun.envs | finished.envs, begun.agents | finished.agents
+    return dataclasses.replace(begun, envs=envs, agents=agents, cells=list(entries.values()))
+
+
+def _progress(cell: Entry | None) -> object:
+    return cell and (
+        cell.fingerprint.mdp,
+        cell.fingerprint.agent,
+        cell.fingerprint.measure,
+        cell.seeds,
+        cell.num_episodes,
+    )
+
+
+def _holds(old: Results, new: Results) -> bool:
+    """Whether writing `new` would change nothing."""
+    return old.manifest == new.manifest and np.array_equal(old.played, new.played)

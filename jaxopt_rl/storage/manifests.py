@@ -1,37 +1,167 @@
-"""The record of what a results folder holds, and of whether another sweep may build on it.
+"""The record of what a results folder holds: its settings, and an entry for each cell."""
 
-A manifest is a dict, stored as JSON. docs/formats.md lists its keys.
-"""
-
+import dataclasses
 import itertools
 import json
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 
-FORMAT_VERSION = 2
-Manifest = dict[str, Any]
+FORMAT_VERSION = 3
+RELEASE_OF = {1: "0.1.0", 2: "0.2.0"}  # the earlier formats
 OPAQUE = "callback"  # in place of a digest, for code that calls back into Python
-_ENTRY = {"settings": dict, "digest": str}
-_FORM = {
-    **dict.fromkeys(("num_episodes", "budget", "block"), int),
-    **dict.fromkeys(("precision", "generator", "code_basis"), str),
-    **dict.fromkeys(("records", "shard"), [int]),  # noqa: RUF024
-    "diagnostics": bool,
-    "seeds": [[int]],
-    "envs": {str: _ENTRY},
-    "agents": {str: _ENTRY},
-    "cells": [
-        {"env": str, "agent": str, "engine": str, "tile_size": int | None, "turn": int, "code": str}
-    ],
-    "faults": [{"env": str, "agent": str, "seed": int, "episode": int, "cause": str}],
-    "computed_with": [{"device": str, "versions": str}],
-}
+Labels = tuple[str, str]  # of a cell's environment and agent
+Ranges = list[tuple[int, int]]  # of seeds, each from the first to past the last
+Settings = dict[str, int | float | str]
+T = TypeVar("T")
 
 
 class Damaged(ValueError):
     """A file cannot be read, or is not what was written."""
+
+
+@dataclasses.dataclass
+class Described:
+    """An agent or an environment, for people to read."""
+
+    settings: Settings
+    identities: dict[str, str]  # digests of the options that their word does not spell out
+
+
+@dataclasses.dataclass
+class Fingerprint:
+    """What a cell's results depend on. All but the first two are digests, or "" if unknown."""
+
+    release: str
+    diagnostics: bool
+    mdp: str  # of its tables, over the cell's seeds
+    agent: str  # of its fields
+    tables: str = ""  # the names of those tables
+    source: str = ""  # of the files that define it all; only if no other code takes part
+    tracer: str = ""  # of the libraries and the types of numbers, which also shape the next three
+    code: str = ""  # of the traced run
+    measure: str = ""  # of the traced run with its measures
+    bytecode: str = ""  # of the agent's methods, which unlike its trace is the same in every MDP
+
+    def comparable(self, other: Self) -> bool:
+        """Whether only an edit could make the digests of their code differ."""
+        return (self.release, self.tracer) == (other.release, other.tracer) and bool(self.tracer)
+
+
+@dataclasses.dataclass
+class Source:
+    """Where, and by which release, some runs were computed."""
+
+    device: str
+    versions: str
+    seeds: Ranges
+
+
+@dataclasses.dataclass
+class Fault:
+    """A cell's first broken run."""
+
+    seed: int
+    episode: int
+    cause: str
+
+
+@dataclasses.dataclass
+class Entry:
+    """One cell: an agent in an environment."""
+
+    env: str
+    agent: str
+    fingerprint: Fingerprint
+    stamp: str  # names this version of the cell to its checkpoints; a refresh gives a new one
+    seeds: Ranges  # all that were ever asked for
+    num_episodes: int  # the most that were
+    engine: Literal["kernel", "xla"]
+    tile_size: int | None  # where the bits depend on it
+    turn: int  # the shard that takes its first block of seeds
+    variables: dict[str, tuple[int, ...]]  # the shape of each record
+    per_seed: bool  # whether each seed has an MDP of its own
+    pooled: str
+    outdated: bool  # whether its agent or environment has since been refreshed in other cells
+    fault: Fault | None
+    computed_with: list[Source]
+
+    @property
+    def labels(self) -> Labels:
+        return self.env, self.agent
+
+
+@dataclasses.dataclass
+class Manifest:
+    budget: int
+    records: list[int]  # the episodes that a run to the full budget records
+    precision: str
+    generator: str
+    seeds: Ranges
+    shard: tuple[int, int]
+    block: int  # seeds that go to a shard at a time
+    envs: dict[str, Described]
+    agents: dict[str, Described]
+    cells: list[Entry]
+
+    @property
+    def entries(self) -> dict[Labels, Entry]:
+        return {cell.labels: cell for cell in self.cells}
+
+    def only(self, labels: Iterable[Labels]) -> Self:
+        """Of these cells, in their order."""
+        entries = self.entries
+        cells = [entries[x] for x in labels if x in entries]
+        envs, agents = {x.env for x in cells}, {x.agent for x in cells}
+        return dataclasses.replace(
+            self,
+            envs={label: x for label, x in self.envs.items() if label in envs},
+            agents={label: x for label, x in self.agents.items() if label in agents},
+            cells=cells,
+        )
+
+    def updated(self, newer: Self) -> Self:
+        """With all that `newer` holds, in place of anything under the same label."""
+
+        def merged(old: dict[Any, T], new: dict[Any, T]) -> dict[Any, T]:
+            return new if old.keys() <= new.keys() else old | new
+
+        return dataclasses.replace(
+            newer,
+            seeds=ranges(union(seeds_of(self.seeds), seeds_of(newer.seeds))),
+            envs=merged(self.envs, newer.envs),
+            agents=merged(self.agents, newer.agents),
+            cells=list(merged(self.entries, newer.entries).values()),
+        )
+
+    def to_json(self, indent: int | None = None) -> str:
+        """With a summary of the cells on top, for users' scripts."""
+        sources = dict.fromkeys((x.device, x.versions) for c in self.cells for x in c.computed_with)
+        summary = {
+            "format_version": FORMAT_VERSION,
+            "num_episodes": max((cell.num_episodes for cell in self.cells), default=0),
+            "diagnostics": any(cell.fingerprint.diagnostics for cell in self.cells),
+            "faults": [
+                {"env": x.env, "agent": x.agent, **vars(x.fault)} for x in self.cells if x.fault
+            ],
+            "computed_with": [{"device": device, "versions": text} for device, text in sources],
+        }
+        return json.dumps(summary | vars(self), indent=indent, default=vars)
+
+    def differences(self, other: Self) -> Iterator[str]:
+        """In what every cell of a folder shares."""
+        if self.budget != other.budget:
+            yield (
+                f"the budget was {self.budget:,} and is now {other.budget:,} (it defaults to the "
+                "number of episodes; to add episodes later, set a larger budget from the start)"
+            )
+        elif self.records != other.records:
+            yield f"the records differ (it has {len(self.records):,}, now {len(other.records):,})"
+        for key in "precision", "generator", "shard":
+            was, now = getattr(self, key), getattr(other, key)
+            if was != now and was and now:
+                yield f"{key} was {was} and is now {now}"
 
 
 def check_version(version: Any, source: object) -> None:
@@ -46,153 +176,105 @@ def check_version(version: Any, source: object) -> None:
 
 def parse(text: str | bytes, source: object) -> Manifest:
     """A stored manifest, in today's format."""
+    import pydantic  # only here, since a sweep without a folder must do without it
+
     try:
-        manifest = json.loads(text)
+        stored = json.loads(text)
     except ValueError:
         raise Damaged(f"{source} is damaged: it is not JSON.") from None
-    check_version(manifest.get("format_version") if isinstance(manifest, dict) else None, source)
+    check_version(stored.get("format_version") if isinstance(stored, dict) else None, source)
     try:
-        manifest = _from_version_1(manifest) if manifest["format_version"] == 1 else manifest
-        _check_form(manifest, _FORM)
-        pairs = [(cell["env"], cell["agent"]) for cell in manifest["cells"]]
-        if pairs != list(itertools.product(manifest["envs"], manifest["agents"])):
-            raise ValueError("its cells are not those of its environments and agents")
-        if any(len(x) != 2 or x[0] >= x[1] for x in [*manifest["seeds"], manifest["shard"]]):
-            raise ValueError("its seeds or its shard are no ranges")
-        sizes = [
-            manifest["block"],
-            *(x["tile_size"] for x in manifest["cells"] if x["engine"] != "kernel"),
-        ]
-        if min(sizes) < 1 or {x["engine"] for x in manifest["cells"]} - {"kernel", "xla"}:
-            raise ValueError("an engine or a tile size is not possible")
-    except KeyError as error:
-        raise Damaged(f"{source} is damaged: it lacks the key {error}.") from None
-    except (TypeError, ValueError) as error:
-        raise Damaged(f"{source} is damaged: {error}.") from None
+        stored = stored if stored["format_version"] == FORMAT_VERSION else _migrated(stored)
+        manifest = pydantic.TypeAdapter(Manifest).validate_python(stored)
+    except pydantic.ValidationError as error:
+        place, problem = ".".join(map(str, error.errors()[0]["loc"])), error.errors()[0]["msg"]
+        raise Damaged(f"{source} is damaged at {place}: {problem}.") from None
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise Damaged(f"{source} is damaged: {error!r}.") from None
+    cells = manifest.cells
+    spans = [manifest.shard, *manifest.seeds, *(span for cell in cells for span in cell.seeds)]
+    sizes = [manifest.block, *(cell.tile_size or 0 for cell in cells if cell.engine == "xla")]
+    known = all(x.env in manifest.envs and x.agent in manifest.agents and x.seeds for x in cells)
+    if not known or min(sizes) < 1 or not all(0 <= a < b <= 2**31 for a, b in spans):
+        raise Damaged(f"{source} is damaged: a cell, a size or a range is not possible.")
     return manifest
 
 
-def _from_version_1(old: Manifest) -> Manifest:
-    """It had one engine, and every cell gave the same seeds to a shard."""
-    return old | {
-        "format_version": FORMAT_VERSION,
+def _migrated(old: dict[str, Any]) -> dict[str, Any]:
+    """Formats 1 and 2 gave every cell the same seeds and options. Format 1 had only XLA."""
+    faults = {
+        (x["env"], x["agent"]): x for x in sorted(old.get("faults", []), key=lambda x: -x["seed"])
+    }
+
+    def entry(cell: dict[str, Any]) -> dict[str, Any]:
+        fingerprint = {
+            "release": RELEASE_OF[old["format_version"]],
+            "diagnostics": old["diagnostics"],
+            "mdp": old["envs"][cell["env"]]["digest"],
+            "agent": old["agents"][cell["agent"]]["digest"],
+            "source": "" if cell["code"] else "released",
+        }
+        return {
+            **{"engine": "xla", "turn": 0, "variables": {}, "pooled": "", "outdated": False} | cell,
+            **{
+                "stamp": "",
+                "per_seed": False,
+                "seeds": old["seeds"],
+                "num_episodes": old["num_episodes"],
+            },
+            "fingerprint": fingerprint,
+            "fault": faults.get((cell["env"], cell["agent"])),
+            "computed_with": [x | {"seeds": old["seeds"]} for x in old["computed_with"]],
+        }
+
+    block = old.get("block") or max(cell["tile_size"] for cell in old["cells"])
+    described = {
+        axis: {label: x | {"identities": {}} for label, x in old[axis].items()}
+        for axis in ("envs", "agents")
+    }
+    return {
         "generator": "",
-        "code_basis": "",
-        "block": max(cell["tile_size"] for cell in old["cells"]),
-        "cells": [cell | {"engine": "xla", "turn": 0} for cell in old["cells"]],
-        "faults": [],
+        **old,
+        **described,
+        "block": block,
+        "cells": [*map(entry, old["cells"])],
     }
 
 
-def _check_form(value: Any, form: Any) -> None:
-    if not isinstance(value, type(form) if isinstance(form, list | dict) else form):
-        raise TypeError(f"the value {value!r:.40} is out of place")
-    if isinstance(form, list):
-        for item in value:
-            _check_form(item, form[0])
-    elif isinstance(form, dict):
-        for key in value if str in form else form:
-            _check_form(value[key], form.get(str) or form[key])
-
-
-def ranges(seeds: np.ndarray) -> list[list[int]]:
-    """Runs of consecutive seeds, as [first, past the last]."""
+def ranges(seeds: np.ndarray) -> Ranges:
     cuts = [0, *(np.flatnonzero(np.diff(seeds) != 1) + 1), len(seeds)]
-    return [[int(seeds[a]), int(seeds[b - 1]) + 1] for a, b in itertools.pairwise(cuts)]
+    return [(int(seeds[a]), int(seeds[b - 1]) + 1) for a, b in itertools.pairwise(cuts) if a < b]
 
 
-def seeds_of(manifest: Manifest) -> np.ndarray:
-    return np.concatenate([np.arange(*span, dtype=np.int32) for span in manifest["seeds"]])
+def seeds_of(spans: Ranges) -> np.ndarray:
+    return np.concatenate([np.arange(*span, dtype=np.int32) for span in [(0, 0), *spans]])
 
 
-def cells_of(manifest: Manifest | None) -> dict[tuple[str, str], dict[str, Any]]:
-    return {(cell["env"], cell["agent"]): cell for cell in (manifest["cells"] if manifest else [])}
+def union(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """In the order of `new` if that has all, else with its others last."""
+    return new if np.isin(old, new).all() else np.concatenate([old, new[~np.isin(new, old)]])
 
 
-def share(num_seeds: int, block: int, turn: int, shard: Any) -> np.ndarray:
-    """Which of a cell's seeds a shard takes: blocks in turn, so that more seeds move none."""
-    return np.flatnonzero((np.arange(num_seeds) // block + turn) % shard[1] == shard[0])
+def share(num_seeds: int, block: int, turn: int, shard: Sequence[int]) -> np.ndarray:
+    """Which of a folder's seeds a shard takes in a cell: blocks in turn, so that more move none."""
+    return (np.arange(num_seeds) // block + turn) % shard[1] == shard[0]
 
 
 def locate(wanted: np.ndarray, among: np.ndarray, order: np.ndarray | None = None) -> np.ndarray:
     """The position of each wanted number among distinct ones, or -1. `order` sorts those."""
     if not len(among):
         return np.full(len(wanted), -1)
-    order = np.argsort(among) if order is None else order
+    order = np.argsort(among, stable=True) if order is None else order
     found = order[np.searchsorted(among, wanted, sorter=order).clip(max=len(among) - 1)]
     return np.where(among[found] == wanted, found, -1)
 
 
-def differences(
-    stored: Manifest, now: Manifest, digest_of: Callable[[str, np.ndarray], str]
-) -> Iterator[str]:
-    """What `now` changes. More seeds, episodes, agents or environments are no change.
-
-    `digest_of` gives an environment's digest for the seeds at some positions.
-    """
-    if stored["budget"] != now["budget"]:
-        yield (
-            f"the budget was {stored['budget']:,} and is now {now['budget']:,} (it defaults to the "
-            "number of episodes; to add episodes later, set a larger budget from the start)"
-        )
-        return
-    if stored["num_episodes"] > now["num_episodes"]:
-        yield f"it has {stored['num_episodes']:,} episodes, more than {now['num_episodes']:,}"
-    if stored["records"] != now["records"]:
-        yield f"the records differ (it has {len(stored['records']):,}, now {len(now['records']):,})"
-    for key in "diagnostics", "precision", "generator", "shard":
-        if stored[key] not in (now[key], ""):
-            yield f"{key} was {stored[key]} and is now {now[key]}"
-    count = sum(end - start for start, end in stored["seeds"])
-    seeds = seeds_of(now)
-    positions = locate(seeds_of(stored), seeds) if count <= len(seeds) else None
-    if positions is None or (positions < 0).any():
-        missing = count - sum(((a <= seeds) & (seeds < b)).sum() for a, b in stored["seeds"])
-        yield f"it has {count:,} seeds, of which {missing:,} are now missing"
-        return
-    envs = {x: env | {"digest": digest_of(x, positions)} for x, env in now["envs"].items()}
-    changed = [*_entries("environment", stored["envs"], envs)]
-    changed += _entries("agent", stored["agents"], now["agents"])
-    yield from changed or dict.fromkeys(_cells(stored, now))
-
-
-def _entries(kind: str, stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
-    for label, old in stored.items():
-        if label not in now:
-            yield f"it has the {kind} '{label}', which is now missing"
-        elif old["digest"] != now[label]["digest"]:
-            was, new = old["settings"], now[label]["settings"]
-            changes = [
-                f"{key} was {was.get(key, 'unset')} and is now {new.get(key, 'unset')}"
-                for key in {**was, **new}
-                if was.get(key) != new.get(key)
-            ]
-            yield f"the {kind} '{label}' has changed: {'; '.join(changes) or 'its tables differ'}"
-
-
-def _cells(stored: Manifest, now: Manifest) -> Iterator[str]:
-    current, doubts = cells_of(now), doubtful(stored, now)
-    for labels, old in cells_of(stored).items():
-        changed = [key for key in ("engine", "tile_size") if old[key] != current[labels][key]]
-        for key in changed[:1]:
-            yield f"{key} was {old[key]} and is now {current[labels][key]}"
-        if old["code"] != current[labels]["code"] and labels not in doubts:
-            yield edited(labels[1])
-
-
-def doubtful(stored: Manifest, now: Manifest) -> set[tuple[str, str]]:
-    """The cells whose digests of users' code differ, but under other packages, or cannot be had."""
-    current = cells_of(now)
-    return {
-        labels
-        for labels, old in cells_of(stored).items()
-        if (
-            stored["code_basis"] != now["code_basis"]
-            and "" != old["code"] != current[labels]["code"] != ""
-        )
-        or old["code"] == current[labels]["code"] == OPAQUE
-    }
-
-
-def edited(agent: str) -> str:
-    return f"the code of the agent '{agent}' or of the measure has changed"
+def pooled_sources(sources: Iterable[Source]) -> list[Source]:
+    """One for each device and set of versions."""
+    spans: dict[tuple[str, str], Ranges] = {}
+    for source in sources:
+        spans.setdefault((source.device, source.versions), []).extend(source.seeds)
+    return [
+        Source(*key, ranges(np.unique(seeds_of(sorted({(a, b) for a, b in x})))))
+        for key, x in spans.items()
+    ]

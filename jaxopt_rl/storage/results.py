@@ -1,72 +1,180 @@
-"""Results as an `xarray.Dataset`, its file, and the merging of shards."""
+"""Results as an `xarray.Dataset`, and its file."""
 
+import dataclasses
 import io
-import json
 import os
-import re
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xarray as xr
 
 from jaxopt_rl.storage import disk, manifests
-from jaxopt_rl.storage.manifests import Damaged, Manifest
-from jaxopt_rl.storage.settings import coordinates
+from jaxopt_rl.storage.manifests import Damaged, Described, Entry, Labels, Manifest
 
-RESULTS, SETTINGS = "results.nc", "sweep.json"
 DIMS = ("env", "agent", "seed", "episode")
-_SHARD = re.compile(r"shard-(0|[1-9]\d*)-of-([1-9]\d*)", re.ASCII)
+PLAYED = "episodes_played"
 # It follows the NetCDF file, whose readers ignore it, and a checksum of that file follows it.
 _SEAL = b"jaxopt_rl crc32 "
-# What shards of one sweep may differ in.
-_OWN = "shard", "computed_with", "faults", "code_basis"
 
 
-def shard_folder(folder: Path, shard: Sequence[int]) -> Path:
-    return folder if shard[1] == 1 else folder / f"shard-{shard[0]}-of-{shard[1]}"
+@dataclasses.dataclass
+class Results:
+    """A Dataset's arrays. Their first axes are the manifest's environments and agents."""
+
+    manifest: Manifest
+    seeds: np.ndarray
+    episodes: np.ndarray
+    played: np.ndarray  # [env, agent, seed]: the episodes of each run; later records are NaN
+    optimal: np.ndarray  # [env], or [env, seed] if some MDP depends on the seed
+    curves: dict[str, np.ndarray]  # [env, agent, seed, episode, ...]
+    finals: dict[str, np.ndarray]  # [env, agent, seed, ...]
+
+    def __post_init__(self) -> None:
+        axes = self.manifest.envs, self.manifest.agents
+        self._places = [{label: place for place, label in enumerate(axis)} for axis in axes]
+
+    @classmethod
+    def empty(
+        cls,
+        manifest: Manifest,
+        seeds: np.ndarray,
+        episodes: np.ndarray,
+        curves: Iterable[tuple[str, tuple[int, ...]]],
+        finals: Iterable[tuple[str, tuple[int, ...]]],
+        per_seed: bool,
+    ) -> Self:
+        """Room for variables of these names and shapes."""
+        runs, dtype = (len(manifest.envs), len(manifest.agents), len(seeds)), manifest.precision
+        optimal = np.full(runs[::2] if per_seed else runs[0], np.nan, dtype)
+        shapes = largest(curves), largest(finals)
+        if both := shapes[0].keys() & shapes[1].keys():
+            raise ValueError(f"'{min(both)}' is the name of both a measure and a final one.")
+        arrays = (
+            {name: np.full((*lead, *shape), np.nan, dtype) for name, shape in own.items()}
+            for lead, own in zip([(*runs, len(episodes)), runs], shapes, strict=True)
+        )
+        return cls(manifest, seeds, episodes, np.zeros(runs, np.int32), optimal, *arrays)
+
+    def place(self, labels: Labels) -> tuple[int, int]:
+        return self._places[0][labels[0]], self._places[1][labels[1]]
+
+    def dataset(self) -> xr.Dataset:
+        manifest, cells = self.manifest, self.manifest.cells
+        coords: dict[str, Any] = {"seed": self.seeds, "episode": self.episodes}
+        for axis, described in ("env", manifest.envs), ("agent", manifest.agents):
+            coords |= {axis: list(described), **coordinates(axis, described.values())}
+        variables: dict[str, Any] = {
+            name: ((*dims, *own_axes(name, values.ndim - len(dims))), values, marks)
+            for dims, arrays, marks in (
+                (DIMS, self.curves, {}),
+                (DIMS[:3], self.finals, {"final": 1}),
+            )
+            for name, values in arrays.items()
+        }
+        variables["optimal_value"] = ("env", "seed")[: self.optimal.ndim], self.optimal
+        notes: dict[str, Any] = {"pooled": self._by_cell("pooled", "U5")}
+        if any(cell.outdated for cell in cells):
+            notes["outdated"] = self._by_cell("outdated", "?")
+        if (self.played < self.episodes[-1]).any():
+            notes[PLAYED] = DIMS[:3], self.played
+        coords |= {name: x for name, x in notes.items() if name not in variables}
+        sources = [source for cell in cells for source in cell.computed_with]
+        attributes = {
+            "format_version": manifests.FORMAT_VERSION,
+            "num_episodes": int(self.episodes[-1]),
+            "budget": manifest.budget,
+            "engine": "; ".join(dict.fromkeys(cell.engine for cell in cells)),
+            "device": "; ".join(dict.fromkeys(x.device for x in sources)),
+            "versions": "; ".join(dict.fromkeys(x.versions for x in sources)),
+            "settings": manifest.to_json(),
+        }
+        return xr.Dataset(variables, coords, attributes)
+
+    def _by_cell(self, field: str, dtype: str) -> tuple[Any, np.ndarray]:
+        table = np.zeros(self.played.shape[:2], dtype)
+        for cell in self.manifest.cells:
+            table[self.place(cell.labels)] = getattr(cell, field)
+        return DIMS[:2], table
+
+    @classmethod
+    def of(cls, data: xr.Dataset, source: object) -> Self:
+        """From a Dataset with the labels and dimensions that a sweep gave it."""
+        manifest = manifests.parse(data.attrs.get("settings", ""), source)
+        labels = [data[x].values.tolist() if x in data.dims else None for x in DIMS[:2]]
+        as_written = "regret" in data and "optimal_value" in data and data.regret.dims == DIMS
+        if not as_written or labels != [list(manifest.envs), list(manifest.agents)]:
+            raise Damaged(f"{source} was changed after the sweep wrote it.")
+        runs = {str(name): x for name, x in data.items() if x.dims[:3] == DIMS[:3]}
+        curves = {name: x.values for name, x in runs.items() if "episode" in x.dims}
+        finals = {name: x.values for name, x in runs.items() if name not in curves}
+        seeds, episodes = data.seed.values, data.episode.values
+        played = np.full(data.regret.shape[:3], episodes[-1], np.int32)
+        played = data[PLAYED].values if PLAYED in data.coords else played
+        results = cls(manifest, seeds, episodes, played, data.optimal_value.values, curves, finals)
+        if data.attrs["format_version"] in manifests.RELEASE_OF:
+            for cell in manifest.cells:
+                results._migrate(cell)
+        return results
+
+    def _migrate(self, cell: Entry) -> None:
+        """Every cell had every variable, and just the runs that fell to the shard."""
+        cell.variables = {name: x.shape[4:] for name, x in self.curves.items()}
+        cell.per_seed = self.optimal.ndim > 1
+        manifest, seeds = self.manifest, manifests.seeds_of(self.manifest.seeds)
+        own = seeds[manifests.share(len(seeds), manifest.block, cell.turn, manifest.shard)]
+        self.played[self.place(cell.labels)] *= np.isin(self.seeds, own)
 
 
-def shards_in(folder: Path) -> list[tuple[int, int]]:
-    """Those that hold a sweep."""
-    used = {
-        path.parent.name for name in (RESULTS, SETTINGS) for path in folder.glob(f"shard-*/{name}")
-    }
-    return sorted((int(x[1]), int(x[2])) for x in map(_SHARD.fullmatch, used) if x)
+def largest(shapes: Iterable[tuple[str, tuple[int, ...]]]) -> dict[str, tuple[int, ...]]:
+    """For each name, the least shape that holds all of its own."""
+    found: dict[str, tuple[int, ...]] = {}
+    for name, shape in shapes:
+        if len(found.setdefault(name, shape)) != len(shape):
+            raise ValueError(f"The measure '{name}' must have as many axes in every cell.")
+        found[name] = tuple(map(max, found[name], shape))
+    return found
 
 
-def assemble(
-    manifest: Manifest,
-    seeds: np.ndarray,
-    episodes: np.ndarray,
-    curves: dict[str, np.ndarray],
-    optimal_values: np.ndarray,
-) -> xr.Dataset:
-    coords: dict[str, Any] = {"seed": seeds, "episode": episodes}
-    for axis in "env", "agent":
-        entries = manifest[f"{axis}s"]
-        coords[axis] = [str(label) for label in entries]
-        coords |= coordinates(axis, (entry["settings"] for entry in entries.values()))
-    variables: dict[str, Any] = {
-        name: ((*DIMS, *own_axes(name, values.ndim - len(DIMS))), values)
-        for name, values in curves.items()
-    }
-    variables["optimal_value"] = ("env", "seed")[: optimal_values.ndim], optimal_values
-    sources = manifest["computed_with"]
-    attributes = {
-        **{key: manifest[key] for key in ("format_version", "num_episodes", "budget")},
-        "engine": "; ".join(dict.fromkeys(cell["engine"] for cell in manifest["cells"])),
-        **{x: "; ".join(dict.fromkeys(y[x] for y in sources)) for x in ("device", "versions")},
-        "settings": json.dumps(manifest),
-    }
-    return xr.Dataset(variables, coords, attributes)
+def copy_into(target: np.ndarray, rows: Any, values: np.ndarray) -> None:
+    """`target[rows] = values`, as far as both reach along the other axes."""
+    common = tuple(
+        slice(min(sizes)) for sizes in zip(target.shape[1:], values.shape[1:], strict=True)
+    )
+    target[rows, *common] = values[:, *common]
 
 
 def own_axes(name: str, count: int) -> list[str]:
     """The dimensions of a measure that is an array."""
     return [f"{name}_{axis}" for axis in range(count)]
+
+
+def coordinates(axis: str, described: Iterable[Described]) -> dict[str, tuple[str, np.ndarray]]:
+    """A coordinate for each option: numbers with NaN where it does not apply, or words with ""."""
+    rows, columns = numbered(described), {}
+    for option in dict.fromkeys(option for row in rows for option in row):
+        if any(isinstance(row.get(option), str) for row in rows):
+            column = np.array([str(row.get(option, "")) for row in rows])
+        else:
+            column = np.array([row.get(option, np.nan) for row in rows], float)
+        columns[f"{axis}_{option}"] = axis, column
+    return columns
+
+
+def numbered(described: Iterable[Described]) -> list[manifests.Settings]:
+    """Where one word stands for several functions or arrays, the later ones get #2, #3, ..."""
+    meanings: dict[tuple[str, Any], list[str]] = {}
+    rows = []
+    for each in described:
+        rows.append(row := dict(each.settings))
+        for option in each.identities.keys() & row.keys():
+            known = meanings.setdefault((option, row[option]), [])
+            if each.identities[option] not in known:
+                known.append(each.identities[option])
+            if number := known.index(each.identities[option]):
+                row[option] = f"{row[option]}#{number + 1}"
+    return rows
 
 
 def write(path: Path, data: xr.Dataset) -> None:
@@ -92,114 +200,11 @@ def read(path: Path) -> xr.Dataset:
     return data
 
 
-def read_own(path: Path) -> tuple[xr.Dataset, Manifest]:
+def read_own(path: Path) -> Results:
     """Results to build on, which must be just as a sweep wrote them."""
     data = read(path)
-    manifest = manifest_of(data, path)
-    labels = [data[x].values.tolist() if x in data.dims else None for x in ("env", "agent")]
     with path.open("rb") as file:
         file.seek(-len(_SEAL) - 4, os.SEEK_END)
-        sealed = file.read(len(_SEAL)) == _SEAL or data.attrs["format_version"] == 1
-    if not sealed or labels != [list(manifest["envs"]), list(manifest["agents"])]:
-        raise Damaged(f"{path} was changed after the sweep wrote it.")
-    return data, manifest
-
-
-def manifest_of(data: xr.Dataset, path: object) -> Manifest:
-    return manifests.parse(data.attrs.get("settings", ""), path)
-
-
-def load_results(out: str | os.PathLike[str]) -> xr.Dataset:
-    """Open what a sweep stored.
-
-    Args:
-        out: the sweep's folder, or its `results.nc`. Shards are merged.
-
-    Returns:
-        The Dataset that `rl.sweep` returned. A damaged file, an unfinished sweep or a missing shard
-        is an error that names it.
-    """
-    folder = Path(out).expanduser()
-    if folder.is_file():
-        return read(folder)
-    if shards := shards_in(folder):
-        return _load_shards(folder, shards)
-    if (folder / RESULTS).exists():
-        return read(folder / RESULTS)
-    if (folder / SETTINGS).exists():
-        raise ValueError(f"The sweep in {folder} has not finished. Run it again to resume it.")
-    raise ValueError(f"{folder} holds no results: there is no {RESULTS} in it.")
-
-
-def _load_shards(folder: Path, shards: list[tuple[int, int]]) -> xr.Dataset:
-    counts = sorted({count for _, count in shards})
-    if len(counts) > 1:
-        raise ValueError(f"{folder} mixes sweeps of {' and '.join(map(str, counts))} shards.")
-    paths = [shard_folder(folder, (index, counts[0])) / RESULTS for index in range(counts[0])]
-    missing = [f"{index}/{counts[0]}" for index, path in enumerate(paths) if not path.exists()]
-    if missing:
-        raise ValueError(
-            f"{folder} lacks the results of shard {', '.join(missing)}. Run the sweep again with "
-            f"--shard {missing[0]}{', and likewise the others' if missing[1:] else ''}."
-        )
-    parts, stored = zip(*map(read_own, paths), strict=True)
-    for index, other in enumerate(stored):
-        if other["shard"] != [index, counts[0]]:
-            raise ValueError(
-                f"{paths[index]} holds shard {other['shard'][0]}/{other['shard'][1]}. Run the "
-                f"sweep again with --shard {index}/{counts[0]} --overwrite."
-            )
-        if key := disagreement(stored[0], other):
-            raise ValueError(
-                f"In {folder}, shards 0 and {index} are of different sweeps: they differ in "
-                f"{key}. Run every shard with the same settings."
-            )
-    if len({json.dumps([cell["code"] for cell in x["cells"]]) for x in stored}) > 1:
-        warnings.warn(
-            f"The shards in {folder} were computed under different packages, so an edit of your "
-            "agent or measure between them would not show. Run each shard again to check it.",
-            stacklevel=3,
-        )
-    return merge(parts, stored)
-
-
-def disagreement(first: Manifest, second: Manifest) -> str | None:
-    """A key that shows two shards to be of different sweeps."""
-    comparable = first["code_basis"] == second["code_basis"]
-
-    def text(manifest: Manifest, key: str) -> str:
-        if key == "cells" and not comparable:
-            return json.dumps(
-                [x | {"code": bool(x["code"])} for x in manifest[key]], sort_keys=True
-            )
-        return json.dumps(manifest[key], sort_keys=key == "cells")
-
-    keys = sorted(first.keys() & second.keys() - {*_OWN})
-    keys = [key for key in keys if "" not in (first[key], second[key])]
-    return next((key for key in keys if text(first, key) != text(second, key)), None)
-
-
-def merge(parts: Sequence[xr.Dataset], stored: Sequence[Manifest]) -> xr.Dataset:
-    """Every shard of a sweep, in order, as one Dataset."""
-    first, seeds = parts[0], manifests.seeds_of(stored[0])
-    whole: Manifest = stored[0] | {"shard": [0, 1]}
-    whole |= {key: [x for each in stored for x in each[key]] for key in ("computed_with", "faults")}
-    curves = {
-        str(name): np.empty((*x.shape[:2], len(seeds), *x.shape[3:]), x.dtype)
-        for name, x in first.items()
-        if name != "optimal_value"
-    }
-    values = first.optimal_value.values
-    optimal = np.empty((len(values), len(seeds)), values.dtype) if values.ndim > 1 else values
-    for index, part in enumerate(parts):
-        held = manifests.locate(part.seed.values, seeds)
-        for place, cell in zip(np.ndindex(first.regret.shape[:2]), whole["cells"], strict=True):
-            own = manifests.share(len(seeds), whole["block"], cell["turn"], (index, len(parts)))
-            rows = manifests.locate(own, held)
-            if (rows < 0).any() or part.data_vars.keys() != first.data_vars.keys():
-                raise ValueError(f"Shard {index} lacks some of its runs. Run it again.")
-            for name, merged in curves.items():
-                merged[place][own] = part[name].values[place][rows]
-        if values.ndim > 1:
-            optimal[:, held] = part.optimal_value.values
-    return assemble(whole, seeds, first.episode.values, curves, optimal)
+        if file.read(len(_SEAL)) != _SEAL and data.attrs["format_version"] > 1:
+            raise Damaged(f"{path} was changed after the sweep wrote it.")
+    return Results.of(data, path)

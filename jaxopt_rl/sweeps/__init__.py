@@ -1,4 +1,4 @@
-"""What to compute, where, and in which chunks. Data flows one way:
+"""A sweep is a pipeline, which `api` spells out:
 
-jobs (the request) -> plans (engines, devices, shards) -> work (tiles) -> execution -> storage
+request -> cells -> fingerprints -> placement -> resuming -> execution -> curves
 """

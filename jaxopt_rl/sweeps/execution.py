@@ -1,29 +1,76 @@
-"""Running launches on every core and device, in chunks short enough to stop between."""
+"""Running tasks on every core and device, in chunks short enough to stop between."""
 
+import collections
 import contextlib
 import dataclasses
-import functools
+import itertools
+import queue
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from typing import Any
+import warnings
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxopt_rl.engines.contract import Batch, Leaves, size_of
+from jaxopt_rl.engines import hardware
+from jaxopt_rl.engines.contract import Batch, Engine, Executable, Group, Leaves, Unsound
+from jaxopt_rl.engines.hardware import Device
 from jaxopt_rl.engines.kernel.driver import DriverError
-from jaxopt_rl.sweeps.hardware import CPU, Device
-from jaxopt_rl.sweeps.launches import Code, Launch, build, launches, on_cpu
+from jaxopt_rl.sweeps.cells import Cell
+from jaxopt_rl.sweeps.programs import Program
 from jaxopt_rl.sweeps.signals import Signals
-from jaxopt_rl.sweeps.work import Tile, Work
 
 # Results do not depend on where chunks end, so their length can follow the clock.
 _CHUNK_SECONDS = 0.25
 _POLL_SECONDS = 0.1
 _STOP_SECONDS = 10  # for chunks to end; a user's loop may never, and a scheduler soon kills
-_UNSAVED_BYTES = 2**28
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Task:
+    """Runs of one cell, in MDPs of one shape, that have played equally long."""
+
+    cell: Cell
+    seeds: np.ndarray
+    done: int = 0
+    state: Callable[[np.ndarray], Leaves] | None = None  # fetches that of some of the seeds
+
+    @property
+    def program(self) -> Program:
+        return self.cell.program(self.seeds[0])
+
+    def group(self) -> Group:
+        models = self.cell.models
+        own = Program.own(
+            self.seeds, [x.tables for x in models.of(self.seeds)] if models.per_seed else []
+        )
+        return Group(self.cell.shared, own, self.state(self.seeds) if self.state else None)
+
+
+class Piece(NamedTuple):
+    """What a task's runs gave in one chunk. Arrays have a first axis of runs."""
+
+    task: Task
+    device: Device
+    since: int
+    done: int
+    columns: slice  # of the recorded episodes that it reached
+    records: dict[str, np.ndarray]
+    faults: np.ndarray | None
+    finals: dict[str, np.ndarray]
+    state: Leaves | None  # if it is time for a checkpoint; empty at the budget, where none follows
+
+
+class _Job(NamedTuple):
+    """Tasks that advance together on one device."""
+
+    program: Program
+    engine: Engine
+    device: Device
+    tasks: list[Task]
 
 
 @dataclasses.dataclass
@@ -38,7 +85,7 @@ class Pace:
         if episodes > 1 and self.first < np.inf:
             self.each = max(seconds - self.first, seconds / 64) / (episodes - 1)
         self.first = min(self.first, seconds)
-        # Two are tried again and again, in case it was a stall that made one seem enough.
+        # A stall can make one episode seem to fill a chunk, so a chunk of two is timed again.
         if self.each is None or (episodes == self.episodes == 1 and seconds < 3 * _CHUNK_SECONDS):
             self.episodes = 2
         else:
@@ -47,153 +94,213 @@ class Pace:
             self.episodes = int(np.clip(target / self.each, 1, min(16 * self.episodes, 2**30)))
 
 
-class Execution:
-    """Workers advance the tiles; the calling thread reports and saves."""
+def execute(
+    tasks: list[Task],
+    engine_of: Callable[[Cell], Engine],
+    episodes: np.ndarray,
+    signals: Signals,
+    period: float | None = None,
+) -> Generator[Piece, None, None]:
+    """Play the tasks to the last of `episodes`, with states every `period` seconds and at the end.
 
-    def __init__(
-        self,
-        work: Work,
-        signals: Signals,
-        save: Callable[[list[Tile]], None] | None = None,
-        period: float = np.inf,
-    ) -> None:
-        self._work, self._signals, self._save, self._period = work, signals, save, period
-        self._unsaved: dict[Tile, Tile] = {}  # each tile as it was at its latest snapshot
-        self._unsaved_bytes, self._due = 0, False
+    Whatever stops it, the chunks that were running end first and yield their states.
+    """
+    execution = _Execution(episodes, signals, period)
+    try:
+        yield from execution.run(jobs(tasks, engine_of))
+    except DriverError as error:
+        kept = "Run" if period is None else "The checkpoints are kept: run"
+        raise DriverError(
+            f"The GPU failed: {error}. {kept} the same sweep again in a new process. With "
+            "device='cpu' (--device cpu) it gives the same results."
+        ) from None
+    for problem in dict.fromkeys(execution.rejected.values()):
+        warnings.warn(
+            f"The GPU {problem}. The CPU takes over, with the same results. `jaxopt-rl doctor` "
+            "checks the device.",
+            stacklevel=2,
+        )
+    if execution.rejected:
+        yield from execute(
+            [*execution.rejected], lambda x: engine_of(x).on_cpu(), episodes, signals, period
+        )
+
+
+def jobs(tasks: list[Task], engine_of: Callable[[Cell], Engine]) -> list[_Job]:
+    peers, found, turns = collections.defaultdict(list), [], itertools.count()
+    for task in tasks:
+        peers[task.program, engine_of(task.cell), task.done].append(task)
+    for (program, engine, _), group in peers.items():
+        for device, parts in engine.split(program.process, [len(x.seeds) for x in group], turns):
+            cut = [dataclasses.replace(group[k], seeds=group[k].seeds[runs]) for k, runs in parts]
+            found.append(_Job(program, engine, device, cut))
+    return found
+
+
+class _Execution:
+    """Everything compiles ahead, while each device works through a queue of its own."""
+
+    def __init__(self, episodes: np.ndarray, signals: Signals, period: float | None) -> None:
+        self._episodes, self._signals, self._period = episodes, signals, period
+        self._stop, self._closed = threading.Event(), threading.Event()
+        # Pieces, errors, and None from each worker that ends. Bounded, since states are large.
+        self._events: queue.Queue[Piece | BaseException | None] = queue.Queue(2 * hardware.cores())
+        self._builds: dict[Any, Future[list[Executable]]] = {}
         self._paces: dict[Any, Pace] = {}
-        self._lock, self._stop = threading.Lock(), threading.Event()
-        self._pools: dict[Any, ThreadPoolExecutor] = {}
-        self._builds: dict[Code, Future[Any]] = {}
-        self._plays: list[Future[None]] = []
+        self._open: set[Batch] = set()
         # JAX keeps these for each thread.
         self._settings = [
             (x, x.value)
             for x in (jax.enable_x64, jax.threefry_partitionable, jax.default_prng_impl)
         ]
-        self.played = 0  # episodes
-        self.devices: dict[Device, int] = {}  # and on each
+        self.rejected: dict[Task, str] = {}  # why their device is not used
 
-    def run(self, tiles: list[Tile], until: int, report: Callable[[int], None]) -> None:
-        """Play the tiles up to an episode. Whatever stops this, it saves first."""
-        self._until = until
+    def run(self, todo: list[_Job]) -> Iterator[Piece]:
+        queues: dict[Any, collections.deque[_Job]] = collections.defaultdict(collections.deque)
+        members: dict[Program, dict[Cell, Leaves]] = collections.defaultdict(dict)
+        for job in todo:
+            queues["cpu" if job.device.kind == "cpu" else job.device].append(job)
+            members[job.program] |= {task.cell: task.cell.shared for task in job.tasks}
+        compilers = ThreadPoolExecutor(hardware.cores())
+        for job in todo:
+            if job[:3] not in self._builds:
+                shared = list(members[job.program].values())
+                self._builds[job[:3]] = compilers.submit(self._configured, _compile, job, shared)
+        # Daemons, so that a user's endless loop cannot keep Python from exiting.
+        workers = [
+            threading.Thread(target=self._configured, args=(self._work, waiting), daemon=True)
+            for place, waiting in queues.items()
+            for _ in range(min(hardware.cores(), len(waiting)) if place == "cpu" else 1)
+        ]
         try:
-            self._submit(launches(tiles))
-            self._watch(report)
-        except BaseException as error:
-            self._stop.set()
-            deadline = time.monotonic() + _STOP_SECONDS
-            while self._running() and self._signals.count < 2 and time.monotonic() < deadline:
-                wait(self._running(), _POLL_SECONDS)
-            if not isinstance(error, OSError):
-                self.save()
-            if isinstance(error, DriverError):
-                kept = "The checkpoints are kept: run" if self._save else "Run"
-                raise DriverError(
-                    f"The GPU failed: {error}. {kept} the same sweep again in a new process. With "
-                    "device='cpu' (--device cpu) it gives the same results."
-                ) from None
-            raise
+            for worker in workers:
+                worker.start()
+            yield from self._collect(len(workers))
         finally:
-            for pool in self._pools.values():
-                pool.shutdown(wait=False, cancel_futures=True)
+            self._stop.set()
+            self._closed.set()
+            compilers.shutdown(wait=False, cancel_futures=True)
+            for batch in list(self._open):
+                batch.cancel()
 
-    def save(self) -> None:
-        with self._lock:
-            moments, self._unsaved, self._unsaved_bytes, self._due = self._unsaved, {}, 0, False
+    def _collect(self, working: int) -> Iterator[Piece]:
+        failure, deadline = None, np.inf
+        while (
+            working
+            and time.monotonic() < deadline
+            and (self._signals.count < 2 or not self._events.empty())
+        ):
+            with contextlib.suppress(queue.Empty):
+                event = self._events.get(timeout=_POLL_SECONDS)
+                if isinstance(event, Piece):
+                    yield event
+                elif event is None:
+                    working -= 1
+                else:
+                    failure = failure or event
+            if (failure or self._signals.count) and not self._stop.is_set():
+                self._stop.set()
+                deadline = time.monotonic() + _STOP_SECONDS
+        if failure:
+            raise failure
+        self._signals.check()
+
+    def _configured(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for setting, value in self._settings:
+                stack.enter_context(setting(value))
+            return function(*arguments)
+
+    def _emit(self, event: Piece | BaseException | None) -> None:
+        while not self._closed.is_set():
+            with contextlib.suppress(queue.Full):
+                return self._events.put(event, timeout=_POLL_SECONDS)
+
+    def _work(self, waiting: collections.deque[_Job]) -> None:
         try:
-            if self._save and moments:
-                self._save(list(moments.values()))
-        except BaseException:
-            with self._lock:
-                self._unsaved = moments | self._unsaved
-            raise
+            while not self._stop.is_set():
+                try:
+                    job = waiting.popleft()
+                except IndexError:
+                    break
+                self._start(job)
+        except BaseException as error:
+            self._emit(error)
+        self._emit(None)
 
-    def _submit(self, todo: list[Launch]) -> None:
-        """Everything compiles ahead, while each device works through a queue of its own."""
-        cores = self._work.plan.cores
-        with self._lock:
-            for launch in todo:
-                code, device = launch.code, launch.code.device
-                if code not in self._builds:
-                    task = functools.partial(build, code, self._work, launch.tiles[0])
-                    self._builds[code] = self._start("compilers", cores, task)
-                queue, threads = (CPU, cores) if device.kind == "cpu" else (device, 1)
-                self._plays.append(
-                    self._start(queue, threads, functools.partial(self._play, launch))
-                )
-
-    def _start(self, queue: Any, threads: int, task: Callable[[], Any]) -> Future[Any]:
-        def configured() -> Any:
-            with contextlib.ExitStack() as stack:
-                for setting, value in self._settings:
-                    stack.enter_context(setting(value))
-                return None if self._stop.is_set() else task()
-
-        if queue not in self._pools:
-            self._pools[queue] = ThreadPoolExecutor(threads)
-        return self._pools[queue].submit(configured)
-
-    def _running(self) -> list[Future[None]]:
-        return [play for play in self._plays if not play.done()]
-
-    def _watch(self, report: Callable[[int], None]) -> None:
-        saved, seen, waiting = time.monotonic(), 0, set[Future[None]]()
-        while waiting or seen < len(self._plays):
-            new = self._plays[seen:]
-            seen += len(new)
-            finished, waiting = wait(waiting.union(new), _POLL_SECONDS, FIRST_EXCEPTION)
-            for play in finished:
-                play.result()
-            self._signals.check()
-            report(self.played)
-            late = time.monotonic() - saved >= self._period or self._unsaved_bytes > _UNSAVED_BYTES
-            if waiting and (late or self._due):
-                self.save()
-                saved = time.monotonic()
-
-    def _play(self, launch: Launch) -> None:
-        building = self._builds[launch.code]
+    def _start(self, job: _Job) -> None:
+        building = self._builds[job[:3]]
         while not (building.done() or self._stop.is_set()):
             with contextlib.suppress(TimeoutError):
                 building.exception(_POLL_SECONDS)
         if self._stop.is_set():
             return
-        if (executable := building.result()) is None:
-            self._submit(on_cpu(launch.tiles))
+        try:
+            executable, *ending = building.result()
+        except Unsound as error:
+            problem = f"{job.device.name} is not used for {job.tasks[0].cell}: {error}"
+            self.rejected.update(dict.fromkeys(job.tasks, problem))
             return
-        with contextlib.closing(executable([self._work.group(x) for x in launch.tiles])) as batch:
-            self._advance(launch, batch)
+        groups = [task.group() for task in job.tasks]
+        with self._opened(executable(groups)) as batch:
+            self._play(job, batch, lambda states: self._finals(job, ending, groups, states))
 
-    def _advance(self, launch: Launch, batch: Batch) -> None:
-        (code, tiles), episodes = launch, self._work.job.episodes
-        runs, done, snapped = sum(len(x.rows) for x in tiles), tiles[0].done, time.monotonic()
-        pace = self._paces.setdefault((code, runs), Pace())
-        while True:
+    @contextlib.contextmanager
+    def _opened(self, batch: Batch) -> Iterator[Batch]:
+        self._open.add(batch)
+        try:
+            yield batch
+        finally:
+            self._open.discard(batch)
+            batch.close()
+
+    def _play(
+        self, job: _Job, batch: Batch, finals_of: Callable[[Any], list[dict[str, Any]]]
+    ) -> None:
+        episodes, until, tasks = self._episodes, int(self._episodes[-1]), job.tasks
+        names, done, saved = list(job.program.outline.variables), tasks[0].done, time.monotonic()
+        pace = self._paces.setdefault((job[:3], sum(len(x.seeds) for x in tasks)), Pace())
+        last = False
+        while not last:
             first = int(np.searchsorted(episodes, done, "right"))
             ahead = episodes[first : first + batch.most_steps]
-            stop = min(done + pace.episodes, int(ahead[-1]), self._until)
-            reached = ahead[ahead <= stop]
-            clock = time.perf_counter()
-            records = batch.advance(np.union1d([done, stop], reached))
-            pace.update(stop - done, time.perf_counter() - clock)
-            with self._lock:
-                for tile, own in zip(tiles, records, strict=True):
-                    self._work.record(tile, own, slice(first, first + len(reached)))
-                self.played += runs * (stop - done)
-                self.devices[code.device] = self.devices.get(code.device, 0) + runs * (stop - done)
-            done, last = stop, stop == self._until or self._stop.is_set()
-            if self._save and (last or time.monotonic() - snapped >= self._period):
-                self._snapshot(tiles, batch, done, urgent=not last)
-                snapped = time.monotonic()
-            if last:
-                return
+            since, done = done, min(done + pace.episodes, int(ahead.max(initial=done)))
+            reached, clock = ahead[ahead <= done], time.perf_counter()
+            # With no episodes left, it is here only for its finals.
+            edges = np.union1d([since, done], reached) if since < done else np.array([done, done])
+            records = batch.advance(edges)
+            pace.update(done - since, time.perf_counter() - clock)
+            last = done == until or self._stop.is_set()
+            states: Any = [None] * len(tasks)
+            if self._period is not None and (last or time.monotonic() - saved >= self._period):
+                at_budget = done == tasks[0].cell.options.budget
+                states, saved = [[]] * len(tasks) if at_budget else batch.states(), time.monotonic()
+            finals = finals_of(batch) if done == until else [{}] * len(tasks)
+            for task, (*curves, faults), final, state in zip(
+                tasks, records, finals, states, strict=True
+            ):
+                # The last record is not kept if the chunk ends between two recorded episodes.
+                kept = {name: x[:, : len(reached)] for name, x in zip(names, curves, strict=True)}
+                broken = faults if np.isnan(curves[0][:, -1]).any() else None
+                columns = slice(first, first + len(reached))
+                self._emit(
+                    Piece(task, job.device, since, done, columns, kept, broken, final, state)
+                )
 
-    def _snapshot(self, tiles: list[Tile], batch: Batch, done: int, urgent: bool) -> None:
-        # At the budget nothing can follow, so the state is not worth its space.
-        states: Any = batch.states() if done < self._work.job.budget else [[]] * len(tiles)
-        with self._lock:
-            for tile, state in zip(tiles, states, strict=True):
-                fetch: Callable[[], Leaves] = functools.partial(list, state)
-                self._unsaved[tile] = dataclasses.replace(tile, done=done, state=fetch)
-                self._unsaved_bytes += size_of(state)
-            self._due |= urgent
+    def _finals(
+        self, job: _Job, ending: list[Executable], groups: list[Group], played: Batch
+    ) -> list[dict[str, Any]]:
+        if not ending:
+            return [{}] * len(groups)
+        groups = [x._replace(state=state) for x, state in zip(groups, played.states(), strict=True)]
+        with self._opened(ending[0](groups)) as batch:
+            records = batch.advance(self._episodes[[-1, -1]])
+        names = job.program.outline.finals
+        return [{name: x[:, 0] for name, x in zip(names, own, strict=True)} for own in records]
+
+
+def _compile(job: _Job, members: list[Leaves]) -> list[Executable]:
+    """The run, and then any final measure."""
+    task, processes = job.tasks[0], filter(None, [job.program.process, job.program.ending])
+    sample = Task(task.cell, task.seeds[: job.engine.width]).group()
+    return [job.engine.compile(process, job.device, members, sample) for process in processes]

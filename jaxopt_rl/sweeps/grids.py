@@ -2,16 +2,14 @@
 
 import inspect
 import itertools
-import json
 import math
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.storage.settings import Label, setting
+from jaxopt_rl.sweeps.settings import Label, distinct, identities, setting, spell
 
 MAX_POINTS = 10_000
 
@@ -54,8 +52,9 @@ def labelled(
     built: dict[str, Any] = {}
     for combination in itertools.product(*axes.values()):
         point = dict(zip(axes, combination, strict=True))
-        text = ",".join(f"{key}={_spell(value)}" for key, value in point.items())
+        text = ",".join(f"{key}={spell(value)}" for key, value in point.items())
         label = Label(f"{name}:{text}" if text else name)
+        label.identities = identities(point)
         if label in built:
             raise ValueError(f"The grid holds {label} twice.")
         arguments = given | point
@@ -66,7 +65,7 @@ def labelled(
         except ValueError as error:
             named = f"{label}: " in str(error)  # a loader names its file itself
             raise ValueError(str(error) if named else f"{label}: {error}") from None
-    return built
+    return dict(zip(distinct(list(built)), built.values(), strict=True))
 
 
 def _defaults(name: str, function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,12 +96,3 @@ def _values(key: str, value: Any) -> Any:
     if not value:
         raise ValueError(f"The list of values for {key} is empty.")
     return value
-
-
-def _spell(value: Any) -> str:
-    """A value as the command line would write it."""
-    value = setting(value)
-    if isinstance(value, float):
-        return repr(float(f"{value:.12g}"))
-    quoted = isinstance(value, str) and re.search(r"[\s,=]", value)
-    return json.dumps(value, ensure_ascii=False) if quoted else str(value)

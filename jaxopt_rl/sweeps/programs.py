@@ -3,33 +3,33 @@
 import collections
 import dataclasses
 import functools
-import importlib.metadata
+import inspect
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-import jaxopt_rl
-from jaxopt_rl.agents.base import Agent
-from jaxopt_rl.confidence import L1, Bernstein, ChiSquared, ConfidenceSet, ForwardKL, ReverseKL
+from jaxopt_rl.agents.base import Agent, is_trusted
+from jaxopt_rl.agents.tabular.sets import BUILT_IN
+from jaxopt_rl.confidence import ConfidenceSet
+from jaxopt_rl.core import releases
+from jaxopt_rl.core.digests import digest
+from jaxopt_rl.engines import cache, jaxprs
 from jaxopt_rl.engines.contract import Leaves, Process
-from jaxopt_rl.engines.jaxprs import evaluate, nested, opened
-from jaxopt_rl.engines.kernel import compiler
-from jaxopt_rl.engines.kernel.codegen import Target
-from jaxopt_rl.engines.xla import batches
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.runner.episodes import Learner, learner
-from jaxopt_rl.runner.records import Measure, Progress, play
-from jaxopt_rl.storage.digests import digest
+from jaxopt_rl.runner.records import Measure, Progress, measured, play
 from jaxopt_rl.storage.manifests import OPAQUE
-from jaxopt_rl.storage.results import DIMS, own_axes
+from jaxopt_rl.storage.results import DIMS, PLAYED, own_axes
+from jaxopt_rl.sweeps.settings import fields_of
 
-_OUR_SETS = (L1(), Bernstein(), ForwardKL(), ReverseKL(), ChiSquared())
 _KEPT = 64
 _programs: collections.OrderedDict[Any, "Program"] = collections.OrderedDict()
+Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +38,20 @@ class Options:
 
     budget: int
     diagnostics: bool
-    measure: Measure | None = dataclasses.field(compare=False)  # it goes by its code
+    measure: Measure | None
+    final: Measure | None
     per_seed: bool  # whether each run has an MDP of its own
+
+
+class Outline(NamedTuple):
+    """What tracing a program tells."""
+
+    variables: Shapes  # a record holds these in order, and then the fault
+    finals: Shapes
+    added: list[str]  # for each array of the state, the release that added it, or ""
+    revised: list[str]  # the releases that changed its draws or its rounding
+    code: str  # a digest without the measures
+    measure: str  # and with them
 
 
 def structure(tree: Any) -> Any:
@@ -47,69 +59,92 @@ def structure(tree: Any) -> Any:
     return layout, tuple(map(jax.typeof, leaves))
 
 
+def generator() -> str:
+    return str(jax.default_prng_impl.value)
+
+
+def source_of(agent: Agent, options: Options) -> str:
+    """A digest of the files that decide what a run computes; "" if other code may take part."""
+    values = fields_of(agent).values()
+    if options.measure or options.final or not is_trusted(agent):
+        return ""
+    if any(callable(x) or (isinstance(x, ConfidenceSet) and x not in BUILT_IN) for x in values):
+        return ""
+    return _source_of(type(agent))  # type: ignore[arg-type]
+
+
+@functools.cache
+def _source_of(kind: type) -> str:
+    try:
+        files = [inspect.getfile(x) for x in kind.__mro__ if issubclass(x, Agent)]
+        return digest([cache.SOURCE, kind.__qualname__, *(Path(x).read_bytes() for x in files)])
+    except (OSError, TypeError):  # it was defined in a notebook
+        return ""
+
+
 def program_for(agent: Agent, mdp: MDP, options: Options) -> "Program":
-    # A user's code is traced every time, since it may have been edited.
-    traced = Program(agent, mdp, options) if options.measure or not _is_built_in(agent) else None
-    if traced and traced.code == OPAQUE:
-        return traced
-    settings = jax.enable_x64.value, jax.threefry_partitionable.value, generator()
-    key = structure((agent, mdp)), options, settings, traced and (traced.code, *traced.variables)
-    if key not in _programs:
-        _programs[key] = traced or Program(agent, mdp, options)
+    """Code that no file vouches for is traced every time, since it may have been edited."""
+    recipe = None
+    if source := source_of(agent, options):
+        settings = jax.enable_x64.value, jax.threefry_partitionable.value, generator()
+        recipe = digest([source, structure((agent, mdp)), options, settings])
+    program = Program(agent, mdp, options, recipe)
+    if (key := recipe or program.outline.measure) == OPAQUE:
+        return program
+    _programs.setdefault(key, program)
     _programs.move_to_end(key)
     if len(_programs) > _KEPT:
         _programs.popitem(last=False)
     return _programs[key]
 
 
-def generator() -> str:
-    return str(jax.default_prng_impl.value)
-
-
 class Program:
-    """Its record holds the `variables` in order, and then the fault."""
+    """It is traced when something is asked of it that the cache does not hold."""
 
-    def __init__(self, agent: Agent, mdp: MDP, options: Options) -> None:
-        self._options, self._layout = options, jax.tree.structure((agent, mdp))
-        self.ours = _is_built_in(agent) and not options.measure
-        self.variables: dict[str, tuple[int, ...]] = {}
+    def __init__(self, agent: Agent, mdp: MDP, options: Options, recipe: str | None) -> None:
+        self._options, self._recipe, self._layout = (
+            options,
+            recipe,
+            jax.tree.structure((agent, mdp)),
+        )
         own = [np.int32(0), *(jax.tree.leaves(mdp) if options.per_seed else [])]
-        self.process = Process(self._start, self._step, self.shared(agent, mdp), own)
-        # What a run works on at a time, and the most that XLA may allocate for it.
-        self.run_bytes, self.peak_bytes = (batches.run_bytes(self.process, n) for n in (2, 6))
-        self._kernels: dict[Target, compiler.Program] = {}
-        self.on_xla = functools.cache(functools.partial(batches.executable, self.process))
+        self._arguments = jax.tree.leaves(agent if options.per_seed else (agent, mdp)), own
+        self._variables: Shapes = {}
+        self._finals: Shapes = {}
 
-    def shared(self, agent: Agent, mdp: MDP) -> Leaves:
-        return jax.tree.leaves(agent if self._options.per_seed else (agent, mdp))
-
-    def own(self, seeds: np.ndarray, mdps: Sequence[MDP]) -> Leaves:
-        return [seeds, *map(np.stack, zip(*map(jax.tree.leaves, mdps), strict=True))]
-
-    def kernel(self, target: Target) -> compiler.Program:
-        """It raises `Unsupported` for what only XLA can compile."""
-        if target not in self._kernels:
-            self._kernels[target] = compiler.Program(self.process, target)
-        return self._kernels[target]
+    @staticmethod
+    def own(seeds: np.ndarray, tables: Sequence[Leaves]) -> Leaves:
+        return [seeds, *map(np.stack, zip(*tables, strict=True))]
 
     @functools.cached_property
-    def code(self) -> str:
-        """A digest that is the same on every backend; empty if no user's code is in it.
+    def process(self) -> Process:
+        return Process(self._start, self._step, *self._arguments, self._recipe)
 
-        Built-in agents go by their settings alone, so that their work outlives an upgrade.
-        """
-        if self.ours:
-            return ""
+    @functools.cached_property
+    def ending(self) -> Process | None:
+        """Its one step takes the final measure of a state that it is given."""
+        state = self.process.state
+
+        def start(shared: Leaves, own: Leaves) -> Leaves:
+            return [jnp.zeros(x.shape, x.dtype) for x in state]
+
+        return Process(start, self._end, *self._arguments) if self._options.final else None
+
+    @functools.cached_property
+    def outline(self) -> Outline:
+        return cache.remembered(self._recipe and ["outline", self._recipe], self._outline)
+
+    def _outline(self) -> Outline:
         process = self.process
-        equations = nested([*opened(process.start)[0].eqns, *opened(process.step)[0].eqns])
-        if any(x.primitive.name in ("pure_callback", "io_callback") for x in equations):
-            return OPAQUE
-
-        def both(fixed: Leaves, span: Array) -> Leaves:
-            return evaluate(process.step, *fixed, *evaluate(process.start, *fixed), span)
-
-        traced = jax.jit(both).trace([*process.shared, *process.own], np.zeros(2, np.int32))
-        return digest([traced.lower(lowering_platforms=("cpu",)).as_text(), *self.variables])
+        processes = [process, *filter(None, [self.ending])]
+        code = jaxprs.fingerprint(
+            process.start, jaxprs.pruned(process.step, len(process.state) + 1)
+        )
+        wholes = [x.fingerprint for x in processes]
+        whole = digest([*wholes, *self._variables, "", *self._finals]) if all(wholes) else OPAQUE
+        scopes = set().union(*(jaxprs.scopes(y) for x in processes for y in (x.start, x.step)))
+        revised = releases.revisions(scopes)
+        return Outline(self._variables, self._finals, self._added, revised, code or OPAQUE, whole)
 
     def _learner(self, shared: Leaves, own: Leaves) -> tuple[Array, Learner]:
         agent, mdp = jax.tree.unflatten(self._layout, [*shared, *own[1:]])
@@ -126,12 +161,39 @@ class Program:
             after = jax.tree.leaves(loop.play(key, first.state, 0)[0])
             for k, x in enumerate(after):
                 self._borrowed[k] &= x is loop.spec.successors
+        self._added = self._stored(releases.additions(first))
         return self._pack(first)
 
     def _step(
         self, shared: Leaves, own: Leaves, state: Leaves, span: Array
     ) -> tuple[Leaves, Leaves]:
         key, loop = self._learner(shared, own)
+        progress, record = play(key, loop, self._unpack(state, loop), span, self._options.measure)
+        curves = record.variables()
+        _check_names("measure", record.measures, [*curves])
+        curves |= record.measures
+        self._variables = {name: x.shape for name, x in curves.items()}
+        return self._pack(progress), [*curves.values(), record.fault]
+
+    def _end(
+        self, shared: Leaves, own: Leaves, state: Leaves, span: Array
+    ) -> tuple[Leaves, Leaves]:
+        key, loop = self._learner(shared, own)
+        assert self._options.final
+        finals = measured(key, loop, self._unpack(state, loop).state, span[1], self._options.final)
+        axes = [x for name, shape in self._variables.items() for x in own_axes(name, len(shape))]
+        _check_names("final", finals, [*self._variables, *axes])
+        self._finals = {name: x.shape for name, x in finals.items()}
+        return state, list(finals.values())
+
+    def _stored(self, entries: list[Any]) -> list[Any]:
+        return [x for x, borrowed in zip(entries, self._borrowed, strict=True) if not borrowed]
+
+    def _pack(self, progress: Progress) -> Leaves:
+        leaves = self._stored(jax.tree.leaves(progress))
+        return [jax.random.key_data(x) if _is_key(x.dtype) else x for x in leaves]
+
+    def _unpack(self, state: Leaves, loop: Learner) -> Progress:
         stored = iter(state)
         leaves: Leaves = [
             loop.spec.successors if borrowed else next(stored) for borrowed in self._borrowed
@@ -140,48 +202,18 @@ class Program:
             jax.random.wrap_key_data(x, dtype=dtype) if _is_key(dtype) else x
             for x, dtype in zip(leaves, self._types, strict=True)
         ]
-        progress = jax.tree.unflatten(self._state, leaves)
-        progress, record = play(key, loop, progress, span, self._options.measure)
-        curves = {
-            "regret": record.regret,
-            **(vars(record.diagnostics) if record.diagnostics else {}),
-        }
-        taken = [*curves, *DIMS, "optimal_value"]
-        taken += [axis for name, x in record.measures.items() for axis in own_axes(name, x.ndim)]
-        for name in record.measures:
-            if name in taken or name.startswith(("env_", "agent_")):
-                raise ValueError(
-                    f"measure returned the name '{name}', which the results already use."
-                )
-        curves |= record.measures
-        self.variables = {name: x.shape for name, x in curves.items()}
-        return self._pack(progress), [*curves.values(), record.fault]
-
-    def _pack(self, progress: Progress) -> Leaves:
-        leaves = zip(jax.tree.leaves(progress), self._borrowed, strict=True)
-        return [jax.random.key_data(x) if _is_key(x.dtype) else x for x, lent in leaves if not lent]
+        return jax.tree.unflatten(self._state, leaves)
 
 
 def _is_key(dtype: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
-def _is_built_in(agent: Agent) -> bool:
-    values = [getattr(agent, field.name) for field in dataclasses.fields(agent)]
-    return type(agent).__module__.startswith("jaxopt_rl.") and not any(
-        callable(x) or (isinstance(x, ConfidenceSet) and x not in _OUR_SETS) for x in values
-    )
-
-
-@functools.cache
-def versions() -> str:
-    names = "jax", "jaxlib", "flax", "numpy", "llvmlite"
-    listed = (f"{name} {importlib.metadata.version(name)}" for name in names)
-    return ", ".join([f"jaxopt_rl {jaxopt_rl.__version__}", *listed])
-
-
-@functools.cache
-def code_basis() -> str:
-    """What else is in a digest of users' code: ours, and the packages that traced it."""
-    sources = sorted(Path(jaxopt_rl.__file__).parent.rglob("*.py"))
-    return digest([versions(), *(path.read_bytes() for path in sources)])
+def _check_names(function: str, arrays: dict[str, Array], taken: list[str]) -> None:
+    taken = [*taken, *DIMS, PLAYED, "optimal_value"]
+    taken += [axis for name, x in arrays.items() for axis in own_axes(name, x.ndim)]
+    for name in arrays:
+        if name in taken or name.startswith(("env_", "agent_")):
+            raise ValueError(
+                f"{function} returned the name '{name}', which the results already use."
+            )

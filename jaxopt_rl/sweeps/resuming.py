@@ -1,186 +1,228 @@
-"""Between the work and its folder: taking up what is stored, and storing what is new."""
+"""Between a sweep and its folder: taking up what is stored, and storing what is new.
 
-from collections.abc import Callable
-from typing import Any
+A changed cell's new runs go to checkpoints under a new stamp, beside its old ones. Only when they
+are complete do the results, and then the manifest, switch to them.
+"""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from jaxopt_rl.engines.contract import Leaves
-from jaxopt_rl.storage import digests, manifests
-from jaxopt_rl.storage.checkpoints import Entry
+import jaxopt_rl
+from jaxopt_rl.engines.contract import Leaves, size_of
+from jaxopt_rl.storage import manifests
+from jaxopt_rl.storage.checkpoints import Runs
 from jaxopt_rl.storage.folders import Folder
-from jaxopt_rl.storage.manifests import Manifest
-from jaxopt_rl.sweeps.plans import Part
-from jaxopt_rl.sweeps.work import Tile, Work
+from jaxopt_rl.storage.manifests import Entry, Labels, Manifest
+from jaxopt_rl.storage.results import Results
+from jaxopt_rl.sweeps import fingerprints, replays
+from jaxopt_rl.sweeps.cells import Cell
+from jaxopt_rl.sweeps.curves import Curves
+from jaxopt_rl.sweeps.execution import Piece, Task
+from jaxopt_rl.sweeps.placement import Layout
+from jaxopt_rl.sweeps.signals import Signals
+
+_UNSAVED_BYTES = 2**28
 
 
 class Store:
-    """Making one refuses a folder that holds another computation."""
+    def __init__(self, folder: Folder, layout: Layout) -> None:
+        self._folder, self._layout, self._request = folder, layout, layout.request
+        self._tiles: dict[Labels, list[Runs]] = {}
+        for runs in folder.checkpoints.read():
+            self._tiles.setdefault(runs.labels, []).append(runs)
+        self._unsaved: dict[Task, Piece] = {}
+        self._unsaved_bytes, self._saved_at = 0, time.monotonic()
 
-    def __init__(self, folder: Folder, work: Work, stored: Manifest | None, now: Manifest) -> None:
-        self._folder, self._work, self._now = folder, work, now
-        self._parts = {part.cell.labels: part for part in work.plan.parts}
-        self._agents = {x: entry["digest"] for x, entry in now["agents"].items()}
-        self._homes = np.full(work.done.shape, -1, np.int32)  # each run's latest checkpoint
-        self._doubtful: set[tuple[str, str]] = set()
-        self._taken: dict[tuple[str, str], list[Tile]] = {}
-        if stored is None:
-            folder.checkpoints.keep_only()
-        else:
-            self._compare(stored)
-        # Short of the budget, a checkpoint is worth more than a result: runs can go on from it.
-        loaders = [self._take_checkpoints, self._take_results]
-        for load in loaders if work.job.num_episodes < work.job.budget else reversed(loaders):
-            load()
+    def settle_changes(self, signals: Signals) -> list[Cell]:
+        """The cells that have changed, once replays have settled any doubt. They may be refused."""
+        cells = self._layout.cells
+        doubted = {x: list(self._stored(x, x.kept)) for x in cells if x.needs_replay and x.kept}
+        replays.confirm(self._layout, doubted, signals)
+        fingerprints.refuse_changes(self._request, cells, self._folder)
+        self._outdated = fingerprints.outdated(cells, self._folder.manifest)
+        return [cell for cell in cells if cell.changes]
 
-    def _compare(self, stored: Manifest) -> None:
-        envs = self._work.job.envs
-        self._folder.refuse(
-            manifests.differences(stored, self._now, lambda x, at: envs[x].digest(at))
+    def _stored(self, cell: Cell, entry: Entry) -> Iterator[Runs]:
+        """The runs of one version of a cell."""
+        for runs in self._tiles.get(cell.labels, []):
+            known = np.isin(runs.seeds, manifests.seeds_of(entry.seeds)).all()
+            if known and runs.stamp == fingerprints.tile_stamp(
+                cell, entry, self._request, runs.seeds, runs.release
+            ):
+                yield runs
+        if cell.kept and self._finished_entry(cell):
+            yield from self._folder.finished(cell.labels)
+
+    def _finished_entry(self, cell: Cell) -> bool:
+        return bool(self._folder.results and cell.labels in self._folder.results.manifest.entries)
+
+    def resume(self, curves: Curves) -> list[Task]:
+        """Fill in what is stored, and return what is left to do."""
+        self._curves, cells, tasks = curves, self._layout.cells, []
+        self._checkpoint_of = {x: np.full(len(self._layout.own_seeds), -1, np.int32) for x in cells}
+        for cell in cells:
+            if cell.kept and self._folder.results and self._finished_entry(cell):
+                curves.know_optimal(cell, self._folder.results)
+            # A checkpoint comes before equal results, since runs can go on from it.
+            for runs in sorted(
+                self._stored(cell, curves.entries[cell.labels]), key=lambda x: -x.done
+            ):
+                tasks += self._adopt(cell, runs)
+        # Files that also hold runs of other cells or seeds stay. So do old versions, until the end.
+        unchanged = {cell.labels for cell in cells if not cell.changes}
+        asked = {cell.labels for cell in cells}
+        tiles = [runs for same_cell in self._tiles.values() for runs in _latest(same_cell)]
+        self._others = {
+            x.file
+            for x in tiles
+            if x.labels not in asked
+            or (x.labels in unchanged and not np.isin(x.seeds, self._request.seeds).all())
+        }
+        self._replaced = {x.file for x in tiles if x.labels not in unchanged}
+        self._tiles.clear()
+        tasks += curves.unplayed()
+        self._folder.write_manifest(self._whole(finished=False))
+        return tasks
+
+    def _adopt(self, cell: Cell, runs: Runs) -> list[Task]:
+        """Take those of the runs that are still missing, if they are complete or can go on."""
+        request, chosen = self._request, np.isin(runs.seeds, self._curves.missing(cell))
+        complete = runs.done == request.num_episodes and bool(runs.finals) == bool(
+            self._layout.variables(cell)[1]
         )
-        self._doubtful |= manifests.doubtful(stored, self._now)
-
-    def _misfit(self, part: Part) -> None:
-        """Stored work does not have the shapes that the code gives now."""
-        if part.cell.labels in self._doubtful:
-            self._folder.refuse([manifests.edited(part.cell.labels[1])])
-
-    def _stamp(self, part: Part, rows: np.ndarray, version: int) -> str:
-        """What a checkpoint must carry to be of these runs."""
-        job, models = self._work.job, part.cell.models
-        model = None if models.per_seed else models.digests[0]
-        if models.per_seed and version > 1:
-            model = models.digest(self._work.plan.positions[rows])
-        width = part.width if part.engine == "xla" else part.engine
-        agent = self._agents[part.cell.labels[1]]
-        return digests.digest([model, agent, job.budget, job.timetable, job.diagnostics, width])
-
-    def _take_checkpoints(self) -> None:
-        work, order = self._work, np.argsort(self._work.seeds)
-        for number, entry, state in self._folder.checkpoints.read():
-            part = self._parts.get((entry["env"], entry["agent"]))
-            rows = manifests.locate(entry["seeds"], work.seeds, order)
-            if part is None or (rows < 0).any() or entry["done"] > work.job.num_episodes:
-                continue
-            if entry["stamp"] == self._stamp(part, rows, entry["format_version"]):
-                kind = next(work.split(part, rows)).kind
-                self._take(Tile(part, kind, rows, entry["done"], state), entry, number)
-
-    def _take(self, tile: Tile, entry: Entry, number: int) -> None:
-        """Those of a tile's runs that have no later copy, if it has all that they need."""
-        work, index = self._work, tile.part.cell.index
-        episodes = work.job.episodes[work.job.episodes <= tile.done]
-        columns, fresh = (
-            manifests.locate(episodes, entry["episodes"]),
-            work.done[index][tile.rows] == 0,
-        )
-        wanted = [] if tile.done == work.job.budget else tile.program.process.state
-        fits = [(x.shape, x.dtype) for x in wanted] == [
-            (x.shape[1:], x.dtype) for x in entry["state"]
-        ]
-        if (
-            not fits
-            or {x: y.shape[2:] for x, y in entry["curves"].items()} != tile.program.variables
+        usable = complete or (runs.layout and runs.done <= request.num_episodes)
+        recorded = np.isin(request.episodes[request.episodes <= runs.done], runs.episodes).all()
+        if not (chosen.any() and usable and recorded) or (
+            cell in self._layout.busy and not replays.fits(cell, runs)
         ):
-            self._misfit(tile.part)
-        elif (columns >= 0).all() and fresh.any():
-            tile = tile.take(fresh)
-            for name, values in entry["curves"].items():
-                work.curve(tile, name)[tile.rows, : len(columns)] = values[fresh][:, columns]
-            self._homes[index][tile.rows] = number
-            work.note(tile.part, entry.get("fault"))
-            self._adopt(tile)
+            return []
+        self._curves.adopt(cell, runs if complete else dataclasses.replace(runs, finals={}), chosen)
+        if runs.file is not None:
+            self._checkpoint_of[cell][self._curves.rows(runs.seeds[chosen])] = runs.file
+        if complete:
+            return []
+        return [Task(cell, runs.seeds[chosen], runs.done, _state_reader(cell, runs))]
 
-    def _take_results(self) -> None:
-        if not (finished := self._folder.finished()):
-            return
-        (data, stored), work = finished, self._work
-        self._compare(stored)  # the file may have come from another folder
-        if not np.array_equal(data.episode, work.job.episodes):
-            return
-        held, seeds = manifests.locate(work.seeds, data.seed.values), manifests.seeds_of(stored)
-        places = np.ndindex(data.regret.shape[:2])
-        for place, (labels, cell) in zip(places, manifests.cells_of(stored).items(), strict=True):
-            part = self._parts[labels]
-            computed = seeds[
-                manifests.share(len(seeds), stored["block"], cell["turn"], stored["shard"])
-            ]
-            wanted = np.isin(work.seeds, computed) & (work.done[part.cell.index] == 0) & (held >= 0)
-            for tile in work.split(part, np.flatnonzero(wanted)):
-                if self._copy(tile, data, place, held[tile.rows]):
-                    self._adopt(Tile(part, tile.kind, tile.rows, work.job.num_episodes))
-        for fault in stored["faults"]:
-            work.note(self._parts[fault["env"], fault["agent"]], fault)
+    def _whole(self, finished: bool) -> Manifest:
+        """The folder's manifest. Until this call has `finished`, changed cells are as they were."""
+        own, stored = self._curves.manifest, self._folder.manifest
+        cells = [x for x in self._layout.cells if finished or not x.changes]
+        own = own.only(cell.labels for cell in cells)
+        own.seeds, own.cells = (
+            manifests.ranges(self._layout.all_seeds),
+            [dataclasses.replace(x) for x in own.cells],
+        )
+        for entry in own.cells:
+            entry.computed_with = manifests.pooled_sources(entry.computed_with)
+        if stored is None:
+            return own
+        for new, old in (own.envs, stored.envs), (own.agents, stored.agents):
+            for label in new.keys() & old.keys():
+                # Equal numbers stay as they were first written.
+                settings = old[label].settings
+                if not finished or settings == new[label].settings:
+                    new[label] = dataclasses.replace(new[label], settings=settings)
+        whole, outdated = stored.updated(own), self._outdated if finished else {}
+        whole.cells = [
+            dataclasses.replace(x, outdated=True) if x.labels in outdated else x
+            for x in whole.cells
+        ]
+        return whole
 
-    def _copy(self, tile: Tile, data: Any, place: tuple[int, ...], rows: np.ndarray) -> bool:
-        for name, shape in tile.program.variables.items():
-            own = data[name].values[place][rows] if name in data else np.empty(0)
-            if own.ndim != 2 + len(shape) or np.less(own.shape[2:], shape).any():
-                self._misfit(tile.part)
-                return False
-            self._work.curve(tile, name)[tile.rows] = own[:, :, *map(slice, shape)]
-        return True
+    def save(self, piece: Piece) -> None:
+        """Store the piece's runs in a checkpoint, with others, when that is due."""
+        if piece.state is not None:
+            self._unsaved[piece.task] = piece
+            self._unsaved_bytes += size_of(piece.state)
+        waited, period = time.monotonic() - self._saved_at, self._request.checkpoint_seconds
+        # A state in mid-run comes only once a period has passed.
+        overdue = piece.state is not None and piece.done < self._request.num_episodes and waited > 1
+        if waited >= period or overdue or self._unsaved_bytes > _UNSAVED_BYTES:
+            self._flush()
 
-    def confirm_code(self, replay: Callable[[Tile, int], Leaves]) -> None:
-        """Where digests cannot tell an edit from an upgrade, each cell's work must come back."""
-        work = self._work
-        for labels, tiles in self._taken.items():
-            if labels not in self._doubtful:
-                continue
-            tile = next(max(tiles, key=lambda x: x.done).cut(tiles[0].part.width))
-            curves = {name: work.curve(tile, name)[tile.rows] for name in tile.program.variables}
-            state = replay(Tile(tile.part, tile.kind, tile.rows), tile.done)
-            pairs = {x: ([work.curve(tile, x)[tile.rows]], [old]) for x, old in curves.items()}
-            if tile.state and (stored := tile.state()):
-                pairs["state"] = state, stored
-            for name, (new, old) in pairs.items():
-                if not _came_back(new, old, tile.part.engine):
-                    change = manifests.edited(labels[1])
-                    self._folder.refuse([f"{change}: played again, it gave another {name}"])
-            for name, values in curves.items():
-                work.curve(tile, name)[tile.rows] = values
-
-    def _adopt(self, tile: Tile) -> None:
-        self._taken.setdefault(tile.part.cell.labels, []).append(tile)
-        self._work.adopt(tile)
-
-    def save(self, tiles: list[Tile]) -> None:
-        """Store tiles, and drop the files that this outdates."""
-        last = self._work.job.num_episodes
+    def _flush(self) -> None:
         # Apart, so that finished tiles do not keep the outdated states of others on the disk.
         for finished in True, False:
-            if some := [tile for tile in tiles if (tile.done == last) == finished]:
-                number = self._folder.checkpoints.write([self._entry(tile) for tile in some])
-                for tile in some:
-                    self._homes[tile.part.cell.index][tile.rows] = number
-        self._folder.checkpoints.keep_only(set(np.unique(self._homes).tolist()))
+            pieces = [
+                x
+                for x in self._unsaved.values()
+                if (x.done == self._request.num_episodes) == finished
+            ]
+            if pieces:
+                number = self._folder.checkpoints.write([self._tile(piece) for piece in pieces])
+                for task in (piece.task for piece in pieces):
+                    self._checkpoint_of[task.cell][self._curves.rows(task.seeds)] = number
+                    del self._unsaved[task]
+                self._folder.checkpoints.keep_only(
+                    self._others | self._replaced | self._own_files()
+                )
+        self._unsaved_bytes, self._saved_at = 0, time.monotonic()
 
-    def _entry(self, tile: Tile) -> Entry:
-        work, labels = self._work, tile.part.cell.labels
-        episodes = work.job.episodes[work.job.episodes <= tile.done]
-        return {
-            "env": str(labels[0]),
-            "agent": str(labels[1]),
-            "stamp": self._stamp(tile.part, tile.rows, manifests.FORMAT_VERSION),
-            "seeds": work.seeds[tile.rows],
-            "done": tile.done,
-            "episodes": episodes,
-            "curves": {
-                name: work.curve(tile, name)[tile.rows, : len(episodes)]
-                for name in tile.program.variables
-            },
-            "fault": work.faults.get(tile.part),
-            "state": tile.state() if tile.state else [],
-        }
+    def _own_files(self) -> set[int]:
+        return set(np.unique(list(self._checkpoint_of.values())).tolist())
+
+    def _tile(self, piece: Piece) -> Runs:
+        task, entry = piece.task, self._curves.entries[piece.task.cell.labels]
+        runs = self._curves.runs(piece)
+        runs.release, runs.fault, runs.state = (
+            jaxopt_rl.__version__,
+            entry.fault,
+            lambda: piece.state or [],
+        )
+        runs.stamp = fingerprints.tile_stamp(
+            task.cell, entry, self._request, task.seeds, runs.release
+        )
+        runs.computed_with = entry.computed_with = manifests.pooled_sources(entry.computed_with)
+        return runs
+
+    @contextlib.contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(OSError):  # the first error says more
+                self._flush()
+            raise
+
+    def finish(self) -> Results:
+        """Store the results, and drop the checkpoints that they outdate."""
+        results, goes_on = self._curves.results(), self._request.num_episodes < self._request.budget
+        if goes_on:
+            self._flush()
+        whole = self._whole(finished=True)
+        for axis in "envs", "agents":
+            described = getattr(results.manifest, axis)
+            described |= {label: getattr(whole, axis)[label] for label in described}
+        with self.saving_on_failure():
+            self._folder.commit(results, whole, {x.labels for x in self._layout.cells if x.changes})
+        self._folder.checkpoints.keep_only(self._others | (self._own_files() if goes_on else set()))
+        return results
 
 
-def _came_back(new: Leaves, old: Leaves, engine: str) -> bool:
-    pairs = [
-        [x.reshape(len(x), -1).astype(float) for x in pair] for pair in zip(new, old, strict=True)
-    ]
-    if engine == "kernel":
-        return all(np.array_equal(x, y, equal_nan=True) for x, y in pairs)
-    # XLA's rounding depends on the processor and on its version, and may flip a tie in a few runs.
-    largest = max(abs(x[np.isfinite(x)]).max(initial=0) for x in old if x.dtype.kind == "f")
-    close = [np.isclose(x, y, 1e-4, 1e-6 * largest, equal_nan=True).all(-1) for x, y in pairs]
-    return np.all(close, 0).mean() > 0.9
+def _latest(tiles: list[Runs]) -> Iterator[Runs]:
+    """Those of a cell's tiles, the latest first, that hold a run which no later one does."""
+    seen: dict[str, set[int]] = {}
+    for runs in tiles:
+        seeds, known = runs.seeds.tolist(), seen.setdefault(runs.stamp, set())
+        if not known.issuperset(seeds):
+            yield runs
+        known.update(seeds)
+
+
+def _state_reader(cell: Cell, runs: Runs) -> Callable[[np.ndarray], Leaves]:
+    """From some of the seeds to their state, with zeros for what later releases added."""
+    shapes, held = cell.program(runs.seeds[0]).process.state, replays.held(cell, runs)
+    read, among, order = runs.state, runs.seeds, np.argsort(runs.seeds)
+
+    def state(seeds: np.ndarray) -> Leaves:
+        stored, rows = iter(read()), manifests.locate(seeds, among, order)
+        return [
+            next(stored)[rows] if had else np.zeros((len(rows), *x.shape), x.dtype)
+            for x, had in zip(shapes, held, strict=True)
+        ]
+
+    return state

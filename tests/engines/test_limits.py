@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxopt_rl.engines.contract import Cancelled, Group, Process
+from jaxopt_rl.engines.contract import Cancelled, Group, Process, Unsupported
 from jaxopt_rl.engines.kernel import cpu
 from jaxopt_rl.engines.kernel.compiler import Program
-from jaxopt_rl.engines.kernel.graph import Unsupported
 from jaxopt_rl.engines.xla import batches
 from tests.engines.driving import Case, assert_close, case_of, on_kernel, on_xla
 from tests.support import finish, python

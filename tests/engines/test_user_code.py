@@ -9,7 +9,7 @@ import pytest
 from jax import lax, nn, random
 from jax.scipy import linalg, special
 
-from jaxopt_rl.engines.kernel.graph import Unsupported
+from jaxopt_rl.engines.contract import Unsupported
 from tests.engines.driving import RUNS, assert_close, case_of, on_kernel, on_lanes, on_xla
 
 RNG = np.random.default_rng(0)

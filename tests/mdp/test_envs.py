@@ -5,11 +5,15 @@ import numpy as np
 import pytest
 
 import jaxopt_rl as rl
-from jaxopt_rl.storage.digests import of_mdp
+from jaxopt_rl.sweeps.cells import Model
 from tests.support import values_of
 
 E = rl.envs
 OTHER = {"form": "state_action", "reward_noise": "bernoulli", "layout": "S.#/..G", "horizon": 23}
+
+
+def of_mdp(mdp):
+    return Model(mdp).digest
 
 
 def other_value(name, default):

@@ -1,5 +1,6 @@
 """What a release stored opens whole, and resumes."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -19,7 +20,9 @@ def copy(tmp_path):
     return lambda name: shutil.copytree(HERE / name, tmp_path / name)
 
 
-@pytest.mark.parametrize("name", ["paused", "finished", "every_agent"])
+@pytest.mark.parametrize(
+    "name", ["paused", "finished", "every_agent", "measured_half", "measured_whole"]
+)
 def test_results_open_as_plain_xarray_reads_them(name):
     xr.testing.assert_equal(
         rl.load_results(HERE / name), xr.load_dataset(HERE / name / "results.nc")
@@ -41,7 +44,9 @@ def test_an_interrupted_sweep_with_a_users_agent_and_measure_goes_on(copy, playe
     replayed = 2 * 4 * 17  # one tile of each agent, to tell an upgrade from an edit
     assert played() == 2 * 6 * 40 - (6 + 4) * 17 + replayed
     assert resumed.engine == "xla"
-    xr.testing.assert_allclose(resumed, rl.load_results(HERE / "finished"), rtol=1e-4)
+    xr.testing.assert_allclose(
+        resumed.drop_vars("pooled"), rl.load_results(HERE / "finished"), rtol=1e-4
+    )
 
 
 @pytest.mark.slow
@@ -57,7 +62,9 @@ def test_a_users_code_that_was_edited_since_is_refused(copy):
 def test_a_finished_sweep_takes_more_seeds(copy, played):
     more = sweeps.mixed(copy("finished"), seeds=7)
     assert played() == 2 * 40 + 2 * 4 * 40
-    xr.testing.assert_equal(more.isel(seed=slice(6)), rl.load_results(HERE / "finished"))
+    xr.testing.assert_equal(
+        more.isel(seed=slice(6)).drop_vars("pooled"), rl.load_results(HERE / "finished")
+    )
 
 
 def test_the_missing_shard_keeps_the_split_of_the_others(copy):
@@ -71,6 +78,77 @@ def test_every_agents_checkpoint_is_taken_up(copy, played):
     resumed = sweeps.every_agent(12, copy("every_agent"))
     assert played() == 10 * 2 * 6
     assert (resumed.regret[..., 1] >= rl.load_results(HERE / "every_agent").regret[..., 0]).all()
+
+
+def some(*names):
+    return {name: sweeps.all_agents()[name] for name in names}
+
+
+REDRAWN = "are from a release with other draws or rounding"
+
+
+@pytest.mark.parametrize("name", ["measured_half", "measured_whole"])
+@pytest.mark.parametrize(
+    "agents",
+    [some("own", "normal_gamma", "ucbmq"), pytest.param(None, marks=pytest.mark.slow)],
+    ids=["some", "all"],
+)
+def test_a_folder_with_a_measure_outlives_new_draws(name, agents, copy, played):
+    folder, old = copy(name), rl.load_results(HERE / name)
+    with pytest.warns(UserWarning, match=f"'normal_gamma' on 'river'.* {REDRAWN}") as caught:
+        data = sweeps.measured(40, folder, agents)
+    assert len(caught) == 1
+    runs, done = data.sizes["agent"] * 16, old.num_episodes
+    assert played() == runs * done + runs * (40 - done)  # each is replayed, and then goes on
+    xr.testing.assert_equal(
+        rl.load_results(folder).sel(episode=old.episode)[list(old)].reset_coords(drop=True),
+        old.reset_coords(drop=True),
+    )
+    whole = rl.load_results(HERE / "measured_whole").sel(agent=data.agent)
+    for agent in "own", "ucbmq":  # their states were taken up rightly
+        close = np.isclose(data.regret.sel(agent=agent), whole.regret.sel(agent=agent), 1e-4)
+        assert close.all(-1).mean() > 0.8
+    xr.testing.assert_identical(sweeps.measured(40, folder, agents), data)  # and says nothing
+    assert played() == 0
+    sources = json.loads(data.settings)["cells"][0]["computed_with"]
+    assert [x["versions"].split(",")[0][10:] for x in sources] == ["0.2.0", rl.__version__][
+        : 1 + (done < 40)
+    ]
+
+
+class Edited(sweeps.RMax):
+    def update(self, key, state, spec, episode, trajectory):
+        return state.update(trajectory.replace(rewards=1 - trajectory.rewards))
+
+
+Edited.__name__ = "RMax"
+
+
+def doubled(state, mdp, *, plan):
+    return {"planned": 2 * plan.q_values[0, 0].max() + 9}
+
+
+@pytest.mark.parametrize(
+    ("agents", "measure"),
+    [
+        ({"own": Edited()}, sweeps.planned),
+        (some("normal_gamma"), doubled),
+        (some("ucbmq"), doubled),
+    ],
+    ids=["an agent", "a measure, beside new draws", "a measure, beside new rounding"],
+)
+def test_an_edit_since_a_release_is_refused(agents, measure, copy):
+    with pytest.raises(ValueError, match=r"(?s)played again, it gave another.*--refresh"):
+        sweeps.measured(40, copy("measured_half"), agents, measure=measure)
+
+
+def test_equal_numbers_are_one_setting_in_an_old_folder(copy, played):
+    folder = copy("whole_numbers")
+    data = sweeps.numbers([1.0, 2.0], folder, 40)
+    assert played() == 4 * 4 * 20 + 2 * 4 * 20  # the user's two agents are replayed
+    np.testing.assert_array_equal(data.regret, sweeps.numbers([1, 2], None, 40).regret)
+    np.testing.assert_array_equal(sweeps.numbers([1, 2], folder, 40).regret, data.regret)
+    assert rl.load_results(folder).regret.shape[:2] == (1, 4)
 
 
 def test_models_open():

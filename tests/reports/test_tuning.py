@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxopt_rl as rl
-from jaxopt_rl.storage.settings import agent_settings, coordinates
+from jaxopt_rl.storage.results import coordinates
+from jaxopt_rl.sweeps.settings import describe_agent
 from tests.reports.datasets import DIMS, finals, grid, noisy, with_array, with_diagnostics
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*edge of the grid")
@@ -200,7 +201,7 @@ class Ball(rl.confidence.L1):
 
 def test_sets_of_one_class_with_other_options_are_other_agents():
     sets = {"narrow": (Ball(0.1), 1.0), "wide": (Ball(5.0), 0.5)}
-    rows = [agent_settings(x, rl.agents.optimistic(c, scale=s)) for x, (c, s) in sets.items()]
+    rows = [describe_agent(x, rl.agents.optimistic(c, scale=s)) for x, (c, s) in sets.items()]
     columns = {name: column for name, (_, column) in coordinates("agent", rows).items()}
     tuned, _ = best_with_notices(finals([[[1, 1], [2, 2]]], agents=list(sets), **columns))
     assert tuned.agent.values.tolist() == ["narrow", "wide"]

@@ -13,8 +13,8 @@ import pytest
 import xarray as xr
 
 import jaxopt_rl as rl
+from jaxopt_rl.engines import cache
 from jaxopt_rl.storage import disk
-from jaxopt_rl.sweeps import programs
 
 A = rl.agents
 BASE = {
@@ -49,7 +49,7 @@ def test_only_what_is_new_is_computed(tmp_path, played):
         played()
     assert not (tmp_path / "checkpoints").exists()
     with xr.open_dataset(tmp_path / "results.nc") as plain:
-        assert plain.format_version == 2
+        assert plain.format_version == 3
         assert "jax 0." in plain.versions
         assert json.loads(plain.settings)["agents"]["b"]["settings"]["scale"] == 0.3
 
@@ -58,9 +58,7 @@ def test_only_what_is_new_is_computed(tmp_path, played):
     ("change", "message"),
     [
         ({"agents": {"a": A.ucbvi(scale=0.2)}}, "scale was 0.1 and is now 0.2"),
-        ({"agents": {"b": A.ucbvi(scale=0.1)}}, "the agent 'a', which is now missing"),
         ({"envs": {"river": rl.envs.river_swim(4, 6, on=0.3)}}, "'river' has changed: its tables"),
-        ({"seeds": 9}, "1 are now missing"),
         ({"num_episodes": 40}, "45 episodes, more than 40"),
         ({"budget": 200}, "the budget was 100"),
         ({"records": 5}, "the records differ"),
@@ -171,8 +169,8 @@ def test_unreadable_results_say_why(tmp_path):
     with pytest.raises(ValueError, match="holds no results"):
         rl.load_results(tmp_path)
     path = tmp_path / "results.nc"
-    sweep().assign_attrs(format_version=3).to_netcdf(path, engine="h5netcdf")
-    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
+    sweep().assign_attrs(format_version=4).to_netcdf(path, engine="h5netcdf")
+    with pytest.raises(ValueError, match=r"format version 4.*Upgrade"):
         sweep(tmp_path)
     path.write_bytes(path.read_bytes()[:2000])
     with pytest.raises(ValueError, match="is truncated"):
@@ -189,7 +187,7 @@ def test_after_an_upgrade_users_code_goes_on_only_if_its_records_come_back(
     rewritten = agents(lambda n: 1 / abs(n))
     with pytest.raises(ValueError, match="the code of the agent 'a'"):
         sweep(tmp_path, agents=rewritten)
-    monkeypatch.setattr(programs, "code_basis", lambda: "other packages")
+    monkeypatch.setattr(cache, "libraries", lambda: "other packages")
     with pytest.raises(ValueError, match="played again, it gave another regret"):
         sweep(tmp_path, agents=agents(lambda n: 9 / n), num_episodes=100)
     played()
@@ -263,7 +261,13 @@ def test_any_bad_key_in_the_settings_is_named(tmp_path):
     sweep(tmp_path)
     path = tmp_path / "sweep.json"
     sound = json.loads(path.read_text())
-    for key in sound.keys() - {"format_version"}:
+    for key in sound.keys() - {
+        "format_version",
+        "num_episodes",
+        "diagnostics",
+        "faults",
+        "computed_with",
+    }:
         for bad in {x: y for x, y in sound.items() if x != key}, sound | {key: [[{}]]}:
             path.write_text(json.dumps(bad))
             with pytest.raises(ValueError, match=r"sweep\.json is damaged.*--overwrite"):
@@ -276,7 +280,7 @@ def test_a_duplicated_shard_is_named(tmp_path):
         shutil.copytree(tmp_path / "shard-0-of-2", tmp_path / name)
     with pytest.raises(ValueError, match=r"shard-1-of-2.* holds shard 0/2"):
         rl.load_results(tmp_path)
-    with pytest.raises(ValueError, match=r"shard was \[0, 2\]"):
+    with pytest.raises(ValueError, match=r"shard was \(0, 2\)"):
         sweep(tmp_path, shard=(1, 2))
     sweep(tmp_path, shard=(1, 2), overwrite=True)
     xr.testing.assert_equal(rl.load_results(tmp_path), sweep())
@@ -330,14 +334,14 @@ def bonuses(weight):
 @pytest.mark.parametrize("records", [10, 1], ids=["in its records", "in its state"])
 def test_after_an_upgrade_an_edit_is_seen_in_any_cell(records, tmp_path, monkeypatch):
     sweep(tmp_path, agents=bonuses(0.1), records=records)
-    monkeypatch.setattr(programs, "code_basis", lambda: "other packages")
+    monkeypatch.setattr(cache, "libraries", lambda: "other packages")
     with pytest.raises(ValueError, match=r"scale=1\.0' or of the measure has changed: played"):
         sweep(tmp_path, agents=bonuses(9.0), records=records, num_episodes=100)
 
 
 def test_shards_whose_code_cannot_be_compared_say_so(tmp_path, monkeypatch):
     sweep(tmp_path, agents=bonuses(0.1), shard=(0, 2))
-    monkeypatch.setattr(programs, "code_basis", lambda: "other packages")
+    monkeypatch.setattr(cache, "libraries", lambda: "other packages")
     sweep(tmp_path, agents=bonuses(9.0), shard=(1, 2))
     with pytest.warns(UserWarning, match="Run each shard again"):
         rl.load_results(tmp_path)

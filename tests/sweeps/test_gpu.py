@@ -117,10 +117,10 @@ FIRST_LINE = """
 import sys
 sys.modules.update(dict.fromkeys(sys.argv[1:]))
 import jaxopt_rl as rl
-from jaxopt_rl.sweeps import jobs, plans
+from tests.support import layout_of
 agents = rl.grid(rl.agents.ucbvi, scale=[0.1, 1])
-job = jobs.prepare(agents, rl.grid(rl.envs.river_swim), seeds=10**5, num_episodes=1)
-print(plans.Plan(job).places())
+layout = layout_of(agents, rl.grid(rl.envs.river_swim), seeds=10**5, num_episodes=1)
+print(layout.places(layout.cells))
 """
 
 

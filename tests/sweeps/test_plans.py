@@ -11,21 +11,23 @@ import pytest
 
 import jaxopt_rl as rl
 from jaxopt_rl.cli.launch import own_gpus
-from jaxopt_rl.sweeps import hardware
-from jaxopt_rl.sweeps.execution import Pace
-from jaxopt_rl.sweeps.jobs import prepare
-from jaxopt_rl.sweeps.launches import launches
-from jaxopt_rl.sweeps.plans import Plan
-from jaxopt_rl.sweeps.work import Work
-from tests.support import finish, python, values_of
+from jaxopt_rl.engines import hardware
+from jaxopt_rl.engines.kernel import driver
+from jaxopt_rl.sweeps.curves import Curves, describe
+from jaxopt_rl.sweeps.execution import Pace, jobs
+from tests.support import finish, layout_of, python, values_of
 
 A, RIVER = rl.agents, {"river": rl.envs.river_swim(4, 6)}
 ONE = {"ucbvi": A.ucbvi(scale=0.1)}
 
 
-def job(cells, seeds, **options):
+def layout(cells, seeds, **options):
     agents = rl.grid(A.ucbvi, scale=np.linspace(0.1, 1, cells))
-    return prepare(agents, RIVER, seeds=seeds, num_episodes=10, records=1, **options)
+    return layout_of(agents, RIVER, seeds=seeds, num_episodes=10, records=1, **options)
+
+
+def places(found):
+    return found.places(found.cells)
 
 
 @hypothesis.given(st.integers(1, 40), st.integers(1, 3000), st.integers(2, 9), st.booleans())
@@ -33,14 +35,15 @@ def job(cells, seeds, **options):
 @hypothesis.example(32, 3, 8, True)
 @hypothesis.example(2, 256, 7, False)
 def test_shards_take_every_run_once_and_about_equally_many(cells, seeds, count, meet):
-    plans = [Plan(job(cells, seeds, shard=(index, count)), meet=meet) for index in range(count)]
-    for parts in zip(*(plan.parts for plan in plans), strict=True):
-        assert sorted(np.concatenate([part.positions for part in parts])) == list(range(seeds))
-    loads = [sum(len(part.positions) for part in plan.parts) for plan in plans]
+    out = "a folder that is never made" if meet else None
+    shards = [layout(cells, seeds, shard=(index, count), out=out) for index in range(count)]
+    for parts in zip(*(shard.seeds.values() for shard in shards), strict=True):
+        assert sorted(np.concatenate(parts)) == list(range(seeds))
+    loads = [sum(map(len, shard.seeds.values())) for shard in shards]
     if seeds >= 4 * count or (meet and cells >= 4 * count):
         assert max(loads) <= 1.25 * np.mean(loads)
     if not meet:  # users join those along the seeds
-        assert all(len(x.positions) == len(plan.positions) for plan in plans for x in plan.parts)
+        assert all(len(x) == len(shard.own_seeds) for shard in shards for x in shard.seeds.values())
 
 
 @pytest.fixture
@@ -48,6 +51,7 @@ def eight_gpus(monkeypatch):
     gpus = [hardware.Device("gpu", "a GPU", number) for number in range(8)]
     monkeypatch.setattr(hardware, "xla_devices", lambda platform=None: gpus)
     monkeypatch.setattr(hardware, "gpus", lambda: hardware.Gpus(gpus))
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     monkeypatch.setattr(hardware, "cores", lambda: 8)
     monkeypatch.setattr(hardware.Device, "free_bytes", lambda self: 2**34)
 
@@ -55,25 +59,43 @@ def eight_gpus(monkeypatch):
 @pytest.mark.parametrize("engine", ["kernel", "xla"])
 @pytest.mark.parametrize(("cells", "seeds"), [(1, 10_000), (3, 1000), (40, 256), (1, 200_000)])
 def test_eight_gpus_get_equal_shares_and_little_padding(engine, cells, seeds, eight_gpus):
-    work, loads = Work(Plan(job(cells, seeds, engine=engine))), collections.Counter()
-    work.tile_the_rest()
-    todo = launches(work.tiles)
-    for code, tiles in todo:
-        loads[code.device] += code.width or sum(len(tile.rows) for tile in tiles)
+    found, loads = layout(cells, seeds, engine=engine), collections.Counter()
+    todo = jobs(Curves(found).unplayed(), found.engine)
+    for job in todo:
+        loads[job.device] += job.engine.identity or sum(len(task.seeds) for task in job.tasks)
     assert cells * seeds <= loads.total() <= 1.01 * cells * seeds
     assert max(loads.values()) <= 1.25 * cells * seeds / 8
     assert engine == "xla" or len(todo) == 8  # a grid shares a launch
 
 
 def test_a_narrow_job_stays_on_the_cpu_unless_told(eight_gpus):
-    assert Plan(job(2, 64)).places() == "the CPU, 8 cores (kernel engine)"
-    assert Plan(job(2, 64, device="gpu")).places() == "8 x a GPU (kernel engine)"
+    assert places(layout(2, 64)) == "the CPU, 8 cores (kernel engine)"
+    assert places(layout(2, 64, device="gpu")) == "8 x a GPU (kernel engine)"
 
 
-def test_a_folder_does_not_hold_a_gpu_to_narrow_tiles_without_a_word(eight_gpus):
-    begun = Plan(job(1, 20_000, engine="xla", tile_size=256)).manifest()
+def test_a_folder_does_not_hold_a_gpu_to_narrow_tiles_without_a_word(eight_gpus, tmp_path):
+    begun = describe(layout(1, 20_000, engine="xla", tile_size=256))
+    (tmp_path / "sweep.json").write_text(begun.to_json())
     with pytest.warns(UserWarning, match="begun in tiles of 256"):
-        assert Plan(job(1, 20_000), begun).parts[0].width == 256
+        found = layout(1, 20_000, out=tmp_path)
+    assert found.engine(found.cells[0]).width == 256
+
+
+def test_jaxs_preallocation_is_named(eight_gpus, monkeypatch):
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE")
+    with pytest.warns(UserWarning, match="XLA_PYTHON_CLIENT_PREALLOCATE=false"):
+        layout(2, 64, device="gpu")
+
+
+def test_a_driver_that_runs_out_of_memory_leaves_the_cpu(monkeypatch):
+    def fail():
+        raise MemoryError("the GPU is out of memory")
+
+    monkeypatch.setattr(driver, "version", lambda: 13000)
+    monkeypatch.setattr(driver, "gpus", fail)
+    monkeypatch.setattr(hardware, "gpus", hardware._all_gpus.__wrapped__)
+    with pytest.warns(UserWarning, match="ran out of memory as it started"):
+        assert places(layout(1, 10**5)).startswith("the CPU")
 
 
 @pytest.mark.parametrize("engine", ["kernel", "xla"])
@@ -109,15 +131,13 @@ def test_a_sweep_without_jit_points_to_run():
         rl.sweep(ONE, RIVER, seeds=1, num_episodes=1)
 
 
-@pytest.mark.parametrize(
-    ("fixed", "each", "chunk"),
-    [(1e-4, 1e-5, 25_000), (0.2, 1e-4, 7500), (0.13, 0.01, 75), (1e-3, 2.0, 1)],
-)
-def test_chunks_follow_the_cost_of_one_more_episode(fixed, each, chunk):
+@pytest.mark.parametrize(("fixed", "each"), [(1e-4, 1e-5), (0.05, 1e-4), (0.13, 0.01), (1e-3, 2.0)])
+def test_chunks_are_short_enough_to_stop_and_long_enough_to_pay(fixed, each):
     pace = Pace()
     for _ in range(12):
         pace.update(pace.episodes, fixed + each * pace.episodes)
-    assert pace.episodes == pytest.approx(chunk, rel=0.02)
+    assert pace.episodes == 1 or pace.episodes * each < 1
+    assert fixed < 0.2 * pace.episodes * each
 
 
 @pytest.mark.parametrize(
@@ -148,6 +168,7 @@ def test_cores_and_memory_are_those_that_the_scheduler_grants(files, tmp_path, m
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(hardware, "_ROOT", tmp_path)
+    monkeypatch.setattr(hardware, "_quotas", hardware._quotas.__wrapped__)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(64), raising=False)
     assert (hardware.cores(), hardware.host_memory()) == (3, 10**6)
 
@@ -157,6 +178,9 @@ def test_a_task_keeps_the_gpus_that_slurm_bound_to_it():
     assert own_gpus({"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_GPUS_PER_TASK": "2"}) == [0, 1]
     assert own_gpus({"CUDA_VISIBLE_DEVICES": "0,1,2,3"}) is None  # JAX shares those out
     assert own_gpus({}) is None
+    unbound = {"CUDA_VISIBLE_DEVICES": "0,1,2,3", "SLURM_LOCALID": "1"}  # it sees the whole node's
+    assert own_gpus(unbound | {"SLURM_GPUS_PER_TASK": "1"}) == [1]
+    assert own_gpus(unbound | {"SLURM_GPUS_PER_TASK": "a100:2"}) == [2, 3]
 
 
 def test_a_sweep_without_a_folder_needs_neither_pydantic_nor_hdf5():
@@ -174,7 +198,7 @@ def test_chunks_recover_from_a_stall():
     pace = Pace()
     for call in range(20):
         pace.update(pace.episodes, 0.2 + 1e-4 * pace.episodes + 60 * (call == 1))
-    assert pace.episodes == pytest.approx(7500, rel=0.02)
+    assert 0.5 < 1e-4 * pace.episodes < 1
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import signal
 import socket
 import time
 
+import numpy as np
 import pytest
 import xarray as xr
 
@@ -170,3 +171,72 @@ def test_a_truncated_entry_of_the_compilation_cache_is_replaced(tmp_path):
     entry.write_bytes(entry.read_bytes()[:100])
     finish(python(*arguments, XDG_CACHE_HOME=str(tmp_path)))
     assert entry.stat().st_size > 100
+
+
+ENDLESS = """
+import signal, sys, threading, jax, jaxopt_rl as rl
+from jaxopt_rl.sweeps import execution
+execution._STOP_SECONDS, play = 0.5, execution._Execution._play
+def interrupted(*arguments):
+    threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
+    play(*arguments)
+execution._Execution._play = interrupted
+def bonus(visits, variance, remaining, log_term):
+    return jax.lax.while_loop(lambda x: (x > 0).all(), lambda x: abs(x * 1.5), visits)
+players = {"a": rl.agents.ucbvi(bonus)}, {"e": rl.envs.river_swim(3, 2)}
+try:
+    rl.sweep(*players, seeds=1, num_episodes=1, engine=sys.argv[1])
+except KeyboardInterrupt:
+    print("stopped")
+"""
+
+
+@posix
+@pytest.mark.parametrize("engine", ["kernel", pytest.param("xla", marks=pytest.mark.slow)])
+def test_ctrl_c_ends_an_endless_loop_and_python_exits(engine):
+    assert finish(python("-c", ENDLESS, engine)) == "stopped\n"
+
+
+FORKED = """
+import multiprocessing, jaxopt_rl as rl
+players = {"a": rl.agents.ucbvi()}, {"e": rl.envs.river_swim()}
+def work(seeds):
+    return rl.sweep(*players, seeds=seeds, num_episodes=1)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    try:
+        pool.map(work, [1])
+    except ValueError as error:
+        print(error)
+"""
+
+
+@posix
+def test_a_forked_worker_is_refused():
+    assert 'get_context("spawn")' in finish(python("-c", FORKED))
+
+
+@posix
+@pytest.mark.slow
+def test_kills_during_a_refresh_lose_no_cell_and_mix_no_runs(tmp_path):
+    out, chance, file = tmp_path / "out", random.Random(0), tmp_path / "experiment.toml"
+    text = """seeds = 37\nepisodes = 20000\ntile_size = 16\nenvs = ["river_swim"]
+agents = ["ucbvi", {{name = "ucbvi", label = "mine", scale = {}}}]"""
+    file.write_text(text.format(0.3))
+    finish(python("-m", "jaxopt_rl", "sweep", file, "--out", out))
+    old, job = (
+        rl.load_results(out),
+        ("sweep", file, "--out", out, "--refresh", "--checkpoint-seconds", 0),
+    )
+    file.write_text(text.format(0.1))
+    for _ in range(5):
+        with python("-c", SLOWLY, *job) as process:
+            try:
+                wait_for_a_new_checkpoint(process, out)
+                time.sleep(chance.uniform(0, 0.15))
+            finally:
+                process.kill()
+            process.communicate()
+        xr.testing.assert_identical(rl.load_results(out), old)
+    assert "changed: 'mine' on 'river_swim'." in finish(python("-m", "jaxopt_rl", *job))
+    new = rl.load_results(out).regret[0]
+    np.testing.assert_array_equal(new, [old.regret[0, 0], expected(37, 20_000).regret[0, 0]])

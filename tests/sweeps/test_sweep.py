@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 import jaxopt_rl as rl
-from jaxopt_rl.sweeps import hardware
-from jaxopt_rl.sweeps.jobs import prepare
-from tests.support import values_of
+from jaxopt_rl.engines import hardware
+from jaxopt_rl.engines.xla import batches
+from tests.support import layout_of, values_of
 
 A, RIVER = rl.agents, {"river": rl.envs.river_swim()}
 ONE = {"ucbvi": A.ucbvi(scale=0.1)}
@@ -39,10 +39,8 @@ def test_a_grid_compiles_once_and_its_settings_are_coordinates():
         "mine": A.ucbvi(scale=2)
     }
     envs = rl.grid(rl.envs.river_swim, on=[0.35, 0.5])
-    assert (
-        len({cell.programs[0] for cell in prepare(agents, envs, seeds=1, num_episodes=60).cells})
-        == 1
-    )
+    cells = layout_of(agents, envs, seeds=1, num_episodes=60).cells
+    assert len({cell.program(0) for cell in cells}) == 1
     data = rl.sweep(agents, envs, seeds=4, num_episodes=60, records=4, spacing="log")
     assert data.agent.values[1] == "ucbvi:scale=0.1,delta=0.1"
     assert data.agent_scale.values.tolist() == [0.1, 0.1, 0.3, 0.3, 2]
@@ -87,10 +85,13 @@ def test_a_factored_mdp_for_each_seed():
 @pytest.mark.slow
 def test_the_memory_estimate_covers_what_the_compiler_allocates(agent):
     mdp = rl.envs.garnet(70, 3, 4, 10)
-    program = prepare({"a": agent}, {"e": mdp}, seeds=1, num_episodes=100).cells[0].programs[0]
-    usage = program.on_xla(32, jax.devices()[0]).args[0][1].memory_analysis()
+    layout = layout_of(
+        {"a": agent}, {"e": mdp}, seeds=1, num_episodes=100, engine="xla", tile_size=32
+    )
+    process = layout.cells[0].program(0).process
+    usage = batches.compiled(process, 32, jax.devices()[0]).advance.memory_analysis()
     used = usage.temp_size_in_bytes + usage.argument_size_in_bytes + usage.output_size_in_bytes
-    assert used / 1.5 < 32 * program.peak_bytes < 4 * used
+    assert used / 1.5 < layout.estimate().tiles < 4 * used
 
 
 def test_a_tile_that_does_not_fit_the_device_is_refused(monkeypatch):
@@ -121,6 +122,9 @@ def test_a_tile_that_does_not_fit_the_device_is_refused(monkeypatch):
             {"measure": lambda state, mdp: {"n": jax.numpy.ones((9999, 9999))}, "seeds": 999},
             "GB of memory.*measure less",
         ),
+        ({"final": lambda state, mdp: {"regret": 1.0}}, "final returned the name 'regret'"),
+        ({"final": 3}, "final must be a function"),
+        ({"refresh": True, "overwrite": True}, "pick one"),
         ({"engine": "kernal"}, "Did you mean 'kernel'"),
         ({"device": "cuda"}, "Choose from: auto, cpu, gpu"),
     ],

@@ -15,7 +15,7 @@ from jaxopt_rl.agents.options import shared_options
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.tables import at_stage
 from jaxopt_rl.linear.regression import Estimate, Regression, features_of, predict
-from jaxopt_rl.mdp.interface import Spec, Trajectory, true_rewards
+from jaxopt_rl.mdp.interface import Spec, Trajectory, stage_axis, true_rewards
 from jaxopt_rl.planning.induction import Plan, backward_induction
 
 
@@ -66,6 +66,9 @@ class LinearOptimism(Agent):
     known_rewards: bool = struct.field(pytree_node=False)
     pooled: bool | None = struct.field(pytree_node=False)
     ties: str = struct.field(pytree_node=False)
+
+    def pools_stages(self, spec: Spec) -> bool:
+        return not stage_axis(spec, self.pooled)
 
     def init(self, key: Array, spec: Spec) -> Any:
         return Regression.create(spec, self.ridge, self.pooled)

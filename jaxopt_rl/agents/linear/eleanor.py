@@ -25,7 +25,7 @@ from jaxopt_rl.planning.induction import Plan, backward_induction
 Shifts = Float[Array, "H G D"]
 
 
-class Eleanor(LinearOptimism):
+class Eleanor(LinearOptimism, trusted=True):
     starts: int = struct.field(pytree_node=False)
     steps: int = struct.field(pytree_node=False)
 

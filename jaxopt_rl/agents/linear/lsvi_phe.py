@@ -11,18 +11,21 @@ from jaxopt_rl.agents.linear.base import fitted, ridge_for
 from jaxopt_rl.agents.options import shared_options, tie_key
 from jaxopt_rl.core import checks, threefry
 from jaxopt_rl.linear.regression import Estimate, Regression, features_of
-from jaxopt_rl.mdp.interface import Spec, Trajectory
+from jaxopt_rl.mdp.interface import Spec, Trajectory, stage_axis
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.planning.induction import Plan, backward_induction
 
 
-class LSVIPHE(Agent):
+class LSVIPHE(Agent, trusted=True):
     ridge: ArrayLike
     scale: Array | float
     samples: int = struct.field(pytree_node=False)
     known_rewards: bool = struct.field(pytree_node=False)
     pooled: bool | None = struct.field(pytree_node=False)
     ties: str = struct.field(pytree_node=False)
+
+    def pools_stages(self, spec: Spec) -> bool:
+        return not stage_axis(spec, self.pooled)
 
     def init(self, key: Array, spec: Spec) -> Regression:
         widest = max(spec.num_states, features_of(spec).shape[-1])

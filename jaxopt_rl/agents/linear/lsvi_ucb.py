@@ -23,7 +23,7 @@ def _cover(spec: Spec) -> float:
     return spec.num_states * math.log(2)
 
 
-class LSVIUCB(LinearOptimism):
+class LSVIUCB(LinearOptimism, trusted=True):
     def plan(self, key: Array, state: Regression, spec: Spec, episode: Array) -> Plan:
         return self._plan_locally(tie_key(key, self.ties), state.estimate(), spec, _cover(spec))
 

@@ -47,7 +47,7 @@ def _remember(replay: Trajectory, trajectory: Trajectory, row: Array) -> Traject
     return jax.tree.map(write, replay, trajectory.replace(slots=trajectory.slots[:0]))
 
 
-class NeuralLSVIUCB(LinearOptimism):
+class NeuralLSVIUCB(LinearOptimism, engine="xla", trusted=True):
     learning_rate: ArrayLike
     dim: int = struct.field(pytree_node=False)
     width: int = struct.field(pytree_node=False)

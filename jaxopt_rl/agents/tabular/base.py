@@ -9,7 +9,7 @@ from jaxtyping import Float
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.counts import Counts
 from jaxopt_rl.core.tables import at_stage
-from jaxopt_rl.mdp.interface import Spec, Trajectory, true_rewards
+from jaxopt_rl.mdp.interface import Spec, Trajectory, stage_axis, true_rewards
 
 
 class CountingAgent(Agent):
@@ -18,6 +18,9 @@ class CountingAgent(Agent):
     known_rewards: bool = struct.field(pytree_node=False)
     pooled: bool | None = struct.field(pytree_node=False)
     ties: str = struct.field(pytree_node=False)
+
+    def pools_stages(self, spec: Spec) -> bool:
+        return not stage_axis(spec, self.pooled)
 
     def init(self, key: Array, spec: Spec) -> Counts:
         return Counts.create(spec, self.pooled)

@@ -13,7 +13,7 @@ from jaxopt_rl.mdp.interface import Spec
 from jaxopt_rl.planning.induction import Plan, backward_induction
 
 
-class EpsilonGreedy(CountingAgent):
+class EpsilonGreedy(CountingAgent, trusted=True):
     epsilon: ArrayLike
 
     def plan(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Plan:

@@ -13,18 +13,21 @@ from jaxopt_rl.core import checks, threefry
 from jaxopt_rl.core.gamma import log_gamma
 from jaxopt_rl.core.releases import added
 from jaxopt_rl.core.tables import at_stage, dot
-from jaxopt_rl.mdp.interface import Spec, Trajectory, true_rewards
+from jaxopt_rl.mdp.interface import Spec, Trajectory, stage_axis, true_rewards
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.planning.induction import Plan, backward_induction
 
 
-class OPSRL(Agent):
+class OPSRL(Agent, trusted=True):
     known_rewards: bool = struct.field(pytree_node=False)
     pooled: bool | None = struct.field(pytree_node=False)
     ties: str = struct.field(pytree_node=False)
     samples: int = struct.field(pytree_node=False)
     reward_prior: str = added("0.3.0", pytree_node=False, default="beta")
+
+    def pools_stages(self, spec: Spec) -> bool:
+        return not stage_axis(spec, self.pooled)
 
     def init(self, key: Array, spec: Spec) -> Counts | Posterior:
         return _state(Posterior.create(spec, self.pooled, self.reward_prior))

@@ -13,17 +13,20 @@ from jaxopt_rl.agents.tabular.reward_priors import PRIORS, Posterior, clipped_no
 from jaxopt_rl.core import checks, threefry
 from jaxopt_rl.core.gamma import log_gamma
 from jaxopt_rl.core.tables import at_stage, dot
-from jaxopt_rl.mdp.interface import Spec, Trajectory, true_rewards
+from jaxopt_rl.mdp.interface import Spec, Trajectory, stage_axis, true_rewards
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.planning.induction import Plan, backward_induction
 
 
-class PSRL(Agent):
+class PSRL(Agent, trusted=True):
     prior: ArrayLike | None
     reward_prior: str = struct.field(pytree_node=False)
     known_rewards: bool = struct.field(pytree_node=False)
     pooled: bool | None = struct.field(pytree_node=False)
     ties: str = struct.field(pytree_node=False)
+
+    def pools_stages(self, spec: Spec) -> bool:
+        return not stage_axis(spec, self.pooled)
 
     def init(self, key: Array, spec: Spec) -> Posterior:
         return Posterior.create(spec, self.pooled, self.reward_prior)

@@ -70,8 +70,8 @@ def clipped_noise(name: str, prior: str, known_rewards: bool, mdp: MDP) -> list[
     means, used = mdp.rewards, np.asarray(mdp.available)
     if mdp.dynamics.payoffs is not None:
         means, used = mdp.dynamics.payoffs, used[..., None] & (mdp.dynamics.probabilities > 0)
-    (low, high), (means, used) = np.asarray(mdp.reward_range), np.broadcast_arrays(means, used)
-    margin = min(means[used].min() - low, high - means[used].max())
+    (low, high), (paid, used) = np.asarray(mdp.reward_range), np.broadcast_arrays(means, used)
+    margin = min(paid[used].min() - low, high - paid[used].max())
     if margin >= _DEVIATIONS * mdp.reward_std:
         return []
     return [

@@ -12,7 +12,7 @@ from jaxopt_rl.mdp.interface import Spec
 from jaxopt_rl.planning.induction import Plan, backward_induction
 
 
-class RLSVI(CountingAgent):
+class RLSVI(CountingAgent, trusted=True):
     scale: ArrayLike
 
     def plan(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Plan:

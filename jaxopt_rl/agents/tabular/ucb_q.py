@@ -23,12 +23,15 @@ class QTable(struct.PyTreeNode):
     visits: Int[Array, "H S A"]
 
 
-class UCBQ(Agent):
+class UCBQ(Agent, trusted=True):
     scale: Array | float
     delta: ArrayLike
     bonus: str = struct.field(pytree_node=False)
     known_rewards: bool = struct.field(pytree_node=False)
     ties: str = struct.field(pytree_node=False)
+
+    def pools_stages(self, spec: Spec) -> bool:
+        return False
 
     def init(self, key: Array, spec: Spec) -> QTable:
         ceiling = steps_left(spec)

@@ -31,10 +31,13 @@ class MomentumTables(struct.PyTreeNode, Slotted):
     _successors: Int[Array, "... S A G"] | None = added("0.3.0")
 
 
-class UCBMQ(Agent):
+class UCBMQ(Agent, trusted=True):
     scale: Array | float
     known_rewards: bool = struct.field(pytree_node=False)
     ties: str = struct.field(pytree_node=False)
+
+    def pools_stages(self, spec: Spec) -> bool:
+        return False
 
     def init(self, key: Array, spec: Spec) -> MomentumTables:
         upper = steps_left(spec)

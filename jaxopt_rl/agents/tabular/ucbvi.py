@@ -25,7 +25,7 @@ def simplified_bonus(scale: Array | float, visits: Array, steps_left: Array) -> 
     return jnp.minimum(scale / jnp.sqrt(visits) + steps_left / visits, steps_left)
 
 
-class UCBVI(CountingAgent):
+class UCBVI(CountingAgent, trusted=True):
     scale: Array | float
     delta: ArrayLike
     bonus: str | Bonus = struct.field(pytree_node=False)

@@ -28,7 +28,7 @@ from jaxopt_rl.planning.induction import Plan
 _METHODS = {"exact": "conjugate", "bound": "bound", "leading": "leading"}
 
 
-class Optimistic(CountingAgent):
+class Optimistic(CountingAgent, trusted=True):
     scale: Array | float
     delta: ArrayLike
     confidence: ConfidenceSet = struct.field(pytree_node=False)

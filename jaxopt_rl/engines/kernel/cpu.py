@@ -4,11 +4,12 @@ import ctypes
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llvmlite.binding as binding
 import numpy as np
 
+from jaxopt_rl.core.digests import digest
 from jaxopt_rl.engines.contract import Cancelled, Executable, Group, Leaves, most_steps
 from jaxopt_rl.engines.kernel import llvm
 from jaxopt_rl.engines.kernel.codegen import REGIONS, Target
@@ -64,24 +65,36 @@ class Code:
     def __init__(
         self, program: Program, processor: Processor, names: Sequence[str], known: Known
     ) -> None:
-        headers = {x: f"define void @{x}(i64 %count, {_POINTERS}) {_WIDE} {{" for x in names}
-        width = program.target.group
-        sizes = {
-            "run_words": program.run_words * width,
-            "record_words": program.record_words * width,
-        }
-        each = [_EACH.format(name=name, pointers=_POINTERS, **sizes) for name in names]
-        # A small setup is quicker to run as it is than to optimize.
-        level = 0 if "setup" in names and program.memory.table_words < 2**15 else 2
-        triple = binding.get_process_triple()
-        machine = llvm.machine(triple, processor.name, processor.features, opt=level, jit=True)
-        text = "".join([*each, program.text(headers, known)])
-        self._library = llvm.Library(text, machine, optimize=level > 0)
+        key = processor, names, _key(known)
+        code = program.remembered(key, lambda: _object_code(program, processor, names, known))
+        self._library = llvm.Library(code, _machine(processor, 0))
         self._functions = {x: _SIGNATURE(self._library.address(f"each_{x}")) for x in names}
 
     def __call__(self, name: str, vectors: int = 1, count: int = 0, **regions: np.ndarray) -> None:
         pointers = (regions[x].ctypes.data if x in regions else None for x in _ARRAYS)
         self._functions[name](vectors, count, *pointers)
+
+
+def _machine(processor: Processor, level: int) -> Any:
+    triple = binding.get_process_triple()
+    return llvm.machine(triple, processor.name, processor.features, opt=level, jit=True)
+
+
+def _object_code(
+    program: Program, processor: Processor, names: Sequence[str], known: Known
+) -> bytes:
+    headers = {x: f"define void @{x}(i64 %count, {_POINTERS}) {_WIDE} {{" for x in names}
+    layout, width = program.layout, program.target.group
+    sizes = {"run_words": layout.run_words * width, "record_words": layout.record_words * width}
+    each = [_EACH.format(name=name, pointers=_POINTERS, **sizes) for name in names]
+    # A small setup is quicker to run as it is than to optimize.
+    level = 0 if "setup" in names and layout.table_words < 2**15 else 2
+    text = "".join([*each, program.text(headers, known)])
+    return llvm.object_code(text, _machine(processor, level), optimize=level > 0)
+
+
+def _key(known: Known) -> str:
+    return digest(part for item in known.items() for part in item)
 
 
 def _aligned(*shape: int) -> np.ndarray:
@@ -91,7 +104,7 @@ def _aligned(*shape: int) -> np.ndarray:
 
 
 def _scratch(program: Program) -> np.ndarray:
-    return _aligned(program.memory.scratch_words * program.target.group)
+    return _aligned(program.layout.scratch_words * program.target.group)
 
 
 class Tables:
@@ -105,7 +118,7 @@ class Tables:
         self._code = program.cached("setup", lambda: Code(program, host(), ["setup"], {}))
         self._kept: dict[int, np.ndarray] = {}
         self.known = program.known(map(self.of, members))
-        self.key = tuple((buffer.offset, x.tobytes()) for buffer, x in self.known.items())
+        self.key = _key(self.known)
 
     def of(self, shared: Leaves) -> np.ndarray:
         if (tables := self._kept.get(id(shared))) is None:
@@ -146,15 +159,15 @@ class Batch:
         self._start()
         for regions, runs in self._groups:
             vectors = len(regions["runs"])
-            records = _aligned(vectors, steps, program.record_words, program.target.group)
+            records = _aligned(vectors, steps, program.layout.record_words, program.target.group)
             self._call("advance", steps, spans=spans, records=records, **regions)
-            results.append(unpack(records, program.record, runs))
+            results.append(unpack(records, program.layout.record, runs))
         return results
 
     def states(self) -> list[Leaves]:
         self._start()
         self._check()
-        return [unpack(x["runs"], self._program.state, runs) for x, runs in self._groups]
+        return [unpack(x["runs"], self._program.layout.state, runs) for x, runs in self._groups]
 
     def cancel(self) -> None:
         self._cancelled[0] = True

@@ -43,10 +43,10 @@ define ptx_kernel void @{name}(i64 %count, {p} noalias readonly %members,
 def ptx(program: Program, known: Known, capability: int = 8) -> str:
     """For an old architecture: the driver compiles it for the card."""
     sizes = {
-        "tables": max(program.memory.table_words, 1),
-        "runs": program.run_words * WARP,
-        "records": program.record_words * WARP,
-        "scratch": program.memory.scratch_words * WARP,
+        "tables": max(program.layout.table_words, 1),
+        "runs": program.layout.run_words * WARP,
+        "records": program.layout.record_words * WARP,
+        "scratch": program.layout.scratch_words * WARP,
     }
     headers = {name: _HEADER.format(name=name, p=_GLOBAL, **sizes) for name in _NAMES}
     machine = llvm.machine("nvptx64-nvidia-cuda", "sm_80" if capability >= 8 else "sm_60", "+ptx70")
@@ -56,7 +56,8 @@ def ptx(program: Program, known: Known, capability: int = 8) -> str:
 def executable(program: Program, members: Sequence[Leaves], gpu: Gpu) -> Executable:
     tables = Tables(program, members)
     key = gpu.capability, tables.key
-    text = program.cached(key, lambda: ptx(program, tables.known, gpu.capability))
+    build = functools.partial(ptx, program, tables.known, gpu.capability)
+    text = program.cached(key, lambda: program.remembered(key, build))
     functions = program.cached((gpu, key), lambda: gpu.load(text, _NAMES))
     return functools.partial(Batch, program, functions, tables, gpu)
 
@@ -86,8 +87,8 @@ class Batch:
             self._upload("tables", np.stack([tables.of(x) for x in shared.values()]))
             self._allocate("spans", self.most_steps + 1)
             self._upload("runs", np.concatenate([program.pack(x.own, x.state) for x in groups]))
-            self._allocate("records", threads * self.most_steps * program.record_words)
-            self._allocate("scratch", threads * program.memory.scratch_words)
+            self._allocate("records", threads * self.most_steps * program.layout.record_words)
+            self._allocate("scratch", threads * program.layout.scratch_words)
             if groups[0].state is None:
                 self._launch("start", 0)
         except BaseException:
@@ -99,10 +100,10 @@ class Batch:
         assert 0 < steps <= self.most_steps
         self._upload("spans", edges.astype(np.int32))
         self._launch("advance", steps)
-        return self._fetch("records", program.record, steps, program.record_words)
+        return self._fetch("records", program.layout.record, steps, program.layout.record_words)
 
     def states(self) -> list[Leaves]:
-        return self._fetch("runs", self._program.state, self._program.run_words)
+        return self._fetch("runs", self._program.layout.state, self._program.layout.run_words)
 
     def cancel(self) -> None:
         """The driver cannot stop a kernel, short of destroying the context that JAX shares."""

@@ -21,10 +21,6 @@ CONSTANT, SHARED, VARYING = range(3)
 UNBOUNDED = 2**31 - 1
 
 
-class Unsupported(Exception):
-    """The program holds something that has no rule. The message names it."""
-
-
 @dataclasses.dataclass(eq=False)
 class Scope:
     """A "function", a "for" loop of `extent` passes, or a "while" or an "if" on `test`."""

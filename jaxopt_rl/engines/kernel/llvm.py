@@ -28,15 +28,22 @@ def assembly(text: str, target: Any) -> str:
         return target.emit_assembly(_module(owned, text, target, optimize=True))
 
 
-class Library:
-    """A module's functions, in this process for as long as the object lives."""
+def object_code(text: str, target: Any, optimize: bool) -> bytes:
+    with contextlib.ExitStack() as owned:
+        return target.emit_object(_module(owned, text, target, optimize))
 
-    def __init__(self, text: str, target: Any, optimize: bool) -> None:
+
+class Library:
+    """An object file's functions, in this process for as long as the object lives."""
+
+    def __init__(self, code: bytes, target: Any) -> None:
         owned = contextlib.ExitStack()
         # Not at exit, when another thread may still be in the code.
         weakref.finalize(self, owned.close).atexit = False
-        module = _module(owned, text, target, optimize)
+        module = _module(owned, "", target, optimize=False)
         self._engine = owned.enter_context(llvm.create_mcjit_compiler(module, target))
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._code = code  # LLVM does not copy it
         self._engine.finalize_object()
 
     def address(self, name: str) -> int:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from jaxopt_rl.engines.contract import Unsupported
 from jaxopt_rl.engines.jaxprs import CALLS, may_not_end, opened, pruned, scan_sizes
 from jaxopt_rl.engines.kernel import rewrites
 from jaxopt_rl.engines.kernel.graph import (
@@ -20,7 +21,6 @@ from jaxopt_rl.engines.kernel.graph import (
     Buffer,
     Graph,
     Scope,
-    Unsupported,
     Write,
     whole,
 )

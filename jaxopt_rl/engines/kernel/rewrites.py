@@ -14,8 +14,8 @@ from jax.extend.core import jaxpr_as_fun
 from jax.extend.random import threefry_prng_impl as fry
 
 from jaxopt_rl.core.threefry import rounds
+from jaxopt_rl.engines.contract import Unsupported
 from jaxopt_rl.engines.jaxprs import trace
-from jaxopt_rl.engines.kernel.graph import Unsupported
 
 _HINTS = {"accuracy", "out_sharding", "unroll"}  # parameters that change no result of ours
 

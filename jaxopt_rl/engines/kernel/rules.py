@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import lax
 
+from jaxopt_rl.engines.contract import Unsupported
 from jaxopt_rl.engines.kernel import mathematics
 from jaxopt_rl.engines.kernel.graph import (
     BOOL,
@@ -19,7 +20,6 @@ from jaxopt_rl.engines.kernel.graph import (
     Buffer,
     Graph,
     Shape,
-    Unsupported,
     Write,
     whole,
 )

@@ -3,24 +3,33 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Literal, jaxprs_in_params
 
-from jaxopt_rl.engines.contract import Executable, Group, Leaves, Process, most_steps, size_of
-from jaxopt_rl.engines.jaxprs import evaluate, opened
+from jaxopt_rl.engines.contract import Executable, Group, Leaves, Process, most_steps
+from jaxopt_rl.engines.jaxprs import evaluate
 from jaxopt_rl.engines.xla.lanes import runs_last
 
 # For `compile`, by platform. Those of accelerators stay at XLA's defaults until they are measured.
 OPTIONS: dict[str, dict[str, Any]] = {"cpu": {"xla_cpu_prefer_vector_width": 512}}
 
 
+class Functions(NamedTuple):
+    start: Any
+    advance: Any
+
+
 def executable(process: Process, width: int, device: Any, options: Any = None) -> Executable:
     """Rounding may depend on `width`, so fewer runs are padded to it."""
+    functions = compiled(process, width, device, options)
+    return functools.partial(Batch, functions, width, most_steps(process, width), device)
+
+
+def compiled(process: Process, width: int, device: Any, options: Any = None) -> Functions:
     steps, size = most_steps(process, width), len(process.state)
 
     def start(shared: Leaves, own: Leaves) -> Leaves:
@@ -36,7 +45,7 @@ def executable(process: Process, width: int, device: Any, options: Any = None) -
         records = [jnp.zeros((steps, *x.shape), x.dtype) for x in process.record]
         return lax.fori_loop(jnp.int32(0), count, step, (state, records))
 
-    def compiled(function: Any, axes: tuple[int | None, ...], *shapes: Any) -> Any:
+    def build(function: Any, axes: tuple[int | None, ...], *shapes: Any) -> Any:
         def placed(x: Any, axis: int | None) -> Any:
             shape = x.shape if axis is None else (width, *x.shape)
             return jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding)
@@ -48,13 +57,12 @@ def executable(process: Process, width: int, device: Any, options: Any = None) -
         lowered = jax.jit(jax.vmap(function, axes), out_shardings=sharding).lower(*arguments)
         return lowered.compile(OPTIONS.get(device.platform, {}) | (options or {}))
 
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jnp.zeros((), device=device).sharding
     fixed, times = (process.shared, process.own), (np.zeros(steps + 1, np.int32), np.int32(0))
-    functions = (
-        compiled(start, (None, 0), *fixed),
-        compiled(runs_last(advance), (None, 0, 0, None, None), *fixed, process.state, *times),
+    return Functions(
+        build(start, (None, 0), *fixed),
+        build(runs_last(advance), (None, 0, 0, None, None), *fixed, process.state, *times),
     )
-    return functools.partial(Batch, functions, width, steps, device)
 
 
 class Batch:
@@ -105,29 +113,3 @@ def _memory_errors() -> Iterator[None]:
         if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
             raise MemoryError("the device is out of memory") from error
         raise
-
-
-def run_bytes(process: Process, temporaries: int) -> int:
-    """About what one run takes: old and new states, and so many of its largest array."""
-    per_run = [False] * len(process.shared) + [True] * (len(process.own) + len(process.state))
-    largest = _largest(process.step, [*per_run, False])
-    return (
-        size_of(process.own)
-        + 4 * size_of(process.state)
-        + temporaries * largest
-        + 4 * size_of(process.record)
-    )
-
-
-def _largest(closed: Any, per_run: list[bool]) -> int:
-    """In bytes, of any array that differs between runs."""
-    jaxpr, largest = opened(closed)[0], 0
-    own = {name for name, has in zip(jaxpr.invars[::-1], per_run[::-1], strict=False) if has}
-    for equation in jaxpr.eqns:
-        flags = [not isinstance(name, Literal) and name in own for name in equation.invars]
-        if any(flags):
-            own.update(equation.outvars)
-            inner = (_largest(x, flags) for x in jaxprs_in_params(equation.params))
-            sizes = (size_of([x.aval]) for x in equation.outvars if hasattr(x.aval, "dtype"))
-            largest = max([largest, *inner, *sizes])
-    return largest

@@ -54,7 +54,7 @@ def xla_devices(platform: str | None = None) -> list[Device]:
 class Gpus(NamedTuple):
     usable: list[Device]
     reason: str = ""  # why there are none
-    mendable: bool = False  # whether there is one that a command would make usable
+    fixable: bool = False  # whether there is one that a command would make usable
 
 
 def gpus() -> Gpus:
@@ -79,29 +79,43 @@ def _all_gpus() -> Gpus:
         return Gpus([], "No NVIDIA driver is installed.")
     if version < 12000:
         return Gpus([], "Its driver is older than CUDA 12: install driver 525 or later.", True)
-    mend = f'pip install "cuda-bindings{">=12.8,<13" if version < 13000 else ">=13"}"'
+    mend = f'pip install "cuda-bindings{">=12.9.1,<13" if version < 13000 else ">=13"}"'
     try:
         return Gpus([Device("gpu", gpu.name, gpu) for gpu in driver.gpus()])
     except ImportError:
         return Gpus([], f"The package cuda-bindings is missing. Run: {mend}", True)
+    except MemoryError:  # as under a limit on virtual memory
+        return Gpus([], "Its driver ran out of memory as it started: check `ulimit -v`.", True)
     except RuntimeError as error:
         if "NO_DEVICE" in str(error):
             return Gpus([], "The NVIDIA driver finds no GPU.")
         return Gpus([], f"{error}. Check that nvidia-smi works, and run: {mend}", True)
 
 
+def preallocation() -> str:
+    """A warning, if JAX has reserved most of the GPUs' memory for itself."""
+    declined = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() in ("false", "0")
+    if declined or "XLA_PYTHON_CLIENT_MEM_FRACTION" in os.environ or not xla_devices("gpu"):
+        return ""
+    return (
+        "JAX has reserved three quarters of the GPU's memory, so the kernel may get smaller "
+        "launches. Set XLA_PYTHON_CLIENT_PREALLOCATE=false before Python starts."
+    )
+
+
 def xla_advice() -> str:
     return f'pip install "jax[cuda{12 if (driver.version() or 13000) < 13000 else 13}]"'
+
+
+@functools.cache
+def _quotas() -> list[list[int]]:
+    return [*_limits("cpu", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
 
 
 def cores() -> int:
     """A scheduler may grant fewer than the machine has, as a set of cores or as a quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quotas = [
-        *_limits("cpu", "cpu.max"),
-        *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
-    ]
-    return min([count or 1, *(math.ceil(time / period) for time, period in quotas)])
+    return min([count or 1, *(math.ceil(time / period) for time, period in _quotas())])
 
 
 def host_memory() -> int:

@@ -1,0 +1,190 @@
+"""Cells: each agent in each environment. One is the unit of storage, and of any change."""
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.core.digests import digest
+from jaxopt_rl.engines.contract import Leaves
+from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.planning.exact import solve
+from jaxopt_rl.runner.episodes import check_agent, check_mdp, warn_of_caveats
+from jaxopt_rl.runner.schedule import check_length
+from jaxopt_rl.storage.manifests import Described, Entry, Labels, Manifest
+from jaxopt_rl.sweeps.programs import Options, Program, program_for, structure
+from jaxopt_rl.sweeps.request import Environment, Request, check_room
+from jaxopt_rl.sweeps.settings import by_value, describe_agent, describe_env
+
+
+class Model:
+    """One MDP, with what a sweep needs of it more than once."""
+
+    def __init__(self, mdp: MDP) -> None:
+        self.mdp = mdp
+        # On the host, where a fault of the device cannot reach them.
+        self.tables: Leaves = [np.asarray(x) for x in jax.tree.leaves(mdp)]
+        self.kind = structure(mdp)
+        self.spec = functools.cache(lambda budget: jax.eval_shape(lambda: mdp.spec(budget)))
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return digest([self.mdp.horizon, self.mdp.reward_noise, *self.tables])
+
+    @functools.cached_property
+    def names(self) -> str:
+        """Of its tables. Without them, features could pass for observations."""
+        return "".join(
+            jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(self.mdp)
+        )
+
+    @functools.cached_property
+    def optimal_value(self) -> float:
+        return float(solve(self.mdp).value)
+
+
+class Models:
+    """An environment's MDP, or its MDP for each seed, which is built when it is first needed."""
+
+    def __init__(self, label: str, env: Environment, seeds: np.ndarray) -> None:
+        self._label, self._env, self.per_seed = label, env, callable(env)
+        self._built: dict[int, Model] = {}
+        self.seeds, first = seeds, self[seeds[0]]  # those that were asked for
+        if self.per_seed:  # each of an MDP's tables is an object of its own
+            check_room(len(seeds) * sum(table.nbytes + 1024 for table in first.tables))
+        self.described = describe_env(label, first.mdp)
+
+    def __getitem__(self, seed: int) -> Model:
+        seed = int(seed) if self.per_seed else 0
+        if seed not in self._built:
+            with blaming(f"'{self._label}'"):
+                mdp = check_mdp(self._env(seed) if callable(self._env) else self._env)
+            if mdp.rewards.dtype != jnp.result_type(float):
+                advice = "Build it under the sweep's x64 setting."
+                warnings.warn(
+                    f"'{self._label}' was built in {mdp.rewards.dtype}. {advice}", stacklevel=2
+                )
+            self._built[seed] = Model(mdp)
+        return self._built[seed]
+
+    def of(self, seeds: np.ndarray) -> list[Model]:
+        """One for each seed, or one for all."""
+        return [self[seed] for seed in (seeds.tolist() if self.per_seed else [0])]
+
+    def kinds(self, seeds: np.ndarray) -> list[np.ndarray]:
+        """The seeds' positions, by the shapes of their MDPs. Only equal shapes share a tile, since
+        padding would make a seed's rounding depend on its neighbours."""
+        if not self.per_seed:
+            return [np.arange(len(seeds))] if len(seeds) else []
+        places: dict[Any, list[int]] = {}
+        for place, model in enumerate(self.of(seeds)):
+            places.setdefault(model.kind, []).append(place)
+        return [np.array(x) for x in places.values()]
+
+
+@dataclasses.dataclass(eq=False)
+class Cell:
+    labels: Labels  # as the folder spells them
+    agent: Agent
+    described: Described  # its agent
+    models: Models
+    options: Options
+    find_program: Callable[[Agent, Model, Options], Program]
+    stored: Entry | None
+    changes: list[str] = dataclasses.field(default_factory=list)  # since it was stored
+    needs_replay: bool = False  # to tell whether its code has changed
+    unedited: bool = False  # whether its source files show that it has not
+
+    def __str__(self) -> str:
+        return f"'{self.labels[1]}' on '{self.labels[0]}'"
+
+    @property
+    def kept(self) -> Entry | None:
+        """Its entry in the folder, if the runs there still count."""
+        return None if self.changes else self.stored
+
+    def program(self, seed: int) -> Program:
+        with blaming(self):
+            program = self.find_program(self.agent, self.models[seed], self.options)
+            program.outline  # noqa: B018  # traced here, where an error can be blamed
+        return program
+
+    def programs(self, seeds: np.ndarray) -> list[Program]:
+        return [self.program(seeds[places[0]]) for places in self.models.kinds(seeds)]
+
+    @functools.cached_property
+    def shared(self) -> Leaves:
+        """Among its runs."""
+        own = [
+            np.asarray(x) if isinstance(x, jax.Array) else x for x in jax.tree.leaves(self.agent)
+        ]
+        return own if self.models.per_seed else [*own, *self.models[0].tables]
+
+    def pooled(self, seeds: np.ndarray) -> str:
+        firsts = (self.models[seeds[places[0]]] for places in self.models.kinds(seeds))
+        with blaming(self):
+            answers = {self.agent.pools_stages(model.spec(self.options.budget)) for model in firsts}
+        return "" if len(answers) > 1 or None in answers else str(bool(answers.pop())).lower()
+
+
+def trace(request: Request, stored: Manifest | None) -> list[Cell]:
+    """Every cell of the request. A program is traced when it is first needed."""
+    programs: dict[Any, Program] = {}
+
+    def find_program(agent: Agent, model: Model, options: Options) -> Program:
+        if (key := (structure(agent), model.kind, options.per_seed)) not in programs:
+            programs[key] = program_for(agent, model.mdp, options)
+        return programs[key]
+
+    cells, entries = [], stored.entries if stored else {}
+    agents = dict(
+        zip(_spelt(request.agents, stored.agents if stored else {}), request.agents, strict=True)
+    )
+    described: dict[str, Described] = {}
+    for env, label in zip(
+        _spelt(request.envs, stored.envs if stored else {}), request.envs, strict=True
+    ):
+        models = Models(label, request.envs[label], request.seeds)
+        mdps = [model.mdp for model in models.of(request.seeds)]
+        options = Options(
+            request.budget, request.diagnostics, request.measure, request.final, models.per_seed
+        )
+        for name, asked in agents.items():
+            with blaming(f"'{name}' on '{env}'"):
+                agent = check_agent(request.agents[asked])
+                check_length(request.num_episodes, request.budget, max(x.horizon for x in mdps))
+                warn_of_caveats(agent, next(filter(agent.caveats, mdps), mdps[0]))
+            if name not in described:
+                described[name] = describe_agent(asked, agent)
+            entry = entries.get((env, name))
+            cells.append(
+                Cell((env, name), agent, described[name], models, options, find_program, entry)
+            )
+    return cells
+
+
+def _spelt(asked: Iterable[str], stored: Iterable[str]) -> list[str]:
+    """Each label as the folder has it, which may differ only in how a number is written."""
+    labels, known = list(map(str, asked)), set(stored)
+    others = {by_value(label): label for label in sorted(known - set(labels))}
+    return [label if label in known else others.pop(by_value(label), label) for label in labels]
+
+
+@contextlib.contextmanager
+def blaming(culprit: object) -> Iterator[None]:
+    """Name it in any error, which keeps its type."""
+    try:
+        yield
+    except Exception as error:
+        if error.args == (str(error),):
+            error.args = (f"{culprit}: {error}",)
+        else:
+            error.add_note(f"It was raised for {culprit}.")
+        raise

@@ -1,0 +1,217 @@
+"""Which engine computes each cell, on which devices, and which runs fall to this shard.
+
+Choices follow from the request and the machine, never from a timing. A folder keeps those that the
+bits of its results depend on.
+"""
+
+import collections
+import dataclasses
+import math
+import warnings
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_rl.agents.base import preferred_engine
+from jaxopt_rl.engines import hardware
+from jaxopt_rl.engines.contract import Demand, Engine, Memory, Unsupported, ceil_div
+from jaxopt_rl.engines.kernel.engine import Kernel
+from jaxopt_rl.engines.xla.engine import Xla
+from jaxopt_rl.storage import manifests, results
+from jaxopt_rl.storage.folders import Folder
+from jaxopt_rl.storage.manifests import Entry, Manifest
+from jaxopt_rl.sweeps.cells import Cell, blaming
+from jaxopt_rl.sweeps.programs import Shapes
+from jaxopt_rl.sweeps.request import FEWER_RESULTS, PER_SEED, Request
+
+_ENGINES: dict[str, type[Engine]] = {Kernel.name: Kernel, Xla.name: Xla}
+_LIBRARIES = 2**29  # bytes for Python, JAX and the compilers
+_BLOCK = 16  # seeds that go to a shard at a time, unless tiles are larger
+
+
+class Estimate(NamedTuple):
+    """In bytes of the host's memory."""
+
+    results: int
+    tiles: int
+
+    @property
+    def total(self) -> int:
+        return _LIBRARIES + self.results + self.tiles
+
+
+class Layout:
+    """Making one refuses a sweep that cannot be traced, or that would not fit.
+
+    Attributes:
+        busy: the cells that may have runs left. The others need neither a trace nor an engine.
+        all_seeds: the folder's, in the order that shares them out among shards.
+        seeds: for each cell, those of the request that fall to this shard.
+    """
+
+    def __init__(self, request: Request, cells: list[Cell], folder: Folder | None = None) -> None:
+        self.request, self.cells, self._folder = request, cells, folder
+        self.busy = [cell for cell in cells if not self._is_finished(cell)]
+        self._peers = collections.Counter(x.program(request.seeds[0]) for x in self.busy)
+        self._engines: dict[Cell, Engine] = {}
+        self._notices: set[str] = set()
+        sibling = self._sibling()
+        guide = (folder and folder.manifest) or sibling
+        self._begun = (sibling.entries if sibling else {}) | (guide.entries if guide else {})
+        self.all_seeds = manifests.union(
+            manifests.seeds_of(guide.seeds if guide else []), request.seeds
+        )
+        self.block, self.turns = self._share(guide)
+        positions = manifests.locate(request.seeds, self.all_seeds)
+        shares = {
+            turn: request.seeds[
+                manifests.share(len(self.all_seeds), self.block, turn, request.shard)[positions]
+            ]
+            for turn in set(self.turns.values())
+        }
+        self.seeds = {cell: shares[self.turns[cell]] for cell in cells}
+        self.own_seeds = request.seeds[np.isin(request.seeds, np.concatenate([*shares.values()]))]
+        self._check_memory()
+
+    def _is_finished(self, cell: Cell) -> bool:
+        stored = self._folder and self._folder.results
+        if not (stored and cell.unedited and cell.kept and cell.kept.variables):
+            return False
+        entry = stored.manifest.entries.get(cell.labels)
+        if entry is None or entry.num_episodes != self.request.num_episodes:
+            return False
+        return bool(np.isin(self.request.seeds, manifests.seeds_of(entry.seeds)).all())
+
+    def _sibling(self) -> Manifest | None:
+        """A shard follows the others, unless they are of another sweep."""
+        request = self.request
+        if self._folder is None or (request.overwrite and jax.process_count() > 1):
+            return None
+        others = (x for x in self._folder.siblings() if x.budget == request.budget)
+        if request.overwrite:
+            own = manifests.ranges(request.seeds), [cell.labels for cell in self.cells]
+            others = (x for x in others if (x.seeds, list(x.entries)) == own)
+        return next(others, None)
+
+    def _share(self, guide: Manifest | None) -> tuple[int, dict[Cell, int]]:
+        """How many seeds go to a shard at a time, and which shard takes each cell's first."""
+        request, cells = self.request, len(self.cells)
+        size, count = len(self.all_seeds), request.shard[1]
+        if guide or request.tile_size:
+            block = guide.block if guide else request.tile_size or 1
+        else:
+            block = max(self.engine(cell).identity or _BLOCK for cell in self.cells)
+        # With too few blocks to go round, shards that meet again take different cells.
+        uneven = count * min(ceil_div(ceil_div(size, block), count) * block, size) > 1.25 * size
+        rotate = uneven and cells > 1 and bool(self._folder or jax.process_count() > 1)
+        if uneven and not (guide or request.tile_size):
+            rotate = rotate and cells * size >= 4 * count * min(block, size)
+            block = block if rotate else max(size // (4 * count), 1)
+        blocks, turns = ceil_div(size, block), {}
+        for number, cell in enumerate(self.cells):
+            # Each cell starts at the shard after the last one's. Where that would come round to the
+            # same shards for ever, it skips one.
+            turn = number * blocks + number * math.gcd(blocks, count) // count if rotate else 0
+            turns[cell] = (
+                self._begun[cell.labels].turn if cell.labels in self._begun else turn % count
+            )
+        return block, turns
+
+    def engine(self, cell: Cell) -> Engine:
+        if cell not in self._engines:
+            kept = cell.kept if cell.stored else self._begun.get(cell.labels)
+            process, request = cell.program(self.request.seeds[0]).process, self.request
+            cells, peers = max(len(self.busy), 1), self._peers[cell.program(request.seeds[0])]
+            sizes = len(request.seeds), cells, request.shard[1], peers
+            demand = Demand(
+                *sizes, request.device, request.tile_size, kept.tile_size if kept else None
+            )
+            kind = self._kind(cell, kept)
+            with blaming(cell):
+                self._engines[cell] = kind.suited(process, demand, self._notify)
+        return self._engines[cell]
+
+    def confine(self, device: hardware.Device) -> None:
+        """Use only this device, to check it or to time it."""
+        for cell in self.busy:
+            self._engines[cell] = dataclasses.replace(self.engine(cell), devices=(device,))  # type: ignore[type-var]
+
+    def _kind(self, cell: Cell, kept: Entry | None) -> type[Engine]:
+        request, name = self.request, self.request.engine
+        if name == "auto":
+            on_tpu = request.device == "auto" and hardware.xla_devices()[0].kind == "tpu"
+            needs_xla = on_tpu or jnp.result_type(float) != np.float32
+            name = kept.engine if kept else Xla.name if needs_xla else preferred_engine(cell.agent)
+        try:
+            for program in cell.programs(request.seeds):
+                for process in filter(None, [program.process, program.ending]):
+                    _ENGINES[name].supports(process)
+        except Unsupported as error:
+            problem = f"The {name} engine cannot compile {error}"
+            if request.engine != "auto":
+                raise ValueError(f"{cell}: {problem}. Use engine='xla' (--engine xla).") from None
+            self._notify(f"{problem}, so {type(cell.agent).__name__} runs on XLA, which is slower.")
+            if cell.kept:
+                cell.changes.append(f"engine was {name} and is now {Xla.name}")
+            return Xla
+        return _ENGINES[name]
+
+    def _notify(self, message: str) -> None:
+        if message not in self._notices:
+            self._notices.add(message)
+            warnings.warn(message, stacklevel=2)
+
+    def variables(self, cell: Cell) -> tuple[Shapes, Shapes]:
+        """The shapes of a cell's records and of its finals."""
+        if cell.kept and cell not in self.busy:
+            return cell.kept.variables, {}
+        outlines = [program.outline for program in cell.programs(self.request.seeds)]
+        curves = results.largest(item for x in outlines for item in x.variables.items())
+        return curves, results.largest(item for x in outlines for item in x.finals.items())
+
+    def _memory(self, cell: Cell) -> Memory:
+        runs = len(self.own_seeds) * len(self.busy)
+        return self.engine(cell).memory(cell.program(self.request.seeds[0]).process, max(runs, 1))
+
+    def estimate(self) -> Estimate:
+        request, shapes = self.request, [self.variables(cell) for cell in self.cells]
+        curves, finals = (
+            results.largest(item for x in shapes for item in x[k].items()) for k in (0, 1)
+        )
+        numbers = len(request.episodes) * sum(map(math.prod, curves.values()))
+        numbers += sum(map(math.prod, finals.values())) + 1
+        size = len(self.own_seeds) * len(self.cells) * numbers * jnp.result_type(float).itemsize
+        copies = 3 if self._folder else 1  # the file is made in memory
+        tiles = max((self._memory(cell).host for cell in self.busy), default=0)
+        return Estimate(copies * size + PER_SEED * len(request.seeds), tiles)
+
+    def _check_memory(self) -> None:
+        def advice(cell: Cell) -> str:
+            return (
+                f"Most is for {cell} in tiles of {self.engine(cell).width:,}: lower tile_size "
+                "(--tile-size), or the model's size."
+            )
+
+        for cell in self.busy:
+            if needed := self._memory(cell).device:
+                hardware.check_memory(
+                    needed, self.engine(cell).devices[0].free_bytes(), "device", advice(cell)
+                )
+        estimate, cure = self.estimate(), FEWER_RESULTS
+        if estimate.tiles > estimate.results:
+            cure = advice(max(self.busy, key=lambda cell: self._memory(cell).host))
+        hardware.check_memory(estimate.total, hardware.host_memory(), "machine", cure)
+
+    def places(self, cells: Iterable[Cell]) -> str:
+        """The devices and engines in words, such as "2 x NVIDIA H100 (kernel engine)"."""
+
+        def place(engine: Engine) -> str:
+            first, count = engine.devices[0], hardware.cores()
+            cpu = "the CPU, 1 core" if count == 1 else f"the CPU, {count} cores"
+            name = cpu if first.kind == "cpu" else f"{len(engine.devices)} x {first.name}"
+            return f"{name} ({engine.name.replace('xla', 'XLA')} engine)"
+
+        return " and ".join(dict.fromkeys(map(place, dict.fromkeys(map(self.engine, cells)))))

@@ -88,7 +88,10 @@ def processors():
 
 
 def assert_close(actual, expected, tolerance=0.0):
-    """Floats may differ by `tolerance`, relatively or absolutely. All else is equal."""
+    """Floats may differ by `tolerance`, relatively or absolutely. All else is equal.
+
+    With no tolerance, so are the signs of zeros.
+    """
     for k, (x, y) in enumerate(zip(actual, expected, strict=True)):
         assert (x.shape, x.dtype) == (y.shape, y.dtype), f"result {k}"
         if tolerance and jax.dtypes.issubdtype(x.dtype, np.floating):
@@ -96,6 +99,8 @@ def assert_close(actual, expected, tolerance=0.0):
             np.testing.assert_allclose(x, y, tolerance, tolerance, err_msg=f"result {k}")
         else:
             np.testing.assert_array_equal(x, y, f"result {k}")
+            signs = (np.signbit(z) & (z == 0) for z in (x, y))
+            np.testing.assert_array_equal(*signs, f"the negative zeros of result {k}")
 
 
 def assert_same_bits(actual, expected):

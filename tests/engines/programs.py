@@ -1,7 +1,7 @@
 """Random programs, each from a seed.
 
-Their floats are small whole numbers, infinities and NaN. So nothing rounds, every engine must give
-exactly the same answer, and any result can go on to decide a branch or an index.
+Their floats are small whole numbers, both zeros, infinities and NaN. So nothing rounds, every
+engine must give exactly the same answer, and any result can go on to decide a branch or an index.
 """
 
 import math
@@ -35,6 +35,9 @@ def numbers(rng, shape, dtype):
         return np.asarray(small > 1)
     if dtype == REAL:
         extremes = [np.nan, np.inf, -np.inf, -0.0]
+        # Zeros come in crowds, since their signs show only where they meet.
+        crowded = rng.random(shape[:1] + (1,) * len(shape[1:])) < 0.25
+        small = np.where(crowded, rng.choice([-0.0, -0.0, -0.0, 0.0], shape), small)
     else:
         extremes = [np.iinfo(dtype).min, np.iinfo(dtype).max, 32, -1]
     return np.where(rng.random(shape) < 0.04, rng.choice(extremes, shape), small).astype(dtype)
@@ -43,6 +46,20 @@ def numbers(rng, shape, dtype):
 def tamed(x):
     """Small enough that sums of products stay exact."""
     return jnp.where(abs(x) < np.inf, lax.clamp(-9.0, x, 9.0), x) if x.dtype == REAL else x
+
+
+def settled(x):
+    """With every NaN positive. The sign that arithmetic gives one differs between processors."""
+    return jnp.where(x != x, np.nan, x) if x.dtype == REAL else x
+
+
+def without_negative_zeros(x):
+    """For results whose sign in XLA goes by the shapes, or by its knowing that a term is 0."""
+    return jnp.where(x == 0, 0, x) if x.dtype == REAL else x
+
+
+def plus(x, y):
+    return without_negative_zeros(x + y)
 
 
 def converted(x, dtype):
@@ -115,6 +132,11 @@ class Writer:
         x = self.like(shape, self.pick([INT] * 6 + [WORD, np.dtype("int8")]))
         return x & 3 if self.chance(0.5) else x
 
+    def signed(self, x):
+        """`x` with NaN of either sign, for an operation that can tell them apart."""
+        x = settled(x)
+        return self.pick([x, -x, lax.select(self.like(x.shape, BOOL), -x, x)])
+
     def axes(self, x):
         return tuple(k for k in range(x.ndim) if self.chance(0.6))
 
@@ -130,12 +152,14 @@ class Writer:
             lambda: converted(x, self.pick([*NUMBERS, BOOL])),
         ]
         if x.dtype != BOOL:
-            options += [lambda: x + y, lambda: x - y, lambda: tamed(x) * tamed(y) + z] * 2
+            options += [lambda: plus(x, y), lambda: plus(tamed(x) * tamed(y), z)] * 2
+            options += [lambda: x - y, lambda: x - y, lambda: tamed(tamed(x) * tamed(y))]
             options += [lambda: self.pick([lax.neg, lax.sign, jnp.abs])(x), lambda: tamed(x) ** 3]
             options += [lambda: lax.clamp(y, x, z)]
         if x.dtype == REAL:
             rounding = self.pick([lax.floor, lax.ceil, lax.round, jnp.rint])
             options += [lambda: rounding(x / (2 * (y != 0))), lambda: jnp.isfinite(x)]
+            options += [lambda: jnp.copysign(y, self.signed(x)), lambda: z / lax.sign(x)]
         else:
             options += [lambda: self.pick([lax.bitwise_and, lax.bitwise_or, lax.bitwise_xor])(x, y)]
             options += [lambda: ~x]
@@ -174,6 +198,7 @@ class Writer:
         x = self.any(lambda x: x.ndim and not is_key(x))
         if x.dtype == REAL:
             options = [lax.reduce_sum, lax.reduce_sum, lax.reduce_max, lax.reduce_min]
+            options += [lambda x, axes: lax.reduce_prod(lax.sign(x), axes)]
         else:
             options = [lax.reduce_and, lax.reduce_or, lax.reduce_xor]
             options += [lax.reduce_sum, lax.reduce_prod, lax.reduce_max] * 2 * (x.dtype != BOOL)
@@ -190,7 +215,10 @@ class Writer:
             [
                 lambda: running(x, axis, self.chance(0.5)),
                 lambda: self.pick([jnp.argmax, jnp.argmin])(x, axis),
-                lambda: lax.sort((x, y), axis, True, self.pick([1, 2])),
+                lambda: lax.sort((self.signed(x), y), axis, True, self.pick([1, 2])),
+                lambda: lax.top_k(self.signed(x), self.below(x.shape[-1]) + 1),
+                lambda: lax.cumprod(lax.sign(x), axis),
+                lambda: jnp.searchsorted(x.ravel().sort(), self.like((3,), x.dtype)),
             ]
         )()
 
@@ -200,7 +228,8 @@ class Writer:
         paired = others[: self.below(2)]
         shape = (*(x.shape[k] for k in paired), *self.pick([(), (3,)]), x.shape[summed])
         y = tamed(self.like(shape, x.dtype))
-        return lax.dot_general(x, y, (([summed], [y.ndim - 1]), (paired, range(len(paired)))))
+        total = lax.dot_general(x, y, (([summed], [y.ndim - 1]), (paired, range(len(paired)))))
+        return without_negative_zeros(total)
 
     def points(self, x):
         """An index for some of the axes of `x`."""
@@ -261,7 +290,7 @@ class Writer:
             if self.chance(0.3):
                 return self.pick([y for y in old if (y.shape, y.dtype) == (x.shape, x.dtype)])
             other = self.like(x.shape, x.dtype)
-            return other if is_key(x) or self.chance(0.5) else tamed(other + x)
+            return other if is_key(x) or self.chance(0.5) else tamed(plus(other, x))
 
         return [fresh(x) if y is None else y for x, y in zip(old, new, strict=True)]
 

@@ -31,6 +31,7 @@ def edge_cases():
 
     def function(x, y):
         results = [f(x, y) for f in (lax.max, lax.min, lax.div, lax.mul, lax.nextafter)]
+        results += [jnp.signbit(-(x / y)), *lax.top_k(-jnp.stack([x - y, x * y]), 1)]
         results += [lax.sqrt(x), lax.floor(x), lax.round(x), (x - y).view(jnp.int32), x + 0 * y]
         for dtype in jnp.int32, jnp.uint32, jnp.int8, jnp.uint16:
             a, b = x.astype(dtype), y.astype(dtype)

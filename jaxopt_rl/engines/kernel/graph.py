@@ -63,6 +63,7 @@ class Node:
     operands: tuple[Ref, ...] = ()
     detail: Any = None  # a constant's value or a clamp's extent
     parts: Sequence[tuple[Shape, "Array"]] = ()  # of a joined buffer, each with its corner
+    writes: Sequence["Write"] = ()  # that make up an assembled buffer
     over: Shape | None = None  # further axes, along which the operands' product is folded by `op`
     scope: Any = None
     buffer: Buffer | None = None
@@ -196,7 +197,9 @@ class Graph:
         scope = self.scope_for([ref for write in writes for ref in write.operands])
         for write in writes:
             self.write(write, scope)
-        return self.read(writes[0].buffer, shape, scope)
+        result = self.read(writes[0].buffer, shape, scope)
+        result.ref.node.writes = writes
+        return result
 
     def write(self, write: Write, scope: Scope, *, last: bool = False) -> None:
         if math.prod(write.shape):

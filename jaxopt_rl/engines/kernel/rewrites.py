@@ -77,11 +77,18 @@ def _mulhi(x: Array, y: Array) -> Array:
 
 
 def _ordered(x: Array) -> Array:
-    """Integers in the order of a sort: zeros are equal, and NaN is last."""
+    """Integers in the total order of IEEE 754: -NaN is first, -0 is below 0, and NaN is last."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return x
-    bits = jnp.where(x == 0, 0, x.view(jnp.int32))
+    bits = x.view(jnp.int32)
     return jnp.where(bits < 0, bits ^ (2**31 - 1), bits)
+
+
+def _sort_key(x: Array) -> Array:
+    """For a sort, unlike `top_k`, zeros are equal and every NaN is last."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    return _ordered(jnp.where(x == 0, 0, jnp.where(x != x, jnp.nan, x)))
 
 
 # Along an axis
@@ -98,6 +105,8 @@ def _argument(best_of: Callable[..., Array]) -> Callable[..., Array]:
 
 def _cumulative(op: Callable[[Array, Array], Array], neutral: Any = None) -> Callable[..., Array]:
     def running(x: Array, *, axis: int, reverse: bool) -> Array:
+        if op is lax.add and x.shape[axis] == 1:
+            return x  # as in XLA, a lone -0 stays
         rows = jnp.moveaxis(x, axis, 0)
         first = rows[-1 if reverse else 0] if neutral is None else jnp.full_like(rows[0], neutral)
         totals = lax.scan(lambda total, row: (op(total, row),) * 2, first, rows, reverse=reverse)
@@ -122,7 +131,7 @@ def _sort(*xs: Array, dimension: int, num_keys: int, is_stable: bool) -> list[Ar
         swap = less == (own < partner)
         return [jnp.where(swap, b, a) for a, b in zip(keys, others, strict=True)], None
 
-    keys = [*map(_ordered, xs[:num_keys]), jnp.broadcast_to(own, xs[0].shape)]
+    keys = [*map(_sort_key, xs[:num_keys]), jnp.broadcast_to(own, xs[0].shape)]
     order = lax.scan(exchange, keys, jnp.array(masks, jnp.int32))[0][-1]
     return [jnp.moveaxis(jnp.take_along_axis(x, order, -1, mode="clip"), -1, dimension) for x in xs]
 

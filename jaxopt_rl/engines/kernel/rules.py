@@ -28,6 +28,7 @@ from jaxopt_rl.engines.kernel.indices import Axis, Index, Ref, affine, axes_of, 
 # The longest fold that is taken at once, and else its blocks. They keep a sum's error small, and
 # let a processor work on several parts of a maximum at a time.
 _BLOCKS = {"add": (64, 32), "max": (16, 8), "min": (16, 8)}
+_SIGN_REACH = 8  # negations and moves in a row, through which a NaN keeps its sign
 
 
 class Call(NamedTuple):
@@ -125,9 +126,52 @@ def _convert(g: Graph, call: Call, x: Array) -> Array:
 def _bitcast(g: Graph, call: Call, x: Array) -> Array:
     if x.shape != call.shape:
         raise Unsupported("bitcast_convert_type between types of different widths")
-    if x.dtype.kind == "f":  # processors differ in which NaN they make
-        x = g.map("select", x.dtype, g.map("ne", BOOL, x, x), g.constant(np.nan, x.dtype), x)
-    return g.map("bitcast", call.dtype, x)
+    if x.dtype.kind != "f":
+        return g.map("bitcast", call.dtype, x)
+    # Processors differ in which NaN they make.
+    is_nan, nan = g.map("ne", BOOL, x, x), np.float32(np.nan)
+    settled = g.map("select", x.dtype, is_nan, g.constant(nan, x.dtype), x)
+    bits = g.map("bitcast", call.dtype, settled)
+    if negative := _negated(g, x, _SIGN_REACH):
+        signed = g.constant((-nan).view(call.dtype), call.dtype)
+        return g.map("select", call.dtype, g.map("and", BOOL, is_nan, negative), signed, bits)
+    return bits
+
+
+def _negated(g: Graph, x: Array, reach: int) -> Array | None:
+    """Where a NaN in `x` would be negative; None for nowhere. `top_k` and `signbit` can tell.
+
+    IEEE 754 fixes the sign of a NaN that is negated or moved. Any other is taken as positive. The
+    sign is worked out beside the number, never read from it, so that all targets agree.
+    """
+    node, false = x.ref.node, g.constant(False, BOOL)
+    if node.op == "constant" and np.isnan(node.detail) and np.signbit(node.detail):
+        return g.constant(True, BOOL)._replace(shape=x.shape)
+    if reach and node.writes:
+        signs = [
+            None if w.op else _negated(g, Array(w.value, w.shape), reach - 1) for w in node.writes
+        ]
+        if not any(signs):
+            return None
+        buffer = Buffer(math.prod(node.shape), BOOL)
+        writes = [
+            Write(buffer, w.at, (sign or false).ref, w.shape, guard=w.guard)
+            for w, sign in zip(node.writes, signs, strict=True)
+        ]
+    elif reach and node.op in ("neg", "select", "copy"):
+        operands = [Array(ref, node.shape) for ref in node.operands]
+        tests = [y for y in operands if y.dtype == BOOL]
+        signs = [_negated(g, y, reach - 1) for y in operands[len(tests) :]]
+        if node.op != "neg" and not any(signs):
+            return None
+        op = "not" if node.op == "neg" else node.op
+        found = g.map(op, BOOL, *tests, *(sign or false for sign in signs))
+        if (axes := x.ref.at.unravel(node.shape)) is not None:
+            return found.view(x.shape, axes)
+        writes = [filled(found._replace(shape=node.shape))]
+    else:
+        return None
+    return Array(Ref(g.assemble(node.shape, writes).ref.node, x.ref.at), x.shape)
 
 
 @rule("copy copy_p device_put name optimization_barrier random_clone reshard stage stop_gradient")
@@ -325,7 +369,7 @@ def _scatter(g: Graph, call: Call, x: Array, indices: Array, new: Array) -> Arra
 
 def identity(op: str, dtype: np.dtype) -> Any:
     if dtype.kind == "f":
-        return {"add": -0.0, "mul": 1, "max": -np.inf, "min": np.inf}[op]
+        return {"add": 0, "mul": 1, "max": -np.inf, "min": np.inf}[op]
     low, high = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return {"mul": 1, "max": low, "min": high, "and": -1 if low else high}.get(op, 0)
 
@@ -335,7 +379,11 @@ def _fold(g: Graph, op: str, factors: Sequence[Array], rank: int) -> Array:
     shape, dtype = factors[0].shape, factors[0].dtype
     kept, over = shape[:rank], shape[rank:]
     if not math.prod(over):
-        return g.constant(identity(op, dtype) + 0, dtype)._replace(shape=kept)
+        return g.constant(identity(op, dtype), dtype)._replace(shape=kept)
+    if math.prod(over) == 1:  # as in XLA, a lone -0 stays, though a longer sum starts from 0
+        return functools.reduce(functools.partial(g.map, "mul", dtype), factors)._replace(
+            shape=kept
+        )
     longest, size = _BLOCKS.get(op, (math.inf, 1))
     if math.prod(over) <= longest or dtype.kind != "f":
         return g.node(op, dtype, kept, [x.ref for x in factors], over=over)

@@ -23,6 +23,7 @@ class Value:
     array: Any
     batched: bool  # whether the array ends in a run axis
     costly: bool = False  # whether it rests on a written-out sum that is not yet in memory
+    product: bool = False  # whether a multiplication gave it
 
     def spread(self, width: int) -> Array:
         """The array with a run axis, whether or not it had one."""
@@ -72,7 +73,7 @@ def apply_rule(equation: Any, operands: list[Value], width: int) -> list[Value]:
         mapped = jax.vmap(functools.partial(_bind, equation), axes, -1)
         results = mapped(*(x.array for x in operands))
     costly = name in _FOLDS or name == "dynamic_slice" or any(x.costly for x in operands)
-    return [Value(x, True, costly) for x in jax.tree.leaves(results)]
+    return [Value(x, True, costly, name == "mul") for x in jax.tree.leaves(results)]
 
 
 def _bind(equation: Any, *arrays: Array) -> Any:
@@ -160,6 +161,18 @@ def _reduction(combine: Callable[[Array, Array], Array]) -> Callable[..., Array]
         return x
 
     return rule
+
+
+def _sum(equation: Any, operands: list[Value], width: int) -> Array:
+    """XLA starts a sum of several terms from 0, so it is never -0, but one written out can be.
+
+    A sum of products may stay -0, as some of XLA's dots do. The cure would slow every planner.
+    """
+    total = _reduction(jnp.add)(equation, operands, width)
+    several = operands[0].array.size > total.size
+    if several and not operands[0].product and jnp.issubdtype(total.dtype, jnp.floating):
+        return 0 - (0 - total)  # XLA would drop a plain `+ 0`
+    return total
 
 
 def _fold(combine: Callable[[Array, Array], Array], axis: int, *factors: Array) -> Array:
@@ -293,7 +306,7 @@ _ELEMENTWISE = """
 """
 _ALONG_AXES = "argmax argmin concatenate cumsum rev sort split squeeze stack unstack"
 _FOLDS = {
-    "reduce_sum": _reduction(jnp.add),
+    "reduce_sum": _sum,
     "reduce_max": _reduction(jnp.maximum),
     "reduce_min": _reduction(jnp.minimum),
     "reduce_and": _reduction(jnp.bitwise_and),

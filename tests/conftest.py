@@ -18,6 +18,16 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def poisoned_memory():
+    """On the CPU, what a kernel reads before it has written it is NaN, or -1 as an integer."""
+    from tests.engines.poison import poison
+
+    with pytest.MonkeyPatch.context() as patch:
+        poison(patch)
+        yield
+
+
 @pytest.fixture
 def played(monkeypatch):
     """Call it for the episodes that have been computed since the last call."""

@@ -1,5 +1,10 @@
 """Every agent without a network, in every kind of MDP, is the same agent on both engines."""
 
+import functools
+import itertools
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +15,7 @@ import xarray as xr
 import jaxopt_rl as rl
 from jaxopt_rl.engines.contract import Group, Process
 from jaxopt_rl.engines.kernel import compiler, cpu
-from tests.support import awkward_mdp, keys
+from tests.support import awkward_mdp, keys, staged
 
 NAMES = [name for name in rl.agents.__all__ if name not in ("optimistic", "neural_lsvi_ucb")]
 LINEAR = "lsvi_ucb", "lsvi_phe", "eleanor"
@@ -38,16 +43,18 @@ def slow_but(*quick):
     return [x if x in quick else pytest.param(x, marks=pytest.mark.slow) for x in NAMES]
 
 
-@pytest.mark.parametrize("name", slow_but("ucrl2b"))
-def test_plans_agree_on_fixed_states_and_regret_in_distribution(name):
-    agent, mdp = agent_and_mdp(name)
-    loop = rl.learner(agent, mdp, budget=40)
+def on_xla(agent, mdp):
+    """A function that gives 256 runs' regrets, last states, and the Q-values planned from those."""
 
     def run(key):
         result = rl.run(key, agent, mdp, num_episodes=40, records=1, measure=measure)
         return result.regret[0], result.state, result.measures["q_values"][0]
 
-    regret, states, q_values = jax.jit(jax.vmap(run))(keys(256))
+    return functools.partial(jax.jit(jax.vmap(run)), keys(256))
+
+
+def planned_on_the_kernel(agent, mdp, states):
+    loop = rl.learner(agent, mdp, budget=40)
     leaves, layout = jax.tree.flatten(states)
 
     def start(shared, own):
@@ -56,11 +63,82 @@ def test_plans_agree_on_fixed_states_and_regret_in_distribution(name):
     own = [np.arange(256, dtype=np.int32), *map(np.asarray, leaves)]
     process = Process(start, lambda shared, own, state, span: (state, []), [], [x[0] for x in own])
     program, shared = compiler.Program(process, cpu.host().target), []
-    (planned,) = cpu.executable(program, [shared], cpu.host())([Group(shared, own)]).states()[0]
-    close = np.isclose(planned, q_values, rtol=1e-4, atol=1e-3).all((1, 2, 3))
+    return cpu.executable(program, [shared], cpu.host())([Group(shared, own)]).states()[0][0]
+
+
+def planned_by_numpy(mdp, counts):
+    """Epsilon-greedy's Q-values, from the counts' own arrays and the MDP's successor lists."""
+    slots, rewards = np.asarray(counts.sparse(), float), np.asarray(counts.total_rewards, float)
+    successors, available = np.asarray(mdp.dynamics.successors), staged(mdp)[2]
+    visits = np.maximum(slots.sum(-1), 1)
+    q_values, values = np.empty(visits.shape), np.zeros((len(slots), mdp.num_states))
+    for h in reversed(range(mdp.horizon)):
+        total = rewards[:, h] + (slots[:, h] * values[:, successors[h]]).sum(-1)
+        q_values[:, h] = np.where(available[h], total / visits[:, h], -np.inf)
+        values = q_values[:, h].max(-1)
+    return q_values
+
+
+def share_that_agrees(a, b):
+    return float(np.isclose(a, b, rtol=1e-4, atol=1e-3).all((1, 2, 3)).mean())
+
+
+def assert_plans_agree(name, agent, mdp, states, q_values, folder):
+    """A failure says which opinion stands alone, and leaves every array in `folder`."""
+    plans = {"xla": np.asarray(q_values), "kernel": planned_on_the_kernel(agent, mdp, states)}
+    if name == "epsilon_greedy":
+        plans["numpy"] = planned_by_numpy(mdp, states)
+    else:  # a third way through the same code: one run at a time, with no lanes and no kernel
+        loop = rl.learner(agent, mdp, budget=40)
+        each = jax.jit(lambda *xs: jax.lax.map(lambda x: loop.plan(*x, 40).q_values, xs))
+        plans["one by one"] = np.asarray(each(keys(256), states))
+    agreeing = {
+        f"{a} and {b}": share_that_agrees(plans[a], plans[b])
+        for a, b in itertools.combinations(plans, 2)
+    }
     # ELEANOR's search, and a sampler's rejections, turn on comparisons that rounding can flip.
-    kept = close if name in ("eleanor", "psrl", "opsrl") and close.mean() >= 0.9 else slice(None)
-    np.testing.assert_allclose(planned[kept], np.asarray(q_values)[kept], rtol=1e-4, atol=1e-3)
+    if min(agreeing.values()) < (0.9 if name in ("eleanor", "psrl", "opsrl") else 1):
+        leaves = jax.tree.leaves_with_path({"agent": agent, "mdp": mdp, "states": states})
+        arrays = {jax.tree_util.keystr(path): x for path, x in leaves}
+        np.savez(path := folder / "plans.npz", **plans, **arrays)
+        pytest.fail(f"The shares of runs that agree are {agreeing}. The arrays are in {path}.")
+
+
+def test_a_disagreement_is_attributed_and_saved(tmp_path):
+    agent, mdp = agent_and_mdp("epsilon_greedy")
+    _, states, q_values = on_xla(agent, mdp)()
+    assert_plans_agree("epsilon_greedy", agent, mdp, states, q_values, tmp_path)
+    with pytest.raises(
+        pytest.fail.Exception, match=r"'xla and numpy': 0\.0, 'kernel and numpy': 1"
+    ):
+        assert_plans_agree("epsilon_greedy", agent, mdp, states, q_values + 1, tmp_path)
+    with np.load(tmp_path / "plans.npz") as saved:
+        np.testing.assert_array_equal(saved["xla"], q_values + 1)
+        assert any(np.array_equal(x, states.sparse()) for x in saved.values())
+
+
+@pytest.mark.slow
+def test_plans_agree_again_and_again_under_load(tmp_path):
+    """XLA's runtime has threads, so a race there would need busy cores and many tries."""
+    agent, mdp = agent_and_mdp("epsilon_greedy")
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(int(os.environ.get("PLAN_ROUNDS", 3))):
+            run = on_xla(agent, mdp)  # compiled anew
+            calls = [pool.submit(lambda run=run: jax.device_get(run())) for _ in range(100)]
+            checked = set()
+            for _, states, q_values in (call.result() for call in calls):
+                bits = b"".join(x.tobytes() for x in jax.tree.leaves((states, q_values)))
+                if bits not in checked:
+                    assert_plans_agree("epsilon_greedy", agent, mdp, states, q_values, tmp_path)
+                    checked.add(bits)
+            assert len(checked) == 1
+
+
+@pytest.mark.parametrize("name", slow_but("ucrl2b"))
+def test_plans_agree_on_fixed_states_and_regret_in_distribution(name, tmp_path):
+    agent, mdp = agent_and_mdp(name)
+    regret, states, q_values = on_xla(agent, mdp)()
+    assert_plans_agree(name, agent, mdp, states, q_values, tmp_path)
 
     others = range(1000, 1256)
     data = rl.sweep({"a": agent}, {"e": mdp}, seeds=others, num_episodes=40, engine="kernel")

@@ -13,6 +13,7 @@ from jax import lax
 from jaxopt_rl.engines.contract import Cancelled, Group, Process, Unsupported
 from jaxopt_rl.engines.kernel import cpu
 from jaxopt_rl.engines.kernel.compiler import Program
+from jaxopt_rl.engines.kernel.rules import filled
 from jaxopt_rl.engines.xla import batches
 from tests.engines.driving import Case, assert_close, case_of, on_kernel, on_xla
 from tests.support import finish, python
@@ -163,3 +164,17 @@ def test_one_function_changes_a_table_that_the_other_reads(changer):
     )
     case = Case(process, [NUMBERS], [NUMBERS], NUMBERS[:2])
     assert_close(on_kernel(case), on_xla(case))
+
+
+@pytest.mark.parametrize("size", [3, 100], ids=["stack", "scratch"])
+def test_a_read_before_a_write_would_show(size, monkeypatch):
+    """With a compiler that forgets to begin its loops."""
+
+    def function(x):
+        return lax.fori_loop(0, 2, lambda _, y: y + x, x).sum()
+
+    def unwritten(g, parent, values):
+        return [filled(x).buffer for x in values]
+
+    monkeypatch.setattr("jaxopt_rl.engines.kernel.lowering._begin", unwritten)
+    assert np.isnan(on_kernel(case_of(function, [], [np.ones((5, size), np.float32)]))).all()

@@ -29,9 +29,7 @@ FUNCTIONS = {
         *(jnp.searchsorted(x.sort(), -x, side) for side in ("left", "right")),
     ],
     "folds": lambda x: [
-        fold(y)
-        for y in (x[:1], x[:2], x, jnp.tile(x, 30), jnp.tile(x, (30, 1)))
-        for fold in (jnp.sum, jnp.prod, jnp.max, jnp.min)
+        fold(y) for y in (x[:1], x[:2], x) for fold in (jnp.sum, jnp.prod, jnp.max, jnp.min)
     ],
     "running": lambda x: [
         running(y, reverse=reverse)
@@ -58,6 +56,19 @@ def test_equals_vmap(name):
     expected = on_xla(case)
     assert_close(on_kernel(case), expected)
     assert_close(on_lanes(case), expected)
+
+
+def test_a_long_fold_gives_what_a_short_one_does():
+    """XLA's long maxima are no reference: some releases give either zero."""
+
+    def folds(x):
+        return jnp.copysign(0.0, x).sum(), x.max(), x.min()
+
+    expected = on_xla(case_of(folds, [], [TRIPLES]))
+    for copies in 30, (30, 1):
+        case = case_of(lambda x, copies=copies: folds(jnp.tile(x, copies)), [], [TRIPLES])
+        assert_close(on_kernel(case), expected)
+        assert_close(on_lanes(case), expected)
 
 
 def test_a_sum_of_products_starts_from_zero_on_the_kernel():

@@ -13,7 +13,7 @@ _DECLARATION = "declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)\n"
 
 
 def poison(patch):
-    call, library = cpu.Code.__call__, llvm.Library
+    call, object_code = cpu.Code.__call__, llvm.object_code
 
     def with_filled_regions(self, *arguments, **regions):
         for name in regions.keys() & {"scratch", "records"}:
@@ -21,7 +21,7 @@ def poison(patch):
         call(self, *arguments, **regions)
 
     def with_a_filled_stack(text, *arguments, **options):
-        return library(_DECLARATION + _ALLOCATION.sub(_FILLED, text), *arguments, **options)
+        return object_code(_DECLARATION + _ALLOCATION.sub(_FILLED, text), *arguments, **options)
 
     patch.setattr(cpu.Code, "__call__", with_filled_regions)
-    patch.setattr(llvm, "Library", with_a_filled_stack)
+    patch.setattr(llvm, "object_code", with_a_filled_stack)

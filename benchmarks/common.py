@@ -1,5 +1,6 @@
 """The workloads, and the clock that the benchmarks share."""
 
+import inspect
 import os
 import platform
 import time
@@ -25,6 +26,23 @@ WORKLOADS: dict[str, Callable[[], Any]] = {
     "dense": lambda: rl.envs.garnet(50, 4, 50, 20),
     "linear": lambda: rl.envs.linear_mdp(20, 4, 8, 20),
 }
+
+
+def open_grid(rows: int, columns: int, slip: float, horizon: int) -> Any:
+    """From one corner to the opposite one."""
+    cells = "S" + "." * (rows * columns - 2) + "G"
+    layout = "/".join(cells[start : start + columns] for start in range(0, len(cells), columns))
+    return rl.envs.grid_world(layout, slip=slip, horizon=horizon)
+
+
+# The sizes of recent papers: each MDP, and whether agents pool its stages.
+PAPERS: dict[str, tuple[Callable[[], Any], bool]] = {
+    "menard": (lambda: open_grid(5, 10, 0.15, 100), False),
+    "tiapkin": (lambda: open_grid(10, 10, 0.2, 50), False),
+    "tiapkin_pooled": (lambda: open_grid(10, 10, 0.2, 50), True),
+    "river30": (lambda: rl.envs.river_swim(30, 120), True),
+    "deep30": (lambda: rl.envs.deep_sea(30), True),
+}
 LINEAR = "lsvi_ucb", "lsvi_phe", "eleanor"
 TABULAR = [x for x in rl.agents.__all__ if x not in (*LINEAR, "optimistic", "neural_lsvi_ucb")]
 # Every agent without a network, with its default options.
@@ -35,8 +53,33 @@ CASES = [
 ]
 
 
+class Floor(rl.Agent, trusted=True):
+    """Each run plays a fixed policy of its own. All that is left is to play and to evaluate it."""
+
+    def init(self, key: Any, spec: rl.Spec) -> Any:
+        return jax.random.randint(key, (spec.horizon, spec.num_states), 0, spec.num_actions)
+
+    def plan(self, key: Any, state: Any, spec: rl.Spec, episode: Any) -> rl.Plan:
+        return rl.Plan(state)
+
+    def update(self, key: Any, state: Any, spec: rl.Spec, episode: Any, trajectory: Any) -> Any:
+        # It depends on the episode, though it never changes, so no compiler can evaluate it once.
+        return state.at[0, 0].add(trajectory.actions[0] // spec.num_actions)
+
+
+def players_of(agent: str, workload: str) -> tuple[Any, Any]:
+    """An agent with its defaults, but for the workload's pooling; and the MDP."""
+    make = Floor if agent == "floor" else getattr(rl.agents, agent)
+    if workload in WORKLOADS:
+        return make(), WORKLOADS[workload]()
+    build, pooled = PAPERS[workload]
+    return make(
+        **{"pooled": pooled} if "pooled" in inspect.signature(make).parameters else {}
+    ), build()
+
+
 def cell_of(agent: str, workload: str) -> Cell:
-    players = {agent: getattr(rl.agents, agent)()}, {workload: WORKLOADS[workload]()}
+    players = ({"label": x} for x in players_of(agent, workload))
     return prepare(request_for(*players, seeds=1, num_episodes=1, budget=10**6))[0].cells[0]
 
 
@@ -62,6 +105,23 @@ def sweep_rate(
 
     sweep(1, 1)
     return lambda: seeds * episodes / timed(lambda: sweep(seeds, episodes))
+
+
+def steady_rate(agent: Any, mdp: Any, seconds: float = 1.0, seeds: int = 16) -> Callable[[], float]:
+    """As `sweep_rate`, with as many episodes as take that long, less what a sweep of one takes."""
+
+    def sweep(episodes: int) -> float:
+        sizes = {"seeds": seeds, "num_episodes": episodes, "budget": 10**6, "records": 1}
+        return timed(
+            lambda: rl.sweep({"a": agent}, {"e": mdp}, progress=False, device="cpu", **sizes)
+        )
+
+    sweep(1)
+    episodes = 4
+    while (taken := sweep(episodes)) < seconds / 4:
+        episodes *= 4
+    episodes = max(int(episodes * seconds / taken), 4)
+    return lambda: seeds * (episodes - 1) / (sweep(episodes) - sweep(1))
 
 
 def machine() -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Speed on one core beside rlberry, a textbook loop and each other.
 
-    python -m benchmarks.peers --rlberry PYTHON [--only WORD]
+    python -m benchmarks.peers --rlberry PYTHON [small] [papers] [growth] [--only WORD]
 
 Rates are episodes per CPU-second through `rl.sweep`, without compilation. A ratio is the median
 over three rounds, in each of which both sides are timed.
@@ -11,14 +11,23 @@ import json
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import jax
 
 import jaxopt_rl as rl
-from benchmarks.common import WORKLOADS, machine, sweep_rate, timed, use_cores
+from benchmarks.common import (
+    PAPERS,
+    WORKLOADS,
+    machine,
+    players_of,
+    steady_rate,
+    sweep_rate,
+    timed,
+    use_cores,
+)
 from benchmarks.textbook import textbook_rate
 
 SETS = ("ucrl2", "ucrl2b", "chi2_ucrl", "kl_ucrl", "forward_kl_ucrl")
@@ -40,13 +49,37 @@ ROWS = [
     *((env, f"{x} bound", "ucbvi") for env in ("river_swim", "garnet") for x in SETS),
     ("linear", "lsvi_ucb 20000", "lsvi_ucb 2000"),
 ]
+IN_RLBERRY = "ucbvi", "greedy_ucbvi", "ucb_q", "rlsvi", "psrl"
+# What each agent's cost is held against.
+COSTS = {
+    "ucb_q": "floor",
+    "ucbmq": "floor",
+    "randql": "floor",
+    "opsrl": "psrl",
+    "kl_ucrl": "ucbvi",
+}
+GROWING = "ucbvi", "ucrl2", "ucrl2b", "chi2_ucrl", "kl_ucrl", "psrl"
+Worker = subprocess.Popen[str]
 
 
-def rlberry_rate(worker: subprocess.Popen[str], agent: str, mdp: Any) -> Callable[[], float]:
+def start_rlberry(python: str) -> Worker:
+    command = [python, Path(__file__).with_name("rlberry_worker.py")]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def rlberry_rates(python: str, mdp: Any, pooled: bool, names: Iterable[str]) -> dict[str, float]:
+    """Episodes per CPU-second, each the median of three rounds."""
+    with start_rlberry(python) as worker:
+        rounds = interleaved({x: rlberry_rate(worker, x, mdp, pooled) for x in names}, 3)
+    return {name: statistics.median(x[name] for x in rounds) for name in rounds[0]}
+
+
+def rlberry_rate(worker: Worker, agent: str, mdp: Any, pooled: bool = True) -> Callable[[], float]:
     transitions, rewards = mdp.to_arrays()
     request = {
         "agent": agent,
-        "episodes": {"ucbvi": 2000, "psrl": 500, "lsvi_ucb": 200}[agent],
+        "episodes": 200 if agent == "lsvi_ucb" else None,  # its cost grows with them
+        "pooled": pooled,
         "horizon": mdp.horizon,
         "transitions": transitions.tolist(),
         "rewards": rewards.tolist(),
@@ -67,7 +100,7 @@ def own_vmap_rate(mdp: Any, runs: int, episodes: int) -> Callable[[], float]:
     return lambda: runs * episodes / timed(lambda: jax.block_until_ready(compiled(keys)))
 
 
-def contender(worker: subprocess.Popen[str], workload: str, name: str) -> Callable[[], float]:
+def contender(worker: Worker, workload: str, name: str) -> Callable[[], float]:
     mdp, (seeds, episodes) = WORKLOADS[workload](), SIZES[workload]
     first, _, variant = name.partition(" ")
     if first == "rlberry":
@@ -84,8 +117,65 @@ def contender(worker: subprocess.Popen[str], workload: str, name: str) -> Callab
     return sweep_rate(agent, mdp, seeds, episodes)
 
 
+def interleaved(measures: dict[Any, Callable[[], float]], rounds: int) -> list[dict[Any, float]]:
+    return [{key: measure() for key, measure in measures.items()} for _ in range(rounds)]
+
+
+def figure(rounds: list[dict[Any, float]], over: Any, under: Any = None) -> str:
+    """The median of a rate, or of its ratio to another, to three digits."""
+    value = statistics.median(x[over] / x.get(under, 1) for x in rounds)
+    return f"{float(f'{value:.3g}'):,.7g}"
+
+
+def small(worker: Worker, only: str, count: int) -> None:
+    targets = [row for row in ROWS if only in f"{row[0]} {row[1]}"]
+    keys = dict.fromkeys((row[0], name) for row in targets for name in row[1:3])
+    rounds = interleaved({key: contender(worker, *key) for key in keys}, count)
+    print("\n| Workload | Agent | Against | Ratio |\n|---|---|---|--:|")
+    for workload, ours, other in targets:
+        print(
+            f"| {workload} | {ours} | {other} | {figure(rounds, (workload, ours), (workload, other))} |"
+        )
+
+
+def papers(worker: Worker, only: str, count: int) -> None:
+    chosen = [x for x in dict.fromkeys(["floor", *IN_RLBERRY, *COSTS]) if only in x]
+    names = dict.fromkeys([*chosen, *(COSTS[x] for x in chosen if x in COSTS)])
+    columns = []
+    for workload, (build, pooled) in PAPERS.items():
+        measures = {name: steady_rate(*players_of(name, workload)) for name in names}
+        peers = [name for name in chosen if name in IN_RLBERRY]
+        measures |= {f"rlberry {x}": rlberry_rate(worker, x, build(), pooled) for x in peers}
+        rounds = interleaved(measures, count)
+        column = {f"{name}, episodes a second": figure(rounds, name) for name in measures}
+        column |= {f"{x}, times rlberry": figure(rounds, x, f"rlberry {x}") for x in peers}
+        column |= {
+            f"{x}, in costs of {y}": figure(rounds, y, x) for x, y in COSTS.items() if x in chosen
+        }
+        columns.append(column)
+        print(workload, column, file=sys.stderr)
+    print(f"\n| | {' | '.join(PAPERS)} |\n|---|{'--:|' * len(PAPERS)}")
+    for name in columns[0]:
+        print(f"| {name} | {' | '.join(column[name] for column in columns)} |")
+
+
+def growth(worker: Worker, only: str, count: int) -> None:
+    """On garnets with 4 actions, 5 successors and a horizon of 20."""
+    print("\n| Agent | 100 states | 1,000 states | Times the cost |\n|---|--:|--:|--:|")
+    mdps = {size: rl.envs.garnet(size, 4, 5, 20) for size in (100, 1000)}
+    for name in (x for x in GROWING if only in x):
+        agent = getattr(rl.agents, name)()
+        rounds = interleaved({size: steady_rate(agent, x) for size, x in mdps.items()}, count)
+        print(
+            f"| {name} | {figure(rounds, 100)} | {figure(rounds, 1000)} | {figure(rounds, 100, 1000)} |",
+            flush=True,
+        )
+
+
 def main() -> None:
+    parts = {part.__name__: part for part in (small, papers, growth)}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument(
         "--rlberry", required=True, help="a Python that has rlberry 0.5.0 and numba"
     )
@@ -93,22 +183,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     use_cores(1)
-    targets = [row for row in ROWS if options.only in f"{row[0]} {row[1]}"]
-    command = [options.rlberry, Path(__file__).with_name("rlberry_worker.py")]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as worker:
-        keys = dict.fromkeys((row[0], name) for row in targets for name in row[1:3])
-        measures = {key: contender(worker, *key) for key in keys}
-        rounds = []
-        for index in range(options.rounds):
-            print(f"Round {index + 1} of {options.rounds}", file=sys.stderr)
-            rounds.append({key: f() for key, f in measures.items()})
-    print(machine(), "\n\n| Workload | Agent | Against | Ratio |")
-    print("|---|---|---|--:|")
-    for workload, ours, other in targets:
-        ratio = statistics.median(x[workload, ours] / x[workload, other] for x in rounds)
-        print(f"| {workload} | {ours} | {other} | {float(f'{ratio:.3g}'):,g} |")
+    print(machine())
+    with start_rlberry(options.rlberry) as worker:
+        for name in options.parts:
+            parts[name](worker, options.only, options.rounds)
 
 
 if __name__ == "__main__":

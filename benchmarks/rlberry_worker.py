@@ -1,14 +1,22 @@
 """Times rlberry 0.5.0, in its own environment. One JSON request a line in, one rate a line out."""
 
+import functools
 import json
 import sys
 import time
 from typing import Any
 
 import numpy as np
-from rlberry.agents import LSVIUCBAgent, PSRLAgent, UCBVIAgent
+from rlberry.agents import LSVIUCBAgent, OptQLAgent, PSRLAgent, RLSVIAgent, UCBVIAgent
 from rlberry.agents.features import FeatureMap
 from rlberry.envs.finite import FiniteMDP
+
+MODEL_BASED = {
+    "ucbvi": UCBVIAgent,
+    "greedy_ucbvi": functools.partial(UCBVIAgent, real_time_dp=True),
+    "psrl": PSRLAgent,
+    "rlsvi": RLSVIAgent,
+}
 
 
 class OneBlockPerAction(FeatureMap):
@@ -37,16 +45,25 @@ def build(request: dict[str, Any]) -> Any:
     if request["agent"] == "lsvi_ucb":
         features = OneBlockPerAction(np.array(request["features"]), rewards.shape[1])
         agent = LSVIUCBAgent(env, feature_map_fn=lambda env: features, **options)
+    elif request["agent"] == "ucb_q":
+        agent = OptQLAgent(env, **options)
     else:
-        agent = {"ucbvi": UCBVIAgent, "psrl": PSRLAgent}[request["agent"]](env, **options)
+        agent = MODEL_BASED[request["agent"]](env, stage_dependent=not request["pooled"], **options)
     agent.set_writer(None)
     return agent
 
 
+def rate(request: dict[str, Any]) -> float:
+    """Over `episodes`, or else over about a second."""
+    build(request).fit(2)  # numba compiles here
+    agent, played, start = build(request), 0, time.process_time()
+    while not played or (not request["episodes"] and time.process_time() - start < 1):
+        more = request["episodes"] or played // 2 + 2
+        agent.fit(more)
+        played += more
+    return played / (time.process_time() - start)
+
+
 if __name__ == "__main__":
     for line in sys.stdin:
-        request = json.loads(line)
-        build(request).fit(2)  # numba compiles here
-        agent, start = build(request), time.process_time()
-        agent.fit(request["episodes"])
-        print("rate", request["episodes"] / (time.process_time() - start), flush=True)
+        print("rate", rate(json.loads(line)), flush=True)

@@ -82,7 +82,7 @@ def rlberry_rate(worker: Worker, agent: str, mdp: Any, pooled: bool = True) -> C
         "pooled": pooled,
         "horizon": mdp.horizon,
         "transitions": transitions.tolist(),
-        "rewards": rewards.tolist(),
+        "rewards": mdp.to_unit(rewards).clip(0, 1).tolist(),
         "features": None if mdp.features is None else mdp.features.tolist(),
     }
 

@@ -37,7 +37,9 @@ class Sum(struct.PyTreeNode):
         return jax.tree.map(lambda table, new: put(table, new, *indices), self, sums)
 
     def add_at(self, terms: Array, *indices: Array) -> Self:
-        """Add each of a list of terms to its entry. Many may go to one."""
+        """Add each term of a path to its entry. The first index is the stage, as for `take`."""
+        if self.total.ndim == len(indices):  # no two steps share an entry
+            return self.put(self.take(*indices).add(terms), *indices)
 
         def add_block(sums: Self, block: tuple[Array, ...]) -> Self:
             return sums.add(add_at(jnp.zeros_like(sums.total), *block))

@@ -9,7 +9,7 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxopt_rl.core.tables import at_stage, choose
+from jaxopt_rl.core.tables import at_stage, choose, take
 from jaxopt_rl.mdp.interface import Spec
 from jaxopt_rl.mdp.simulation import as_policy, valid_rows
 from jaxopt_rl.planning.greedy import greedy
@@ -47,6 +47,12 @@ def values_of(plan: Plan, spec: Spec) -> Float[Array, "{spec.horizon}+1 S"]:
     """`V_h = max_a Q_h`, and `V_H = 0`."""
     assert plan.q_values is not None
     return jnp.pad(mask(spec, plan.q_values).max(-1), ((0, 1), (0, 0)))
+
+
+def best_along(spec: Spec, q_values: Float[Array, "H S A"], stages: Array, states: Array) -> Array:
+    """`max_a Q` over the available actions, at just these stages and states."""
+    choices = stages[:, None], states[:, None], jnp.arange(spec.num_actions)[None]
+    return jnp.where(take(spec.available, *choices), take(q_values, *choices), -jnp.inf).max(-1)
 
 
 def under_policy(table: Float[Array, "... A"], policy: Array) -> Array:

@@ -13,7 +13,7 @@ from jaxopt_rl.core import checks
 from jaxopt_rl.core.sums import Sum
 from jaxopt_rl.core.tables import add_at, take
 from jaxopt_rl.mdp.interface import Spec, Trajectory, rewards_on
-from jaxopt_rl.planning.induction import Plan, greedy_plan, mask, steps_left
+from jaxopt_rl.planning.induction import Plan, best_along, greedy_plan, steps_left
 
 
 class QTable(struct.PyTreeNode):
@@ -57,16 +57,15 @@ class UCBQ(Agent, trusted=True):
         rows, horizon = trajectory.rows, spec.horizon
         stages = rows[0]
         left = (horizon - stages).astype(float)
-        best = mask(spec, state.q_values.total).max(-1)
-        ahead = take(best, jnp.minimum(stages + 1, horizon - 1), trajectory.states[1:])
+        following = jnp.minimum(stages + 1, horizon - 1)
+        ahead = best_along(spec, state.q_values.total, following, trajectory.states[1:])
         ahead = jnp.where(left > 1, jnp.minimum(ahead, left - 1), 0)
         visits = take(state.visits, *rows) + 1.0
         bonus = self._bonus(spec, visits, left)
         rewards = rewards_on(spec, trajectory, self.known_rewards)
         error = rewards + ahead + bonus - take(state.q_values.total, *rows)
         steps = (horizon + 1) / (horizon + visits) * error
-        change = add_at(jnp.zeros_like(state.q_values.total), steps, *rows)
-        return QTable(state.q_values.add(change), add_at(state.visits, 1, *rows))
+        return QTable(state.q_values.add_at(steps, *rows), add_at(state.visits, 1, *rows))
 
 
 def ucb_q(

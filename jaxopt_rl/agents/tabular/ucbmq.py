@@ -15,7 +15,7 @@ from jaxopt_rl.core.sums import Sum
 from jaxopt_rl.core.tables import add_at, put, take
 from jaxopt_rl.mdp.interface import Spec, Trajectory, rewards_on
 from jaxopt_rl.mdp.limits import check_size
-from jaxopt_rl.planning.induction import Plan, greedy_plan, steps_left
+from jaxopt_rl.planning.induction import Plan, best_along, greedy_plan, steps_left
 
 
 class MomentumTables(struct.PyTreeNode, Slotted):
@@ -81,8 +81,7 @@ class UCBMQ(Agent, trusted=True):
 
         bonus = simplified_bonus(self.scale, visits, (horizon - stages).astype(float))
         upper = put(state.upper, new.total + bonus, *rows)
-        choices = stages[:, None], states[:, None], jnp.arange(spec.num_actions)[None]
-        best = jnp.where(take(spec.available, *choices), take(upper, *choices), -jnp.inf).max(-1)
+        best = best_along(spec, upper, stages, states)
         values = jnp.clip(best, 0, take(state.values, stages, states))
         biases = _average(biases, state.values, spec, rows, rate + momentum)
         return state.replace(

@@ -29,6 +29,7 @@ from jaxopt_rl.engines.kernel.indices import Index, Ref, affine, ravel
 from jaxopt_rl.engines.kernel.rules import identity
 
 _MOST_COPIES = 8  # of one node's code, for readers that take different parts of it
+_WORTH_COALESCING = 4  # times a read's size, from which copying its table would cost more
 _SMALL = 64  # entries that can stay in registers, where picking one is cheap
 
 
@@ -187,13 +188,31 @@ class Scheduler:
         by_element = collections.defaultdict(list)
         for reader in readers:
             by_element[reader[0]].append(reader)
-        if self._computable_in_place(node, by_element):
+        if readers and (copy := self._overtaken_copy(node, self._first(readers))):
+            self._store(node, [], copy)
+        elif self._computable_in_place(node, by_element):
             for ref, own in by_element.items():
                 scope = deepest([ref], node.scope)
                 before = _within(self._first(own), scope)
                 self._compute(ref, ref.at.unravel(node.shape), scope, before)
         else:
-            self._store(node, readers)
+            self._store(node, readers, self._first(readers))
+
+    def _overtaken_copy(self, node: Node, reader: Any) -> Copy | None:
+        """A copy of a table that this node reads a few entries of, if it comes before `reader`.
+
+        That copy begins an update of the table. Reading ahead of it lets the two be coalesced, so
+        that the update costs its entries and not the table.
+        """
+        sources = (source.node for ref in node.operands for source in ref.sources())
+        size = math.prod(node.shape) * math.prod(node.over or ())
+        for table in (x.buffer for x in sources if x.op == "buffer"):
+            copies = [x for _, x in self._readers[table] if isinstance(x, Copy) and x.parent is node.scope]
+            if copies and table and table.size > _WORTH_COALESCING * size:
+                copy = min(copies, key=_order)
+                if _order(copy) < _order(reader):
+                    return copy
+        return None
 
     def _computable_in_place(self, node: Node, by_element: dict[Ref, Any]) -> bool:
         size, times = math.prod(node.shape), 0
@@ -209,8 +228,9 @@ class Scheduler:
             times += math.prod(x.extent for x in loops if x.depth > node.scope.depth)
         return times <= size and len(by_element) <= _MOST_COPIES
 
-    def _store(self, node: Node, readers: list[tuple[Ref, Any]]) -> None:
-        first, scope = self._first(readers), node.scope
+    def _store(self, node: Node, readers: list[tuple[Ref, Any]], first: Any) -> None:
+        """Into a buffer, ahead of the statement `first`."""
+        scope = node.scope
         axes: dict[int, Index] = {}
         node.kept = list(range(len(node.shape)))
         places = [(ref.at.unravel(node.shape), statement) for ref, statement in readers]

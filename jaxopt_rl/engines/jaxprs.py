@@ -22,6 +22,11 @@ CALLS = {
     "checkpoint": "jaxpr",
     "remat2": "jaxpr",
 }
+ELEMENTWISE = """
+    abs add and clamp convert_element_type copy div eq erf_inv exp expm1 floor ge gt integer_pow
+    is_finite le log log1p logistic lt max min mul ne neg not or pow rem rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sqrt square stop_gradient sub tanh xor
+""".split()  # noqa: SIM905
 
 
 def opened(closed: Any) -> tuple[Any, Sequence[Any], list[Any]]:

@@ -207,7 +207,9 @@ class Scheduler:
         sources = (source.node for ref in node.operands for source in ref.sources())
         size = math.prod(node.shape) * math.prod(node.over or ())
         for table in (x.buffer for x in sources if x.op == "buffer"):
-            copies = [x for _, x in self._readers[table] if isinstance(x, Copy) and x.parent is node.scope]
+            copies = [
+                x for _, x in self._readers[table] if isinstance(x, Copy) and x.parent is node.scope
+            ]
             if copies and table and table.size > _WORTH_COALESCING * size:
                 copy = min(copies, key=_order)
                 if _order(copy) < _order(reader):

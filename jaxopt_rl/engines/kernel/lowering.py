@@ -25,6 +25,7 @@ from jaxopt_rl.engines.kernel.graph import (
     whole,
 )
 from jaxopt_rl.engines.kernel.indices import Ref, affine, axes_of, shifted
+from jaxopt_rl.engines.kernel.row_loops import by_rows
 from jaxopt_rl.engines.kernel.rules import RULES, Call, clamp, filled, rule
 
 _TYPES = {"bool", "float32", "int8", "int16", "int32", "uint8", "uint16", "uint32"}
@@ -148,6 +149,8 @@ def _scan(g: Graph, eqn: Any, *xs: Array) -> list[Array]:
 @rule("while")
 def _while(g: Graph, eqn: Any, *xs: Array) -> list[Array]:
     """Whether to go on is carried too, so the loop has one body."""
+    if parted := by_rows(eqn):
+        return lower(g, parted, xs)
     start, end = eqn.params["cond_nconsts"], len(xs) - len(eqn.outvars)
 
     def tested(values: Sequence[Array]) -> list[Array]:

@@ -131,6 +131,12 @@ def _sort(*xs: Array, dimension: int, num_keys: int, is_stable: bool) -> list[Ar
         swap = less == (own < partner)
         return [jnp.where(swap, b, a) for a, b in zip(keys, others, strict=True)], None
 
+    if len(xs) == 1 and jnp.issubdtype(xs[0].dtype, jnp.integer):  # equal ones are alike
+        return [
+            jnp.moveaxis(
+                lax.scan(exchange, [*xs], jnp.array(masks, jnp.int32))[0][0], -1, dimension
+            )
+        ]
     keys = [*map(_sort_key, xs[:num_keys]), jnp.broadcast_to(own, xs[0].shape)]
     order = lax.scan(exchange, keys, jnp.array(masks, jnp.int32))[0][-1]
     return [jnp.moveaxis(jnp.take_along_axis(x, order, -1, mode="clip"), -1, dimension) for x in xs]

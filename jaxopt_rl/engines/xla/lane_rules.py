@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxopt_rl.engines.jaxprs import ELEMENTWISE
+
 # XLA's reductions over an outer axis are slow on the CPU, so short ones are written out.
 SHORT_AXIS = 64
 # Picking from this many entries is quicker by comparisons than by a look-up in each lane.
@@ -299,11 +301,6 @@ def _scatter_add(equation: Any, operands: list[Value], width: int) -> Array | No
     return entries.reshape(_shape(equation, width))
 
 
-_ELEMENTWISE = """
-    abs add and clamp convert_element_type copy div eq erf_inv exp expm1 floor ge gt integer_pow
-    is_finite le log log1p logistic lt max min mul ne neg not or pow rem rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sqrt square stop_gradient sub tanh xor
-"""
 _ALONG_AXES = "argmax argmin concatenate cumsum rev sort split squeeze stack unstack"
 _FOLDS = {
     "reduce_sum": _sum,
@@ -314,7 +311,7 @@ _FOLDS = {
     "dot_general": _product,
 }
 _RULES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(_ALONG_AXES.split(), _along_axes),
     "bitcast_convert_type": _bitcast,
     "broadcast_in_dim": _broadcast,

@@ -9,8 +9,9 @@ from jax import Array
 from jaxopt_rl.confidence.arithmetic import ratio, sqrt
 from jaxopt_rl.confidence.base import ConfidenceSet
 from jaxopt_rl.confidence.rows import Rows
-from jaxopt_rl.confidence.search import fill
-from jaxopt_rl.core.tables import sum_over
+from jaxopt_rl.confidence.search import fill, last_rank, sorted_gaps, sums_before
+from jaxopt_rl.core.releases import revised
+from jaxopt_rl.core.tables import sum_over, take
 
 
 def _coin_variance(p: Array, unlisted: Array | float = 0.0) -> Array:
@@ -44,6 +45,41 @@ def _limits(p: Array, variance: Array, radius: Array) -> tuple[Array, Array]:
     return down, down + width
 
 
+@revised("0.3.0")
+def _sparse_conjugate(rows: Rows, radius: Array) -> Array:
+    """The same refill, at the cost of the listed states and of a search in the order of all.
+
+    Every state has an unlisted one's limits, which all rows meet through the running sum of the
+    sorted gaps. A listed state has the rest of its own limits too.
+    """
+    center, ordered, gaps = _Parts.of(rows), sorted_gaps(rows.all_values), rows.best - rows.values
+    down, room = _limits(center.listed, center.listed_variance, radius[..., None])
+    least_down, least_room = _limits(center.other, center.other_variance, radius[..., None])
+    down, room, least_down, least_room = (
+        down - least_down,
+        room - least_room,
+        least_down[..., 0],
+        least_room[..., 0],
+    )
+    amount, count = down.sum(-1) + len(ordered) * least_down, len(ordered)
+
+    def listed_before(rank: Array) -> Array:
+        return jnp.where(gaps < take(ordered, rank)[..., None], room, 0)
+
+    # The refill ends at the last state that has no more room than `amount` before it.
+    rank = last_rank(
+        count, lambda k: least_room * k + listed_before(k).sum(-1) <= amount, amount.shape
+    )
+    filled = listed_before(rank)
+    rest = amount - least_room * rank - filled.sum(-1)
+    lost = (
+        least_room * take(sums_before(ordered), rank)
+        + (filled * gaps).sum(-1)
+        + rest * take(ordered, rank)
+    )
+    return jnp.maximum((down * gaps).sum(-1) + least_down * ordered.sum() - lost, 0)
+
+
 def _weighted_distance(rows: Rows, listed: Array, everywhere: Array | None) -> Array:
     """`sum weight |v - p.v|`, with weights on the listed states and one more on every state."""
     top, gaps = rows.top, rows.best - rows.all_values
@@ -72,25 +108,24 @@ class Bernstein(ConfidenceSet):
         distance, spread = jnp.abs(q - center), 2 * _coin_variance(center)
         return ratio(2 * distance, jnp.sqrt(spread) + jnp.sqrt(spread + 4 * distance)).max(-1) ** 2
 
-    def _shift(self, rows: Rows, radius: Array) -> tuple[Array, Array]:
-        """Values, and `q - p` at each: lower all states, then refill from the best."""
-        radius, center, values = jnp.minimum(radius, 1)[..., None], _Parts.of(rows), rows.values
-        down, room = _limits(center.listed, center.listed_variance, radius)
-        if not rows.lists_all:
-            # Every state has an unlisted one's limits, and a listed one the rest of its own too.
-            least_down, least_room = _limits(center.other, center.other_variance, radius)
-            down = rows.join(down - least_down, least_down)
-            room, values = rows.join(room - least_room, least_room), rows.joined_values
-        return values, fill(values, rows.all_values, room, down.sum(-1)) - down
+    def _shift(self, rows: Rows, radius: Array) -> Array:
+        """`q - p`: lower every state to its floor, then refill from the best."""
+        down, room = _limits(
+            rows.mass, _coin_variance(rows.mass), jnp.minimum(radius, 1)[..., None]
+        )
+        return fill(rows.values, rows.all_values, room, down.sum(-1)) - down
 
     def conjugate_rows(self, rows: Rows, radius: Array) -> Array:
-        values, shift = self._shift(rows, radius)
-        return jnp.maximum((shift * (values - rows.best)).sum(-1), 0)
+        if not rows.lists_all:
+            return _sparse_conjugate(rows, jnp.minimum(radius, 1))
+        return jnp.maximum(
+            (self._shift(rows.dense(), radius) * (rows.values - rows.best)).sum(-1), 0
+        )
 
     def maximizer_rows(self, rows: Rows, radius: Array) -> Array:
         rows = rows.dense()
         # A fused multiply-add can leave an emptied state just below 0.
-        return jnp.maximum(rows.mass + self._shift(rows, radius)[1], 0)
+        return jnp.maximum(rows.mass + self._shift(rows, radius), 0)
 
     def bound_rows(self, rows: Rows, radius: Array) -> Array:
         center, twice = _Parts.of(rows), 2 * radius[..., None]

@@ -9,7 +9,9 @@ from jaxopt_rl.confidence.arithmetic import ratio, sqrt
 from jaxopt_rl.confidence.base import ConfidenceSet
 from jaxopt_rl.confidence.kl import kl_budget
 from jaxopt_rl.confidence.rows import Rows
-from jaxopt_rl.confidence.search import lowest_level
+from jaxopt_rl.confidence.search import last_rank, lowest_level, sorted_gaps, sums_before
+from jaxopt_rl.core.releases import revised
+from jaxopt_rl.core.tables import take
 
 
 class ChiSquared(ConfidenceSet):
@@ -56,8 +58,9 @@ class ChiSquared(ConfidenceSet):
         return gain, jnp.where(radius[..., None] > 0, q / q.sum(-1, keepdims=True), p)
 
     def conjugate_rows(self, rows: Rows, radius: Array) -> Array:
-        rows = rows.without_floor()
-        return self._solve(rows, radius)[0]
+        if rows.floor is not None and not rows.lists_all:
+            return _sparse_conjugate(rows, rows.floor, radius)
+        return self._solve(rows.without_floor(), radius)[0]
 
     def maximizer_rows(self, rows: Rows, radius: Array) -> Array:
         rows = rows.dense()
@@ -65,3 +68,36 @@ class ChiSquared(ConfidenceSet):
 
     def bound_rows(self, rows: Rows, radius: Array) -> Array:
         return jnp.minimum(sqrt(radius * rows.variance), rows.top)
+
+
+@revised("0.3.0")
+def _sparse_conjugate(rows: Rows, floor: Array, radius: Array) -> Array:
+    """`_solve`, at the cost of the listed states and of a search in the order of all.
+
+    The floor on the k + 1 best states enters through running sums of the sorted gaps, which all
+    rows share. Each adds terms of one sign only.
+    """
+    ordered, gaps = sorted_gaps(rows.all_values) * ratio(jnp.ones(()), rows.span), rows.gaps()
+    ranks, steps = jnp.arange(len(ordered), dtype=float), jnp.diff(ordered, prepend=0)
+    heights = jnp.cumsum(ranks * steps)  # of the better states, above the one at each rank
+    squares = jnp.cumsum(steps * (2 * heights - ranks * steps))
+    scatter = jnp.cumsum(heights**2 / jnp.maximum(ranks * (ranks + 1), 1))  # about their mean
+    beyond = sums_before(ordered[::-1])[::-1]
+
+    def keeps_mass(rank: Array) -> Array:
+        height = jnp.maximum(take(ordered, rank)[..., None] - gaps, 0)
+        first = (rows.mass * height).sum(-1) + floor * take(heights, rank)
+        second = (rows.mass * height**2).sum(-1) + floor * take(squares, rank)
+        return second >= (1 + radius) * first**2
+
+    rank = last_rank(len(ordered), keeps_mass, jnp.shape(rows.top))
+    level, count = take(ordered, rank), rank + 1.0
+    kept = jnp.where(gaps <= level[..., None], rows.mass, 0)
+    dropped, floor_gap = rows.mass - kept, level - take(heights, rank) / count
+    total, lost = kept.sum(-1) + floor * count, dropped.sum(-1) + floor * (len(ordered) - count)
+    mean = ((kept * gaps).sum(-1) + floor * count * floor_gap) / total
+    variance = (kept * (gaps - mean[..., None]) ** 2).sum(-1)
+    variance = (variance + floor * (count * (floor_gap - mean) ** 2 + take(scatter, rank))) / total
+    freed = (dropped * gaps).sum(-1) + floor * take(beyond, rank) - lost * mean
+    gain = freed + sqrt(jnp.maximum(radius * total - lost, 0)) * sqrt(variance)
+    return jnp.where(radius <= 0, 0, jnp.minimum(gain * rows.span, rows.top))

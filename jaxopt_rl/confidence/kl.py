@@ -1,18 +1,22 @@
-"""The two KL sets. In both, the best model tilts the center, and bisection finds the tilt t."""
+"""The two KL sets. In both, the best model tilts the center, and a search finds the tilt t."""
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxopt_rl.confidence.arithmetic import ratio, sqrt
 from jaxopt_rl.confidence.base import ConfidenceSet
 from jaxopt_rl.confidence.rows import Rows
+from jaxopt_rl.core.releases import revised
 
 _STEEPEST = 1e8
 _NOTHING = -60.0  # no sum can tell this exponent from a lower one, whose products would underflow
-# The value is stationary in t, so it needs half the digits that the maximizer does.
-_VALUE_STEPS, _MODEL_STEPS = 13, 26
+_BISECTIONS, _NEWTON_STEPS = 26, 40  # for the maximizer; and at most, for the conjugate
+_TOLERANCE = {4: 2e-6, 8: 1e-12}  # in units of the span, by the bytes of a float
+Probe = Callable[[Array, Array, Array], tuple[Array, Array]]
 
 
 class ReverseKL(ConfidenceSet):
@@ -39,10 +43,19 @@ class ReverseKL(ConfidenceSet):
         mean_log, weights = (p * _log_near_one(1 + u, u)).sum(-1), p / (1 + u)
         return mean_log, mean_log + _log_near_one(weights.sum(-1), -(weights * u).sum(-1))
 
+    def _probe(self, p: Array, gaps: Array, t: Array) -> tuple[Array, Array]:
+        """One row's divergence, and its derivative in ln t."""
+        weights = 1 / (1 + t * gaps)
+        total = (p * weights).sum()
+        ratios = weights * (1 / total)  # q/p
+        return self._tilt(p, gaps, t)[1], total * (p * (ratios - 1) ** 2).sum()
+
     def conjugate_rows(self, rows: Rows, radius: Array) -> Array:
         rows = rows.without_floor()
         p, gaps, size = rows.mass, rows.gaps(), jnp.clip(radius, 1e-14, 20)
-        t = _best_tilt(lambda t: self._tilt(p, gaps, t)[1], size)
+        # No tilt spends more than Var/(mean least). Any radius beyond goes to the best state.
+        least = jnp.where(p > 0, gaps, 1).min(-1)
+        t = _best_tilt(self._probe, p, gaps, size, size * (p * gaps).sum(-1) * least)
         left = jnp.maximum(jnp.expm1(self._tilt(p, gaps, t)[0] - size) / t, 0)
         return jnp.where(radius <= 0, 0, rows.span * jnp.maximum((p * gaps).sum(-1) - left, 0))
 
@@ -88,10 +101,16 @@ class ForwardKL(ConfidenceSet):
         log_total = _log_near_one(total, (p * changes).sum(-1))
         return weights, log_total, -t * (weights * gaps).sum(-1) / total - log_total
 
+    def _probe(self, p: Array, gaps: Array, t: Array) -> tuple[Array, Array]:
+        """One row's divergence, and its derivative in ln t."""
+        weights, _, divergence = self._tilt(p, gaps, t)
+        mean, square = ((weights * x).sum() / weights.sum() for x in (gaps, gaps * gaps))
+        return divergence, t * t * (square - mean * mean)
+
     def conjugate_rows(self, rows: Rows, radius: Array) -> Array:
         rows = rows.without_floor()
         p, gaps, size = rows.mass, rows.support_gaps(), jnp.clip(radius, 1e-14, 100)
-        t = _best_tilt(lambda t: self._tilt(p, gaps, t)[2], size)
+        t = _best_tilt(self._probe, p, gaps, size, 0)
         gain = (p * gaps).sum(-1) + jnp.minimum((size + self._tilt(p, gaps, t)[1]) / t, 0)
         return jnp.where(radius <= 0, 0, rows.span * jnp.maximum(gain, 0))
 
@@ -122,30 +141,56 @@ def _kl(q: Array, p: Array) -> Array:
     return (jnp.where(q > 0, q * logarithm, 0) - (q - p)).sum(-1)
 
 
-def _bracket(
-    divergence: Callable[[Array], Array], radius: Array, steps: int
-) -> tuple[Array, Array]:
-    """Bisect ln t. The divergence reaches the radius between `low` and `low * factor`."""
+@revised("0.3.0")
+def _best_tilt(probe: Probe, p: Array, gaps: Array, radius: Array, negligible: ArrayLike) -> Array:
+    """For the conjugate. Every t gives an upper bound, so the error is towards optimism.
+
+    A row whose gaps have a `negligible` variance takes the steepest. The conjugate is stationary in
+    t, so no gradient has to pass through the search.
+    """
+    p, gaps = jnp.broadcast_arrays(p, gaps)
+    variance = (p * (gaps - (p * gaps).sum(-1, keepdims=True)) ** 2).sum(-1)
+    settled = ~(variance > negligible)
+    start = jnp.where(settled, _STEEPEST, jnp.minimum(jnp.sqrt(2 * radius / variance), _STEEPEST))
+    search = jnp.vectorize(functools.partial(_newton, probe), signature="(g),(g),(),(),()->()")
+    return search(*lax.stop_gradient((p, gaps, radius, start)), settled)
+
+
+def _newton(
+    probe: Probe, p: Array, gaps: Array, radius: Array, start: Array, settled: Array
+) -> Array:
+    """Newton's method on `sqrt(divergence) - sqrt(radius)` in ln t, within a bracket."""
+    tolerance = _TOLERANCE[start.dtype.itemsize]
+
+    def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        t, low, high, left = carry
+        spent, slope = probe(p, gaps, t)
+        spent = jnp.maximum(spent, 0)
+        low, high = jnp.where(spent <= radius, t, low), jnp.where(spent <= radius, high, t)
+        change = 2 * (jnp.sqrt(radius * spent) - spent) / jnp.maximum(slope, 1e-30)
+        proposed = jnp.minimum(t * jnp.exp(jnp.clip(change, -8, 8)), _STEEPEST)
+        inside = (low < proposed) & (proposed <= high) & (left % 8 != 1)
+        following = jnp.where(inside, proposed, jnp.sqrt(low * high))
+        # The bound is convex in 1/t, with a slope of about this excess.
+        gain = jnp.abs(spent - radius) * jnp.abs(following - t)
+        close = ~(gain > tolerance * t * following) & ((spent < radius + 1) | (t > 1 / tolerance))
+        trusted = inside & (jnp.abs(change) < 0.5)
+        return jnp.where(close & ~trusted, t, following), low, high, jnp.where(close, 0, left - 1)
+
+    steps = jnp.where(settled, 0, _NEWTON_STEPS).astype(jnp.int32)
+    first = start, jnp.sqrt(2 * radius), jnp.full_like(start, _STEEPEST), steps
+    return lax.while_loop(lambda carry: carry[3] > 0, step, first)[0]
+
+
+def _feasible_tilt(divergence: Callable[[Array], Array], radius: Array) -> Array:
+    """For the maximizer, which must lie in the set: bisect ln t, and take the lower end."""
 
     def halve(low: Array, factor: Array) -> tuple[Array, None]:
         return jnp.where(divergence(low * factor) <= radius, low * factor, low), None
 
-    low = jnp.sqrt(8 * radius)
-    last, factors = lax.scan(lambda x, _: (jnp.sqrt(x),) * 2, _STEEPEST / low, length=steps)
-    return lax.scan(halve, low, factors)[0], last
-
-
-def _best_tilt(divergence: Callable[[Array], Array], radius: Array) -> Array:
-    """For the conjugate. Every t gives an upper bound, so the error is towards optimism."""
-    steps = _VALUE_STEPS if radius.dtype == jnp.float32 else _MODEL_STEPS
-    low, factor = _bracket(divergence, radius, steps)
-    return low * jnp.sqrt(factor)
-
-
-def _feasible_tilt(divergence: Callable[[Array], Array], radius: Array) -> Array:
-    """For the maximizer, which must lie in the set."""
-    steps = _MODEL_STEPS if radius.dtype == jnp.float32 else 2 * _MODEL_STEPS
-    return _bracket(divergence, radius, steps)[0]
+    low, steps = jnp.sqrt(8 * radius), _BISECTIONS * radius.dtype.itemsize // 4
+    _, factors = lax.scan(lambda x, _: (jnp.sqrt(x),) * 2, _STEEPEST / low, length=steps)
+    return lax.scan(halve, low, factors)[0]
 
 
 def _exp_and_expm1(x: Array) -> tuple[Array, Array]:

@@ -80,8 +80,18 @@ class Rows(struct.PyTreeNode):
             return self
         if self.lists_all:
             return self.replace(mass=self.mass + self.floor[..., None], floor=None)
-        mass = self.join(self.mass, self.floor[..., None])
-        return self.replace(values=self.joined_values, mass=mass, floor=None)
+        shape = self.mass.shape[:-1]
+
+        def joined(listed: Array, everywhere: Array) -> Array:
+            sizes = self.mass.shape[-1], len(self.all_values)
+            parts = zip((listed, everywhere), sizes, strict=True)
+            return jnp.concatenate([jnp.broadcast_to(x, (*shape, size)) for x, size in parts], -1)
+
+        values, mass = (
+            joined(self.values, self.all_values),
+            joined(self.mass, self.floor[..., None]),
+        )
+        return self.replace(values=values, mass=mass, floor=None)
 
     @property
     def lists_all(self) -> bool:
@@ -97,16 +107,6 @@ class Rows(struct.PyTreeNode):
                 "center = confidence.center(counts.dense())."
             )
         return self.without_floor()
-
-    def join(self, listed: Array, everywhere: Array) -> Array:
-        """A table over the listed states, followed by one over all states: [..., G + S]."""
-        shape = self.mass.shape[:-1]
-        parts = (listed, self.mass.shape[-1]), (everywhere, len(self.all_values))
-        return jnp.concatenate([jnp.broadcast_to(x, (*shape, size)) for x, size in parts], -1)
-
-    @property
-    def joined_values(self) -> Array:
-        return self.join(self.values, self.all_values)
 
     def gaps(self) -> Array:
         """Distances below the best state, in units of the span."""

@@ -1,7 +1,8 @@
-"""Searches with a fixed number of steps, which the exact conjugates share."""
+"""Searches over the states in order, which the exact conjugates share."""
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
@@ -28,16 +29,42 @@ def _descending(values: Float[Array, " S"]) -> Float[Array, " S"]:
     return jnp.where(ranks[None, :] == jnp.arange(len(values))[:, None], values[None, :], 0).sum(-1)
 
 
-def lowest_level(levels: Array, holds: Callable[[Array], Array], shape: tuple[int, ...]) -> Array:
-    """For each row, the lowest of `levels` at which `holds` does. It must hold from there up."""
-    levels, last = _descending(levels), len(levels) - 1
+def sorted_gaps(values: Float[Array, " S"]) -> Float[Array, " S"]:
+    """`max v - v`, from the best state to the worst."""
+    gaps = values.max() - values
+    if len(values) <= _PAIRWISE_SORT:
+        return -_descending(-gaps)
+    return _sorted_by_bits(gaps)
+
+
+@jax.custom_jvp
+def _sorted_by_bits(gaps: Array) -> Array:
+    """Numbers of at least 0 are in the order of their bits, and integers sort far faster."""
+    return jnp.sort(jnp.abs(gaps).view(f"int{8 * gaps.dtype.itemsize}")).view(gaps.dtype)
+
+
+_sorted_by_bits.defjvp(lambda gaps, tangents: jax.jvp(jnp.sort, gaps, tangents))
+
+
+def last_rank(size: int, holds: Callable[[Array], Array], shape: tuple[int, ...]) -> Array:
+    """For each row, the last of `size` ranks at which `holds` does. It must at all before it."""
 
     def narrow(found: Array, step: Array) -> tuple[Array, None]:
-        ahead = jnp.minimum(found + step, last)
-        return jnp.where(holds(take(levels, ahead)), ahead, found), None
+        ahead = jnp.minimum(found + step, size - 1)
+        return jnp.where(holds(ahead), ahead, found), None
 
-    steps = jnp.asarray([1 << bit for bit in reversed(range(last.bit_length()))], jnp.int32)
-    return take(levels, lax.scan(narrow, jnp.zeros(shape, jnp.int32), steps)[0])
+    steps = jnp.asarray([1 << bit for bit in reversed(range((size - 1).bit_length()))], jnp.int32)
+    return lax.scan(narrow, jnp.zeros(shape, jnp.int32), steps)[0]
+
+
+def lowest_level(levels: Array, holds: Callable[[Array], Array], shape: tuple[int, ...]) -> Array:
+    """For each row, the lowest of `levels` at which `holds` does. It must hold from there up."""
+    levels = _descending(levels)
+    return take(levels, last_rank(len(levels), lambda rank: holds(take(levels, rank)), shape))
+
+
+def sums_before(terms: Float[Array, " S"]) -> Float[Array, " S"]:
+    return jnp.pad(jnp.cumsum(terms[:-1]), (1, 0))
 
 
 def fill(values: Array, levels: Array, room: Array, amount: Array) -> Array:

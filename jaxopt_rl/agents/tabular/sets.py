@@ -13,6 +13,8 @@ from jaxopt_rl.mdp.dynamics import to_states
 from jaxopt_rl.mdp.model import MDP
 
 BUILT_IN = L1(), Bernstein(), ForwardKL(), ReverseKL(), ChiSquared()
+# These need every state, but can meet the unlisted ones all at once. That pays in a larger MDP.
+_SPARSE, _DENSE_STATES = (Bernstein.conjugate_rows, ChiSquared.conjugate_rows), 12
 
 
 def centers(confidence: ConfidenceSet, here: Counts) -> Float[Array, "S A S"]:
@@ -48,6 +50,8 @@ def _rows(confidence: ConfidenceSet, method: str, here: Counts, values: Array) -
     if method == "leading":
         return here.rows(values)
     exact = method == "conjugate" and (confidence.needs_all_states or confidence.smoothing)
+    if type(confidence).conjugate_rows in _SPARSE and "conjugate_rows" not in vars(confidence):
+        exact &= len(values) <= max(_DENSE_STATES, 2 * here.sparse().shape[-1])
     if exact or _recentered(confidence, f"{method}_rows"):
         return Rows(values[None, None], centers(confidence, here), values)
     return here.rows(values, confidence.smoothing)

@@ -133,9 +133,8 @@ def small(worker: Worker, only: str, count: int) -> None:
     rounds = interleaved({key: contender(worker, *key) for key in keys}, count)
     print("\n| Workload | Agent | Against | Ratio |\n|---|---|---|--:|")
     for workload, ours, other in targets:
-        print(
-            f"| {workload} | {ours} | {other} | {figure(rounds, (workload, ours), (workload, other))} |"
-        )
+        ratio = figure(rounds, (workload, ours), (workload, other))
+        print(f"| {workload} | {ours} | {other} | {ratio} |")
 
 
 def papers(worker: Worker, only: str, count: int) -> None:
@@ -166,10 +165,8 @@ def growth(worker: Worker, only: str, count: int) -> None:
     for name in (x for x in GROWING if only in x):
         agent = getattr(rl.agents, name)()
         rounds = interleaved({size: steady_rate(agent, x) for size, x in mdps.items()}, count)
-        print(
-            f"| {name} | {figure(rounds, 100)} | {figure(rounds, 1000)} | {figure(rounds, 100, 1000)} |",
-            flush=True,
-        )
+        figures = figure(rounds, 100), figure(rounds, 1000), figure(rounds, 100, 1000)
+        print(f"| {name} | {' | '.join(figures)} |", flush=True)
 
 
 def main() -> None:

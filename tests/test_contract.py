@@ -41,7 +41,8 @@ def assert_sound_regret(result, mdp):
     assert steps.sum() > 0
 
 
-COSTLY = "neural_lsvi_ucb eleanor lsvi_phe opsrl psrl forward_kl_ucrl chi2_ucrl kl_ucrl ucrl2b"
+COSTLY = """neural_lsvi_ucb eleanor lsvi_phe opsrl psrl forward_kl_ucrl chi2_ucrl kl_ucrl ucrl2b
+    greedy_ucbvi randql"""
 
 
 @pytest.mark.parametrize(

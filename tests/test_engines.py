@@ -31,7 +31,7 @@ MDPS = {
 
 def agent_and_mdp(name):
     options = {"starts": 3, "steps": 2} if name == "eleanor" else {}
-    options |= {} if name in ("psrl", "opsrl", "epsilon_greedy") else {"scale": 0.1}
+    options |= {} if name in ("psrl", "opsrl", "randql", "epsilon_greedy") else {"scale": 0.1}
     return getattr(rl.agents, name)(**options), MDPS["mixed" if name in LINEAR else "by stage"]()
 
 

@@ -5,8 +5,10 @@ from jaxopt_rl.agents.linear.lsvi_phe import lsvi_phe
 from jaxopt_rl.agents.linear.lsvi_ucb import lsvi_ucb
 from jaxopt_rl.agents.linear.neural_lsvi_ucb import neural_lsvi_ucb
 from jaxopt_rl.agents.tabular.epsilon_greedy import epsilon_greedy
+from jaxopt_rl.agents.tabular.greedy_ucbvi import greedy_ucbvi
 from jaxopt_rl.agents.tabular.opsrl import opsrl
 from jaxopt_rl.agents.tabular.psrl import psrl
+from jaxopt_rl.agents.tabular.randql import randql
 from jaxopt_rl.agents.tabular.rlsvi import rlsvi
 from jaxopt_rl.agents.tabular.ucb_q import ucb_q
 from jaxopt_rl.agents.tabular.ucbmq import ucbmq
@@ -25,6 +27,7 @@ __all__ = [
     "eleanor",
     "epsilon_greedy",
     "forward_kl_ucrl",
+    "greedy_ucbvi",
     "kl_ucrl",
     "lsvi_phe",
     "lsvi_ucb",
@@ -32,6 +35,7 @@ __all__ = [
     "opsrl",
     "optimistic",
     "psrl",
+    "randql",
     "rlsvi",
     "ucb_q",
     "ucbmq",

@@ -102,6 +102,8 @@ class Agent(struct.PyTreeNode):
     ) -> Any:
         """The state after this episode.
 
+        An `update` that also names the keyword `plan` gets the one that was played.
+
         Args:
             key: a fresh random key.
             state: the one that the episode was planned from.

@@ -1,28 +1,63 @@
-"""Gamma draws in a fixed number of steps, by the method of Marsaglia & Tsang (2000).
+"""Gamma and Beta draws, by the method of Marsaglia & Tsang (2000)."""
 
-`jax.random.gamma` loops until each draw is accepted, one draw at a time.
-"""
+import functools
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_rl.core import threefry
-
-# A round accepts over 95% of its proposals. The 3 in 10^7 that none accepts keep the mode.
-_ROUNDS = 5
+from jaxopt_rl.core.releases import revised
 
 
-def log_gamma(key: Array, concentration: Array) -> Array:
-    """The logarithm of a Gamma(concentration, 1) draw; the draw itself could underflow."""
-    shape, d = concentration.shape, concentration + 2 / 3  # the method's d, for concentration + 1
+@revised("0.3.0")
+def gamma(key: Array, shape: Array) -> Array:
+    """A Gamma(shape, 1) draw for each shape of at least 1. A shape of 0 gives 0, at no cost."""
+    shape = jnp.asarray(shape, float)
+    return jnp.vectorize(functools.partial(_draw, key))(threefry.counters(shape.shape), shape)
 
-    def propose(kept: Array, index: Array) -> tuple[Array, None]:
-        x = threefry.normal(key, shape, 2 * index + 1)
-        w = x * lax.rsqrt(9 * d)
-        log_cube = 3 * jnp.log1p(w)  # NaN or -inf outside the support, which rejects
-        log_ratio = x**2 / 2 + d * (log_cube - w * (3 + w * (3 + w)))
-        accepted = jnp.log(threefry.uniform(key, shape, 2 * index + 2)) < log_ratio
-        return jnp.where(accepted, log_cube, kept), None
 
-    log_cube, _ = lax.scan(propose, jnp.zeros_like(d), jnp.arange(_ROUNDS))
-    return jnp.log(d) + log_cube + jnp.log(threefry.uniform(key, shape)) / concentration
+def _draw(key: Array, counter: Array, shape: Array) -> Array:
+    """Over 95% of the proposals are accepted."""
+    d = shape - 1 / 3
+
+    def propose(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        attempt = carry[0] + 1
+        first, second = threefry.words(key, counter, attempt)
+        w = threefry.to_normal(first) * lax.rsqrt(9 * d)
+        # The method's x^2/2 + d (1 - v + ln v), for v = (1 + w)^3. NaN below -1, which rejects.
+        log_ratio = 3 * d * (jnp.log1p(w) - w * (1 - w * (1 / 2 - w * (1 / 3))))
+        accepted = jnp.log(threefry.to_uniform(second)) < log_ratio
+        # Expanded near the mode, where 1 + w would round away most of a large shape's spread.
+        drawn = jnp.where(w > -0.5, d + d * w * (3 + w * (3 + w)), d * (1 + w) ** 3)
+        return attempt, jnp.where(accepted, drawn, -1)
+
+    pending = (shape >= 1) & (shape < jnp.inf)
+    first = jnp.uint32(0), jnp.where(pending, -1, jnp.abs(shape))
+    return lax.while_loop(lambda carry: carry[1] < 0, propose, first)[1]
+
+
+def log_gamma(key: Array, shape: Array) -> Array:
+    """The logarithm of a draw, for any shape. Below 1, the draw itself could underflow."""
+    return jnp.log(gamma(key, shape + 1)) + jnp.log(threefry.uniform(key, shape.shape)) / shape
+
+
+def draw_beta(key: Array, a: Array, b: Array) -> Array:
+    """From Beta(a, b), for any positive a and b."""
+    a, b = jnp.broadcast_arrays(a, b)
+    return jax.nn.sigmoid(
+        log_gamma(threefry.subkey(key, 0), a) - log_gamma(threefry.subkey(key, 1), b)
+    )
+
+
+@revised("0.3.0")
+def coin_posterior(key: Array, wins: Array, losses: Array) -> Array:
+    """From Beta(1 + wins, 1 + losses). Most rows have only one kind, and then need no gammas."""
+    mixed = (wins > 0) & (losses > 0)
+    up, down = (
+        gamma(threefry.subkey(key, k), jnp.where(mixed, 1 + x, 0))
+        for k, x in enumerate((wins, losses))
+    )
+    # The least of n uniform draws is 1 - U^(1/n).
+    least = -jnp.expm1(jnp.log(threefry.uniform(key, wins.shape)) / (1 + wins + losses))
+    return jnp.where(mixed, up / (up + down), jnp.where(wins > 0, 1 - least, least))

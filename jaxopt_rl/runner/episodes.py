@@ -1,5 +1,6 @@
 """`learner`: one episode of one agent in one MDP."""
 
+import inspect
 import warnings
 from typing import Any
 
@@ -101,7 +102,12 @@ class Learner(struct.PyTreeNode):
         fault = jnp.where((fault == 0) & jnp.isnan(regret), UNAVAILABLE, fault)
         path = rollout(subkey(key, episode, _PLAY), mdp, plan.policy)
         path = path.replace(rewards=mdp.to_unit(path.rewards))
-        updated = agent.update(subkey(key, episode, _UPDATE), state, self.spec, episode, path)
+        wanted = (
+            {"plan": plan} if "plan" in list(inspect.signature(agent.update).parameters)[5:] else {}
+        )
+        updated = agent.update(
+            subkey(key, episode, _UPDATE), state, self.spec, episode, path, **wanted
+        )
         outcome = Outcome(plan, path, jnp.where(fault == 0, regret, jnp.nan), fault)
         return _like(state, updated, agent), outcome
 

@@ -123,3 +123,53 @@ def test_epsilon_greedy_pays_the_regret_of_its_randomized_policy():
     loss = np.asarray(mdp.initial) @ (values_of(mdp) - values_of(mdp, uniform))[0]
     result = rl.run(KEY, A.epsilon_greedy(1.0), mdp, num_episodes=5)
     np.testing.assert_allclose(result.regret, loss * np.arange(1, 6), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("agent", "mean", "error", "deviation"),
+    [
+        (rl.agents.greedy_ucbvi(ties="first"), 1278, 10, 72),  # rlberry-scool's real_time_dp
+        (rl.agents.randql(ties="first"), 1944, 13, 92),  # the authors' code, d-tiapkin/rand-ql
+    ],
+    ids=["greedy_ucbvi", "randql"],
+)
+def test_regret_on_river_swim_is_that_of_the_reference(agent, mean, error, deviation):
+    data = rl.sweep(
+        {"a": agent}, {"e": rl.envs.river_swim()}, seeds=128, num_episodes=1000, engine="kernel"
+    )
+    assert abs(data.regret[0, 0, :, -1].mean() - mean) < 4 * np.hypot(error, deviation / 128**0.5)
+
+
+def test_greedy_ucbvi_by_hand():
+    """One action. State 0 leads to state 1, which then pays 0.25."""
+    spec, key = rl.Spec.create(2, 1, horizon=2, num_episodes=9), jax.random.key(0)
+    agent, path = (
+        rl.agents.greedy_ucbvi(scale=0.0),
+        rl.Trajectory.from_steps(spec, [0, 1, 1], [0, 0], [0, 0.25]),
+    )
+    update = jax.jit(lambda state: agent.update(key, state, spec, 0, path))
+    state = agent.init(key, spec)
+    for _ in range(5):
+        state = update(state)
+    # The fifth episode sees four visits. V_1 had fallen to 0.25 + 1/3 in the fourth.
+    np.testing.assert_allclose(
+        state.values, [[2 / 4 + 0.25 + 1 / 3, 2], [1, 0.25 + 1 / 4], [0, 0]], 1e-6
+    )
+
+
+def test_update_gets_the_plan_that_was_played():
+    class Keeper(rl.Agent):
+        def init(self, key, spec):
+            return 0.0
+
+        def plan(self, key, state, spec, episode):
+            return rl.Plan(
+                np.zeros((spec.horizon, spec.num_states), int), info=jax.random.uniform(key)
+            )
+
+        def update(self, key, state, spec, episode, trajectory, *, plan):
+            return plan.info
+
+    loop = rl.learner(Keeper(), rl.envs.river_swim(2, 1), budget=1)
+    state, outcome = jax.jit(loop.step)(jax.random.key(0), 0.0, 0)
+    assert 0 < state == outcome.plan.info

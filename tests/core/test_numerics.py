@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxopt_rl.core import threefry
-from jaxopt_rl.core.gamma import log_gamma
+from jaxopt_rl.core.gamma import coin_posterior, draw_beta, gamma, log_gamma
 from jaxopt_rl.core.sums import Sum
 from jaxopt_rl.core.tables import inverse_cdf
 
@@ -39,11 +39,57 @@ def test_normal_draws_with_another_generators_key():
     assert scipy.stats.kstest(draws, "norm").pvalue > LEVEL
 
 
-@pytest.mark.parametrize("concentration", [0.002, 1 / 6, 1.0, 3.5, 1e6])
-def test_gamma_draws(concentration):
-    draws = jax.jit(log_gamma)(jax.random.key(0), jnp.full(10**5, concentration))
-    law = scipy.stats.loggamma(concentration)
-    assert scipy.stats.kstest(np.asarray(draws, float), law.cdf).pvalue > LEVEL
+DRAWS = 10**6
+
+
+def assert_follows(draws, law):
+    """In the body by Kolmogorov and Smirnov's test, and in each tail by its count."""
+    draws = np.asarray(draws, float).ravel()
+    assert scipy.stats.kstest(draws[: 10**5], law.cdf).pvalue > LEVEL
+    for tail in 1e-2, 1e-3, 1e-4, 1e-5:
+        for count in (draws < law.ppf(tail)).sum(), (draws > law.isf(tail)).sum():
+            assert scipy.stats.binomtest(count, len(draws), tail).pvalue > LEVEL / 10
+
+
+@pytest.mark.parametrize("draw", [threefry.normal, threefry.many_normals])
+def test_normal_draws(draw):
+    draws = np.asarray(draw(jax.random.key(0), (DRAWS // 2 + 1, 3)))
+    assert_follows(draws, scipy.stats.norm())
+    pairs = draws.ravel()[:-1].reshape(-1, 2)  # neighbours are independent, in size too
+    assert_follows((pairs**2).sum(-1), scipy.stats.chi2(2))
+    assert_follows(pairs.sum(-1), scipy.stats.norm(scale=2**0.5))
+
+
+@pytest.mark.parametrize("shape", [1.0, 1.5, 2.0, 7.0, 300.0, 1e6, 2e9])
+def test_gamma_draws(shape):
+    assert_follows(
+        jax.jit(gamma)(jax.random.key(0), jnp.full(DRAWS, shape)), scipy.stats.gamma(shape)
+    )
+
+
+@pytest.mark.parametrize("shape", [1e-6, 0.002, 1 / 6, 0.9, 3.5, 1e6])
+def test_logarithms_of_gamma_draws(shape):
+    draws = jax.jit(log_gamma)(jax.random.key(0), jnp.full(DRAWS, shape))
+    assert_follows(draws, scipy.stats.loggamma(shape))
+
+
+def test_a_shape_that_is_no_number_ends_the_search():
+    shapes = jnp.array([0, jnp.nan, jnp.inf])
+    np.testing.assert_array_equal(gamma(jax.random.key(0), shapes), shapes)
+
+
+@pytest.mark.parametrize(("wins", "losses"), [(0, 0), (0, 5), (7, 0), (0, 1e7), (1, 1), (30, 900)])
+def test_beta_draws(wins, losses):
+    counts, law = (
+        (jnp.full(DRAWS, x, float) for x in (wins, losses)),
+        scipy.stats.beta(1 + wins, 1 + losses),
+    )
+    assert_follows(jax.jit(coin_posterior)(jax.random.key(0), *counts), law)
+
+
+def test_beta_draws_with_a_small_shape():
+    draws = jax.jit(draw_beta)(jax.random.key(0), jnp.full(DRAWS, 0.2), jnp.float32(4))
+    assert_follows(draws, scipy.stats.beta(0.2, 4))
 
 
 def test_a_sum_of_ten_million_terms_keeps_its_digits():

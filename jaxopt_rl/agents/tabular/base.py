@@ -8,7 +8,8 @@ from jaxtyping import Float
 
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.counts import Counts
-from jaxopt_rl.core.tables import at_stage
+from jaxopt_rl.core.releases import revised
+from jaxopt_rl.core.tables import at_stage, dot
 from jaxopt_rl.mdp.interface import Spec, Trajectory, stage_axis, true_rewards
 
 
@@ -35,6 +36,17 @@ class CountingAgent(Agent):
         if not self.known_rewards:
             return here.mean_rewards
         return known_means(here, at_stage(true_rewards(spec), stage, 2))
+
+    @revised("0.3.0")
+    def model(
+        self, here: Counts, spec: Spec, values: Array, stage: Array
+    ) -> tuple[Array, Array, Array]:
+        """`rewards`, `here.expect(values)` and 1/N, from one division: the divider is the limit."""
+        inverse = 1 / jnp.maximum(here.visits, 1)
+        rewards = (
+            self.rewards(here, spec, stage) if self.known_rewards else here.total_rewards * inverse
+        )
+        return rewards, dot(here.sparse().astype(float), here.listed(values)) * inverse, inverse
 
 
 def known_means(counts: Counts, means: Array) -> Array:

@@ -8,9 +8,9 @@ from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.counts import Counts
 from jaxopt_rl.agents.options import shared_options, tie_key
 from jaxopt_rl.agents.tabular.base import known_means
-from jaxopt_rl.agents.tabular.reward_priors import PRIORS, Posterior, clipped_noise
+from jaxopt_rl.agents.tabular.posteriors import PRIORS, Posterior, clipped_noise
 from jaxopt_rl.core import checks, threefry
-from jaxopt_rl.core.gamma import log_gamma
+from jaxopt_rl.core.gamma import gamma
 from jaxopt_rl.core.releases import added
 from jaxopt_rl.core.tables import at_stage, dot
 from jaxopt_rl.mdp.interface import Spec, Trajectory, stage_axis, true_rewards
@@ -34,32 +34,31 @@ class OPSRL(Agent, trusted=True):
 
     def plan(self, key: Array, state: Counts | Posterior, spec: Spec, episode: Array) -> Plan:
         posterior = _posterior(state)
+        transitions = posterior.drawn(threefry.subkey(key, 0), self._draw_transitions)
+        drawn_rewards = posterior.drawn(
+            threefry.subkey(key, 1), lambda key, x: x.draw_rewards(key, (self.samples,))
+        )
 
-        def backup(draws: tuple[Array, Array, Array], next_values: Array, stage: Array) -> Array:
-            real, imaginary, rewards = draws
-            listed = posterior.counts.at(stage).listed(next_values)[:, :, None]
-            future = dot(at_stage(real, stage, 4), listed)
-            future += at_stage(imaginary, stage, 3) * (spec.horizon - 1 - stage)
-            return (at_stage(rewards, stage, 3) + future).max(-1)
+        def backup(counts: Counts, next_values: Array, stage: Array) -> Array:
+            here, (real, imaginary) = counts.at(stage), transitions(stage)
+            future = dot(real, here.listed(next_values)[:, :, None])
+            future += imaginary * (spec.horizon - 1 - stage)
+            if self.known_rewards:
+                return known_means(here, at_stage(true_rewards(spec), stage, 2)) + future.max(-1)
+            return (drawn_rewards(stage) + future).max(-1)
 
-        draws = *self._draw_transitions(key, posterior.counts), self._rewards(key, posterior, spec)
-        return backward_induction(tie_key(key, self.ties), spec, backup, draws)
+        return backward_induction(tie_key(key, self.ties), spec, backup, posterior.counts)
 
-    def _draw_transitions(self, key: Array, state: Counts) -> tuple[Array, Array]:
-        """The chances of the listed states [..., S, A, J, G], and of the imaginary one."""
-        *rows, width = state.sparse().shape
+    def _draw_transitions(self, key: Array, here: Posterior) -> tuple[Array, Array]:
+        """The chances of the listed states [S, A, J, G], and of the imaginary one."""
+        *rows, width = here.counts.sparse().shape
         check_size(f"opsrl with samples={self.samples:,}", *rows, self.samples, width)
-        counts = jnp.broadcast_to(state.sparse()[..., None, :], (*rows, self.samples, width))
+        counts = jnp.broadcast_to(here.counts.sparse()[..., None, :], (*rows, self.samples, width))
         # A Dirichlet draw is normalized Gamma draws. Gamma(0) is 0, and Gamma(1) is exponential.
-        real = jnp.exp(log_gamma(threefry.subkey(key, 0), counts.astype(float)))
-        imaginary = -jnp.log(threefry.uniform(threefry.subkey(key, 1), real.shape[:-1]))
-        total = real.sum(-1) + imaginary
-        return real / total[..., None], imaginary / total
-
-    def _rewards(self, key: Array, posterior: Posterior, spec: Spec) -> Array:
-        if self.known_rewards:
-            return known_means(posterior.counts, true_rewards(spec))[..., None]
-        return posterior.draw_rewards(threefry.subkey(key, 2), (self.samples,))
+        real = gamma(key, counts)
+        imaginary = -jnp.log(threefry.uniform(key, real.shape[:-1]))
+        share = 1 / (real.sum(-1) + imaginary)
+        return real * share[..., None], imaginary * share
 
     def update(
         self,

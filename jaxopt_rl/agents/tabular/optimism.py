@@ -57,10 +57,10 @@ def bonuses(terms_of: TermsOf, counts: Counts, spec: Spec, plan: Plan) -> Float[
     return lax.map(stage, jnp.arange(spec.horizon))
 
 
-def hoeffding(here: Counts, spec: Spec, scale: Array | float, delta: ArrayLike) -> Array:
+def hoeffding(visits: ArrayLike, spec: Spec, scale: Array | float, delta: ArrayLike) -> Array:
     """The width of a mean reward: `sqrt((log_term + ln 2)/(2 N))`, for rewards in [0, 1]."""
     exponent = 2 * (log_term(spec, delta) + math.log(2))
-    return scale * spec.reward_spread * jnp.sqrt(exponent / jnp.maximum(here.visits, 1))
+    return scale * spec.reward_spread * jnp.sqrt(exponent / jnp.maximum(visits, 1))
 
 
 def reward_bound(

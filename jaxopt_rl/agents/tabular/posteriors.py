@@ -1,21 +1,25 @@
-"""The posteriors over mean rewards that `psrl` and `opsrl` draw from."""
+"""The posteriors that `psrl` and `opsrl` draw from."""
 
-from typing import Self
+from collections.abc import Callable
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxopt_rl.agents.counts import Counts
 from jaxopt_rl.core import threefry
-from jaxopt_rl.core.gamma import log_gamma
+from jaxopt_rl.core.gamma import coin_posterior, log_gamma
 from jaxopt_rl.core.releases import revised
 from jaxopt_rl.core.sums import Sum
+from jaxopt_rl.core.tables import at_stage
 from jaxopt_rl.mdp.interface import Spec, Trajectory
 from jaxopt_rl.mdp.model import MDP
 
+T = TypeVar("T")
 PRIORS = "beta", "normal_gamma"
 _DEVIATIONS = 4  # clipping noise this far out moves a mean by under 1e-5 of a deviation
 
@@ -30,6 +34,17 @@ class Posterior(struct.PyTreeNode):
     def create(cls, spec: Spec, pooled: bool | None, prior: str) -> Self:
         counts = Counts.create(spec, pooled)
         return cls(counts, None if prior == "beta" else Sum.zeros(counts.visits.shape))
+
+    def at(self, stage: ArrayLike) -> Self:
+        squares = jax.tree.map(lambda table: at_stage(table, stage, 2), self.squares)
+        return self.replace(counts=self.counts.at(stage), squares=squares)
+
+    def drawn(self, key: Array, draw: Callable[[Array, Self], T]) -> Callable[[Array], T]:
+        """From a stage to its draw. Pooled stages share one; others draw when they are reached."""
+        if self.counts.visits.ndim == 3:
+            return lambda stage: draw(threefry.subkey(key, stage), self.at(stage))
+        shared = draw(key, self)
+        return lambda stage: shared
 
     def update(self, key: Array, trajectory: Trajectory) -> Self:
         if self.squares is None:
@@ -46,8 +61,7 @@ class Posterior(struct.PyTreeNode):
 
         visits, total = repeated(self.counts.visits), repeated(self.counts.total_rewards)
         if self.squares is None:
-            up, down = log_gamma(key, 1 + jnp.stack([total, jnp.maximum(visits - total, 0)]))
-            return jax.nn.sigmoid(up - down)
+            return coin_posterior(key, total, jnp.maximum(visits - total, 0))
         # The prior acts as one observation of mean 1 and variance 1.
         count = visits + 1.0
         mean = (total + 1) / count

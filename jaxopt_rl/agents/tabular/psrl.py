@@ -1,5 +1,7 @@
 """PSRL (Osband, Russo & Van Roy 2013): plan in one model drawn from the posterior."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -7,9 +9,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.agents.counts import Counts
 from jaxopt_rl.agents.options import shared_options, tie_key
 from jaxopt_rl.agents.tabular.base import known_means
-from jaxopt_rl.agents.tabular.reward_priors import PRIORS, Posterior, clipped_noise
+from jaxopt_rl.agents.tabular.posteriors import PRIORS, Posterior, clipped_noise
+from jaxopt_rl.agents.tabular.sticks import SparseDraw, sticks_pay
 from jaxopt_rl.core import checks, threefry
 from jaxopt_rl.core.gamma import log_gamma
 from jaxopt_rl.core.tables import at_stage, dot
@@ -32,18 +36,31 @@ class PSRL(Agent, trusted=True):
         return Posterior.create(spec, self.pooled, self.reward_prior)
 
     def plan(self, key: Array, state: Posterior, spec: Spec, episode: Array) -> Plan:
-        weights = log_gamma(threefry.subkey(key, 0), self._concentrations(state.counts.dense()))
-        if self.known_rewards:
-            rewards = known_means(state.counts, true_rewards(spec))
-        else:
-            rewards = state.draw_rewards(threefry.subkey(key, 1))
+        transitions = self._draw_transitions(threefry.subkey(key, 0), state, spec)
+        drawn_rewards = state.drawn(threefry.subkey(key, 1), lambda key, x: x.draw_rewards(key))
 
-        def backup(model: tuple[Array, Array], next_values: Array, stage: Array) -> Array:
-            transitions, rewards = at_stage(model[0], stage, 3), at_stage(model[1], stage, 2)
-            return rewards + dot(transitions, next_values)
+        def backup(counts: Counts, next_values: Array, stage: Array) -> Array:
+            future = transitions(next_values, stage)
+            if self.known_rewards:
+                return (
+                    known_means(counts.at(stage), at_stage(true_rewards(spec), stage, 2)) + future
+                )
+            return drawn_rewards(stage) + future
 
-        model = jax.nn.softmax(weights), rewards
-        return backward_induction(tie_key(key, self.ties), spec, backup, model)
+        return backward_induction(tie_key(key, self.ties), spec, backup, state.counts)
+
+    def _draw_transitions(
+        self, key: Array, state: Posterior, spec: Spec
+    ) -> Callable[[Array, Array], Array]:
+        """A model, as the function from a stage's next values to their mean in each row."""
+        uses = spec.horizon if state.counts.visits.ndim == 2 else 1
+        if self.prior is None and sticks_pay(
+            spec.num_states, state.counts.sparse().shape[-1], uses
+        ):
+            rows = state.drawn(key, lambda key, x: SparseDraw.create(key, x.counts))
+            return lambda values, stage: rows(stage).expect(state.counts.at(stage), values)
+        model = jax.nn.softmax(log_gamma(key, self._concentrations(state.counts.dense())))
+        return lambda values, stage: dot(at_stage(model, stage, 3), values)
 
     def _concentrations(self, counts: Array) -> Array:
         """Of each row's Dirichlet posterior."""
@@ -86,6 +103,7 @@ def psrl(
     """Posterior sampling: each episode, plan in a model drawn from the posterior.
 
     After Osband, Russo & Van Roy (2013). Each row is drawn from `Dirichlet(prior + counts)`.
+    With the default prior, that costs a row's successors and not S.
 
     Args:
         prior: the Dirichlet weight of each next state: a number, [S], [S, A, S], or [H, S, A, S]

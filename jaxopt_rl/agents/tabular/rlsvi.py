@@ -1,7 +1,6 @@
 """RLSVI: plan in the estimated model, and explore by noise on its rewards."""
 
-import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_rl.agents.counts import Counts
@@ -17,10 +16,9 @@ class RLSVI(CountingAgent, trusted=True):
 
     def plan(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Plan:
         def backup(counts: Counts, next_values: Array, stage: Array) -> Array:
-            here = counts.at(stage)
-            spread = self.scale / jnp.sqrt(here.visits + 1) * (spec.horizon - stage)
-            noise = spread * threefry.normal(key, spread.shape, stream=stage + 1)
-            return self.rewards(here, spec, stage) + noise + here.expect(next_values, stage)
+            rewards, future, _ = self.model(counts.at(stage), spec, next_values, stage)
+            spread = self.scale * (spec.horizon - stage) * lax.rsqrt(counts.at(stage).visits + 1.0)
+            return rewards + spread * threefry.many_normals(key, spread.shape, stage + 1) + future
 
         return backward_induction(tie_key(key, self.ties), spec, backup, state)
 

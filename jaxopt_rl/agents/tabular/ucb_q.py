@@ -47,7 +47,7 @@ class UCBQ(Agent, trusted=True):
 
     def _bonus(self, spec: Spec, visits: Array, left: Array) -> Array:
         if self.bonus == "simplified":
-            return simplified_bonus(self.scale, visits, left)
+            return simplified_bonus(self.scale, 1 / visits, left)
         return self.scale * jnp.sqrt(spec.horizon**3.0 * log_term(spec, self.delta) / visits)
 
     def update(

@@ -79,7 +79,7 @@ class UCBMQ(Agent, trusted=True):
         )
         new = old.add(change)
 
-        bonus = simplified_bonus(self.scale, visits, (horizon - stages).astype(float))
+        bonus = simplified_bonus(self.scale, rate, (horizon - stages).astype(float))
         upper = put(state.upper, new.total + bonus, *rows)
         best = best_along(spec, upper, stages, states)
         values = jnp.clip(best, 0, take(state.values, stages, states))

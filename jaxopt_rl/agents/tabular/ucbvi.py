@@ -14,15 +14,17 @@ from jaxopt_rl.agents.tabular import optimism
 from jaxopt_rl.agents.tabular.base import CountingAgent
 from jaxopt_rl.confidence.arithmetic import sqrt
 from jaxopt_rl.core import checks
+from jaxopt_rl.core.releases import revised
 from jaxopt_rl.mdp.interface import Spec
 from jaxopt_rl.planning.induction import Plan
 
 Bonus = Callable[[Array, Array, Array, Array], Array]
 
 
-def simplified_bonus(scale: Array | float, visits: Array, steps_left: Array) -> Array:
-    """What experiments in papers run (Menard et al. 2021). It has no guarantee."""
-    return jnp.minimum(scale / jnp.sqrt(visits) + steps_left / visits, steps_left)
+@revised("0.3.0")
+def simplified_bonus(scale: Array | float, inverse: Array, steps_left: Array) -> Array:
+    """What experiments in papers run (Menard et al. 2021), from 1/N. It has no guarantee."""
+    return jnp.minimum(scale * jnp.sqrt(inverse) + steps_left * inverse, steps_left)
 
 
 class UCBVI(CountingAgent, trusted=True):
@@ -37,29 +39,39 @@ class UCBVI(CountingAgent, trusted=True):
         return optimism.bonuses(self.terms, state, spec, plan)
 
     def terms(self, here: Counts, spec: Spec, values: Array, stage: Array) -> optimism.Terms:
-        bonus, seen, width = self._bonus(here, spec, values, stage), here.visits > 0, jnp.zeros(())
-        if self.bonus in ("hoeffding", "bernstein"):
-            width = optimism.hoeffding(here, spec, self.scale, self.delta)
-        return optimism.Terms(
-            rewards=self.rewards(here, spec, stage),
-            upper_rewards=optimism.reward_bound(self, here, spec, stage, width),
-            mean=here.expect(values, stage),
-            bonus=bonus,
-            counted=seen | jnp.isnan(bonus) if callable(self.bonus) else seen,
+        rewards, mean, inverse = self.model(here, spec, values, stage)
+        bonus, seen, upper = (
+            self._bonus(here, spec, values, stage, inverse),
+            here.visits > 0,
+            rewards,
         )
+        if not self.known_rewards:
+            width = jnp.zeros(())
+            if self.bonus in ("hoeffding", "bernstein"):
+                width = optimism.hoeffding(1, spec, self.scale, self.delta) * jnp.sqrt(inverse)
+            upper = jnp.where(seen, jnp.clip(rewards + width, 0, 1), 1)
+        counted = seen | jnp.isnan(bonus) if callable(self.bonus) else seen
+        return optimism.Terms(rewards, upper, mean, bonus, counted)
 
-    def _bonus(self, here: Counts, spec: Spec, values: Array, stage: Array) -> Array:
-        visits = jnp.maximum(here.visits, 1).astype(float)
+    def _bonus(
+        self, here: Counts, spec: Spec, values: Array, stage: Array, inverse: Array
+    ) -> Array:
         remaining = (spec.horizon - 1 - stage).astype(float)
         log = log_term(spec, self.delta)
         if callable(self.bonus):
+            visits = jnp.maximum(here.visits, 1).astype(float)
             return self.scale * self.bonus(visits, here.variance(values, stage), remaining, log)
         if self.bonus == "simplified":
-            return simplified_bonus(self.scale, visits, remaining + 1)
+            return simplified_bonus(self.scale, inverse, remaining + 1)
         if self.bonus == "hoeffding":
-            return self.scale * jnp.sqrt((log + math.log(spec.horizon)) / (2 * visits)) * remaining
+            return (
+                self.scale
+                * jnp.sqrt((log + math.log(spec.horizon)) / 2)
+                * remaining
+                * jnp.sqrt(inverse)
+            )
         # A maximum, unlike a sum, keeps the backup monotone in V, as the proof of optimism needs.
-        rate = 2.6**2 * (log + math.log(3 * spec.horizon)) / visits
+        rate = 2.6**2 * (log + math.log(3 * spec.horizon)) * inverse
         spread = sqrt(rate * here.variance(values, stage))
         return self.scale * jnp.maximum(spread, rate * remaining)
 

@@ -65,7 +65,7 @@ class Optimistic(CountingAgent, trusted=True):
     def reward_width(self, here: Counts, spec: Spec) -> Float[Array, "S A"]:
         if self.bonus == "leading":
             return self.scale / jnp.sqrt(jnp.maximum(here.visits, 1))
-        return optimism.hoeffding(here, spec, self.scale, self.delta)
+        return optimism.hoeffding(here.visits, spec, self.scale, self.delta)
 
     def audit(self, state: Counts, spec: Spec, values: Array, mdp: MDP) -> Audit | None:
         if self.bonus == "leading" or not defines(self.confidence, "divergence"):

@@ -14,7 +14,7 @@ from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.counts import Counts
 from jaxopt_rl.agents.tabular import optimism
 from jaxopt_rl.agents.tabular.certificate import check_counts, check_has_set
-from jaxopt_rl.agents.tabular.reward_priors import Posterior
+from jaxopt_rl.agents.tabular.posteriors import Posterior
 from jaxopt_rl.agents.tabular.ucrl import Optimistic
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.sums import LONG

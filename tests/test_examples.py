@@ -6,7 +6,11 @@ import jax
 import pytest
 
 import jaxopt_rl as rl
+from benchmarks.studies.published import EXPERIMENTS
+from jaxopt_rl.cli.experiments import read
 from tests.support import ROOT, finish, python
+
+SCRIPTS = sorted(x for x in (ROOT / "examples").glob("*.py") if x.name != "published_agents.py")
 
 
 def code_in(page):
@@ -14,13 +18,33 @@ def code_in(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name
-)
+@pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.name)
 def test_example(path, tmp_path):
     printed = finish(python(path, cwd=tmp_path))
     assert re.search(r"\d\.\d", printed)
     assert "nan" not in printed.lower()
+
+
+@pytest.mark.parametrize(
+    ("name", "states", "horizon", "episodes"),
+    [("menard", 50, 100, 50_000), ("opsrl", 100, 50, 10_000), ("randql", 100, 50, 30_000)],
+)
+def test_a_published_experiment_has_its_size_and_the_studys_curves(name, states, horizon, episodes):
+    job, experiment = read(ROOT / "examples" / f"{name}.toml"), EXPERIMENTS[name]
+    (mdp,) = job["envs"].values()
+    assert (mdp.num_states, mdp.horizon) == (states, horizon)
+    assert (job["num_episodes"], job["seeds"]) == (episodes, 64)
+    drawn = {label for labels in experiment.panels.values() for label in labels}
+    assert set(job["agents"]) == set(experiment.charged_as) == drawn
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_a_published_experiment_runs_on_the_kernel(name):
+    job = read(ROOT / "examples" / f"{name}.toml")
+    data = rl.sweep(**job | {"seeds": 2, "num_episodes": 3, "engine": "kernel"})
+    final = data.regret.isel(episode=-1)
+    assert ((final > 0) & (final < 3.001 * data.optimal_value)).all()
 
 
 def test_the_readmes_code(tmp_path):

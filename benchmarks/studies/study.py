@@ -22,12 +22,12 @@ MARKERS = "osD^v<>P"
 class Study:
     """With `--out`, sweeps are kept, so that a second run only draws again."""
 
-    def __init__(self, name: str, description: str | None) -> None:
-        parser = argparse.ArgumentParser(description=description)
+    def __init__(self, name: str, description: str | None, *flags: argparse.ArgumentParser) -> None:
+        parser = argparse.ArgumentParser(description=description, parents=flags)
         parser.add_argument("--large", action="store_true", help="the setting for a GPU")
         parser.add_argument("--out", type=Path, help="a folder to keep the sweeps in and resume")
-        arguments = parser.parse_args()
-        self.large, self._out = arguments.large, arguments.out
+        self.arguments = parser.parse_args()
+        self.large, self._out = self.arguments.large, self.arguments.out
         self.name = f"{name}_large" if self.large else name
 
     def sweep(self, part: str, agents: Any, envs: Any, **options: Any) -> xr.Dataset:

@@ -116,8 +116,7 @@ class Folder:
         covered = all(x in finished for x in kept) and manifest == new.manifest
         parts = [new]
         if old and kept and not (covered and np.isin(old.seeds, new.seeds).all()):
-            old.manifest.cells[:] = old.manifest.only(kept).cells
-            parts.append(old)
+            parts.append(old.listing(kept))
         everything = new if covered and len(parts) == 1 else joining.join(parts, manifest)
         if replaced or not old or not _holds(old, everything):
             results.write(self.path / RESULTS, everything.dataset())
@@ -199,6 +198,7 @@ def _overlaid(begun: Manifest | None, finished: Manifest) -> Manifest:
                 later.fault or cell.fault,
             )
             later.per_seed |= cell.per_seed
+            later.outdated |= cell.outdated
         else:
             entries[cell.labels] = cell
     envs, agents = begun.envs | finished.envs, begun.agents | finished.agents

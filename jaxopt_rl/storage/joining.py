@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -205,30 +206,40 @@ def _warn_if_unsure(parts: Sequence[Results], subject: str, cure: str) -> None:
 
 
 def join(parts: Sequence[Results], manifest: Manifest | None = None) -> Results:
-    """Each run from the first part that played it longest. A part gives only the cells it lists."""
+    """Each run from the parts that played it longest. A part gives only the cells it lists."""
     manifest = manifest or _joined_manifest([part.manifest for part in parts])
+    parts = [part.listing(manifest.entries) for part in parts]
     seeds = manifests.seeds_of(manifest.seeds)
     seeds = seeds[np.isin(seeds, np.concatenate([part.seeds for part in parts]))]
-    last = max(
-        part.played[part.place(x.labels)].max(initial=0)
-        for part in parts
-        for x in part.manifest.cells
-    )
-    last = last or max(cell.num_episodes for cell in manifest.cells)
+    last = max(part.longest() for part in parts) or max(x.num_episodes for x in manifest.cells)
     episodes = np.array([*(k for k in manifest.records if k < last), last], np.int32)
-    used = {name for cell in manifest.cells for name in cell.variables}
-    curves = (
-        (name, x.shape[4:]) for part in parts for name, x in part.curves.items() if name in used
-    )
-    finals = (
-        (name, x.shape[3:]) for part in parts for name, x in part.finals.items() if name in used
-    )
-    whole = Results.empty(
-        manifest, seeds, episodes, curves, finals, any(x.per_seed for x in manifest.cells)
-    )
+    curves, finals = variables(parts)
+    per_seed = any(cell.per_seed for cell in manifest.cells)
+    whole = Results.empty(manifest, seeds, episodes, curves.items(), finals.items(), per_seed)
+    longest = np.zeros_like(whole.played)
     for part in parts:
-        _copy(part, whole)
+        rows = manifests.locate(part.seeds, seeds)
+        for cell in part.manifest.cells:
+            played = part.played[part.place(cell.labels)]
+            np.maximum.at(longest[whole.place(cell.labels)], rows[rows >= 0], played[rows >= 0])
+    for part in reversed(parts):
+        _copy(part, whole, longest)
     return whole
+
+
+def variables(parts: Sequence[Results]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The shapes of the records and of the finals that the listed cells have."""
+    shapes = [
+        (x, item) for x in parts for cell in x.manifest.cells for item in cell.variables.items()
+    ]
+    curves = results.largest(item for part, item in shapes if item[0] in part.curves)
+    finals = results.largest(item for part, item in shapes if item[0] in part.finals)
+    if both := curves.keys() & finals.keys():
+        raise ValueError(
+            f"'{min(both)}' is the name of both a measure and a final one. Give one of them "
+            "another name."
+        )
+    return curves, finals
 
 
 def _joined_manifest(parts: Sequence[Manifest]) -> Manifest:
@@ -250,15 +261,20 @@ def _joined_manifest(parts: Sequence[Manifest]) -> Manifest:
     )
 
 
-def _copy(part: Results, whole: Results) -> None:
+def _copy(part: Results, whole: Results, longest: np.ndarray) -> None:
     rows = manifests.locate(part.seeds, whole.seeds)
     # Only a part's last record can be off the timetable, and so missing from the whole's.
     shared = int(np.isin(part.episodes, whole.episodes).sum())
     for cell in part.manifest.only(whole.manifest.entries).cells:
         source, target = part.place(cell.labels), whole.place(cell.labels)
         played = part.played[source]
-        taken = np.flatnonzero((rows >= 0) & (played > whole.played[target][rows]))
-        whole.played[target][rows[taken]] = played[taken]
+        taken = np.flatnonzero((rows >= 0) & (played > 0))
+        taken = taken[played[taken] == longest[target][rows[taken]]]
+        counted = played[taken]
+        if whole.episodes[-1] not in part.episodes:
+            # A run without the last record must not look complete, and so broken.
+            counted[counted == whole.episodes[-1]] = whole.episodes[:-1].max(initial=0)
+        whole.played[target][rows[taken]] = counted
         for name in cell.variables:
             if name in part.curves:
                 results.copy_into(
@@ -272,9 +288,8 @@ def _copy(part: Results, whole: Results) -> None:
                 )
         known = np.broadcast_to(part.optimal[source[0]], rows.shape)[taken]
         if whole.optimal.ndim > 1:
-            row = whole.optimal[target[0]]
-            row[rows[taken]] = np.where(np.isnan(row[rows[taken]]), known, row[rows[taken]])
-        elif np.isnan(whole.optimal[target[0]]) and len(known):
+            whole.optimal[target[0], rows[taken]] = known
+        elif len(known):
             whole.optimal[target[0]] = known[0]
 
 

@@ -60,6 +60,16 @@ class Results:
     def place(self, labels: Labels) -> tuple[int, int]:
         return self._places[0][labels[0]], self._places[1][labels[1]]
 
+    def listing(self, labels: Iterable[Labels]) -> Self:
+        """The same arrays, with entries for only these cells."""
+        cells = self.manifest.only(labels).cells
+        return dataclasses.replace(self, manifest=dataclasses.replace(self.manifest, cells=cells))
+
+    def longest(self) -> int:
+        """The most episodes that a run of a listed cell has played."""
+        played = (self.played[self.place(x.labels)] for x in self.manifest.cells)
+        return max((int(x.max(initial=0)) for x in played), default=0)
+
     def dataset(self) -> xr.Dataset:
         manifest, cells = self.manifest, self.manifest.cells
         coords: dict[str, Any] = {"seed": self.seeds, "episode": self.episodes}

@@ -13,7 +13,7 @@ import numpy as np
 
 import jaxopt_rl
 from jaxopt_rl.engines.contract import Leaves, size_of
-from jaxopt_rl.storage import manifests
+from jaxopt_rl.storage import joining, manifests
 from jaxopt_rl.storage.checkpoints import Runs
 from jaxopt_rl.storage.folders import Folder
 from jaxopt_rl.storage.manifests import Entry, Labels, Manifest
@@ -64,9 +64,20 @@ class Store:
         """Fill in what is stored, and return what is left to do."""
         self._curves, cells, tasks = curves, self._layout.cells, []
         self._checkpoint_of = {x: np.full(len(self._layout.own_seeds), -1, np.int32) for x in cells}
+        finished = self._folder.results
+        if finished:  # a clash of names is refused now, and not after the work
+            others = finished.manifest.entries.keys() - curves.entries.keys()
+            joining.variables([curves.results(), finished.listing(others)])
+        # Beside an outdated cell, an optimal value may be that of another MDP.
+        mixed = {x.env for x in finished.manifest.cells if x.outdated} if finished else set()
         for cell in cells:
-            if cell.kept and self._folder.results and self._finished_entry(cell):
-                curves.know_optimal(cell, self._folder.results)
+            if (
+                cell.kept
+                and finished
+                and self._finished_entry(cell)
+                and cell.labels[0] not in mixed
+            ):
+                curves.know_optimal(cell, finished)
             # A checkpoint comes before equal results, since runs can go on from it.
             for runs in sorted(
                 self._stored(cell, curves.entries[cell.labels]), key=lambda x: -x.done

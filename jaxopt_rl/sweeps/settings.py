@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import dis
 import functools
 import json
 import numbers
@@ -140,7 +141,26 @@ def bytecode(agent: Agent) -> str:
         if isinstance(x, types.FunctionType)
     ]
     own = [x for x in methods if not x.__name__.startswith("__")]
-    return digest([*_parts(own, _DEPTH), *identities(fields_of(agent)).values()])
+    fields = fields_of(agent)
+    functions = [x for x in [*own, *fields.values()] if isinstance(x, types.FunctionType)]
+    used = [value for function in functions for value in _globals_of(function)]
+    return digest([*_parts([*own, *used], _DEPTH), *identities(fields).values()])
+
+
+def _globals_of(function: types.FunctionType) -> list[Any]:
+    """The numbers, arrays and functions of its module that it uses, also through one another."""
+    module, found = function.__globals__, {}
+    codes = [function.__code__]
+    for code in codes:  # the list grows
+        codes += [x for x in code.co_consts if isinstance(x, types.CodeType)]
+        for name in (x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL"):
+            value = module.get(name)
+            is_helper = isinstance(value, types.FunctionType) and value.__globals__ is module
+            if is_helper and name not in found:
+                codes.append(module[name].__code__)
+            if is_helper or isinstance(value, numbers.Real | np.ndarray | jax.Array):
+                found[name] = value
+    return list(found.values())
 
 
 def _parts(value: Any, depth: int) -> Iterator[Any]:

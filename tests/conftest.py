@@ -31,16 +31,16 @@ def poisoned_memory():
 @pytest.fixture
 def played(monkeypatch):
     """Call it for the episodes that have been computed since the last call."""
-    from jaxopt_rl.sweeps import execution  # only now, since shapes are hooked on import
+    from jaxopt_rl.engines.workers import Workers
 
-    counts, run = [], execution._Execution.run
+    counts, run = [], Workers.run
 
     def counting(self, jobs):
-        for piece in run(self, jobs):
-            counts.append(len(piece.task.seeds) * (piece.done - piece.since))
-            yield piece
+        for chunk in run(self, jobs):
+            counts.append(len(chunk.part) * (chunk.done - chunk.since))
+            yield chunk
 
-    monkeypatch.setattr(execution._Execution, "run", counting)
+    monkeypatch.setattr(Workers, "run", counting)
     return lambda: sum(counts.pop() for _ in counts[:])
 
 

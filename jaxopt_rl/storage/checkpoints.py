@@ -5,12 +5,11 @@ docs/formats.md describes the bytes.
 """
 
 import contextlib
-import dataclasses
 import functools
 import re
 import threading
 import warnings
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +17,8 @@ import msgpack
 import numpy as np
 
 from jaxopt_rl.storage import disk
-from jaxopt_rl.storage.manifests import (
-    FORMAT_VERSION,
-    RELEASE_OF,
-    Fault,
-    Labels,
-    Source,
-    check_version,
-)
+from jaxopt_rl.storage.manifests import FORMAT_VERSION, RELEASE_OF, Fault, Source, check_version
+from jaxopt_rl.storage.results import Runs
 
 _NAME = re.compile(rf"(\d{{8}})\.ckpt({re.escape(disk.DRAFT)})?", re.ASCII)
 _OPENING = b"\x82\xaeformat_version"  # of every checkpoint
@@ -33,31 +26,10 @@ _ARRAY = 1  # MessagePack's extension type, as flax numbers it
 _CHUNKED = "__msgpack_chunked_array__"  # flax cut arrays of over 1 GiB into parts
 
 
-@dataclasses.dataclass
-class Runs:
-    """Stored runs of one cell that have played equally long. Arrays have a first axis of runs."""
-
-    labels: Labels
-    seeds: np.ndarray
-    done: int
-    episodes: np.ndarray
-    curves: dict[str, np.ndarray]
-    finals: dict[str, np.ndarray]
-    # The rest is only in checkpoints.
-    stamp: str = ""
-    release: str = ""
-    fault: Fault | None = None
-    computed_with: list[Source] = dataclasses.field(default_factory=list)
-    state: Callable[[], list[np.ndarray]] = list  # read when it is needed, since it is large
-    layout: list[tuple[tuple[int, ...], np.dtype]] = dataclasses.field(default_factory=list)  # its
-    file: int | None = None
-
-
 def _encode(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return msgpack.ExtType(
-            _ARRAY, msgpack.packb((value.shape, value.dtype.name, value.tobytes()))
-        )
+        array = value.shape, value.dtype.name, value.tobytes()
+        return msgpack.ExtType(_ARRAY, msgpack.packb(array))
     return vars(value)
 
 
@@ -117,10 +89,10 @@ class Checkpoints:
                     finals=tile.get("finals", {}),
                     stamp=tile["stamp"],
                     release=tile["release"],
-                    fault=fault and Fault(fault["seed"], fault["episode"], fault["cause"]),
+                    fault=Fault(fault["seed"], fault["episode"], fault["cause"]) if fault else None,
                     computed_with=[Source(**x) for x in tile.get("computed_with", [])],
                     state=functools.partial(self._state, path, place),
-                    layout=[(x.shape[1:], x.dtype) for x in tile["state"]],
+                    state_types=[(x.shape[1:], x.dtype) for x in tile["state"]],
                     file=number,
                 )
 
@@ -133,10 +105,10 @@ class Checkpoints:
 
     def write(self, tiles: list[Runs]) -> int:
         """Store tiles in a new file, and return its number."""
-        kept = "stamp release seeds done episodes curves finals fault computed_with".split()  # noqa: SIM905
+        kept = "stamp", "release", "seeds", "done", "episodes", "curves", "finals", "fault"
         stored = [
             {"env": x.labels[0], "agent": x.labels[1], "state": x.state()}
-            | {key: getattr(x, key) for key in kept}
+            | {key: getattr(x, key) for key in (*kept, "computed_with")}
             for x in tiles
         ]
         data = msgpack.packb({"format_version": FORMAT_VERSION, "tiles": stored}, default=_encode)

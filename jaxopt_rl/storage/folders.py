@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxopt_rl.storage import disk, joining, manifests, results
-from jaxopt_rl.storage.checkpoints import Checkpoints, Runs
+from jaxopt_rl.storage.checkpoints import Checkpoints
 from jaxopt_rl.storage.joining import RESULTS, SETTINGS
 from jaxopt_rl.storage.manifests import Damaged, Entry, Labels, Manifest
 from jaxopt_rl.storage.results import Results
@@ -36,6 +36,7 @@ class Folder:
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.manifest: Manifest | None = None
         self.results: Results | None = None
+        self._finished: dict[Labels, Entry] = {}
         self._overwrite, self._seen, self._damage = overwrite, self._times(), ""
         if not overwrite:
             self._read()
@@ -63,6 +64,7 @@ class Folder:
             raise ValueError(f"{error} {advice}{_WAY_OUT}") from None
         if self.results:
             self.manifest = _overlaid(self.manifest, self.results.manifest)
+            self._finished = self.results.manifest.entries
 
     def siblings(self) -> Iterator[Manifest]:
         """The manifests of the other shards."""
@@ -90,18 +92,9 @@ class Folder:
             way_out = _REFRESH if refreshable else _WAY_OUT
             raise ValueError(f"{self.path} holds a different sweep:{listed}\n{way_out}")
 
-    def finished(self, labels: Labels) -> Iterator[Runs]:
-        """A cell's runs in the results."""
-        stored = self.results
-        if stored is None or labels not in stored.manifest.entries:
-            return
-        place, names = stored.place(labels), stored.manifest.entries[labels].variables
-        for done in np.unique(stored.played[place][stored.played[place] > 0]).tolist():
-            chosen, count = stored.played[place] == done, int((stored.episodes <= done).sum())
-            rows = slice(None) if chosen.all() else chosen
-            curves = {x: stored.curves[x][place][rows, :count] for x in names if x in stored.curves}
-            finals = {x: stored.finals[x][place][rows] for x in names if x in stored.finals}
-            yield Runs(labels, stored.seeds[rows], done, stored.episodes[:count], curves, finals)
+    def finished(self, labels: Labels) -> Entry | None:
+        """A cell's entry in the results."""
+        return self._finished.get(labels)
 
     def write_manifest(self, manifest: Manifest) -> None:
         if manifest != self.manifest or not (self.path / SETTINGS).exists():
@@ -110,37 +103,36 @@ class Folder:
 
     def commit(self, new: Results, whole: Manifest, replaced: set[Labels]) -> None:
         """Store finished runs beside the others. One rename swaps the `replaced` cells for new."""
-        old, finished = self.results, new.manifest.entries
-        kept = [x for x in old.manifest.entries if x not in replaced] if old else []
-        manifest = whole.only(x for x in whole.entries if x in finished or x in set(kept))
-        covered = all(x in finished for x in kept) and manifest == new.manifest
-        parts = [new]
-        if old and kept and not (covered and np.isin(old.seeds, new.seeds).all()):
-            parts.append(old.listing(kept))
-        everything = new if covered and len(parts) == 1 else joining.join(parts, manifest)
-        if replaced or not old or not _holds(old, everything):
-            results.write(self.path / RESULTS, everything.dataset())
+        old, kept = self.results, [x for x in self._finished if x not in replaced]
+        stored = {*kept, *new.manifest.entries}
+        manifest = whole.only(x for x in whole.entries if x in stored)
+        earlier = [old.listing(kept)] if old and kept else []
+        if manifest != new.manifest or not all(np.isin(x.seeds, new.seeds).all() for x in earlier):
+            new = joining.join([new, *earlier], manifest)
+        same = old and old.manifest == new.manifest and np.array_equal(old.played, new.played)
+        if replaced or not same:
+            results.write(self.path / RESULTS, new.dataset())
         self.write_manifest(whole)
 
     def meet(self, own: Results, meanwhile: Callable[[], None]) -> Results:
-        """Wait, however long it takes, for all shards of this sweep, and join them."""
-        parts: list[Results] = []
+        """Wait, however long it takes, for all shards of this call, and join them."""
+        asked = own.manifest
+        parts = [self._wait_for(index, asked, meanwhile) for index in range(self.shard[1])]
+        whole = joining.joined_manifest([x.manifest for x in parts]).only(asked.entries)
+        whole.seeds, whole.envs, whole.agents = asked.seeds, asked.envs, asked.agents
+        return joining.join(parts, whole)
+
+    def _wait_for(self, index: int, asked: Manifest, meanwhile: Callable[[], None]) -> Results:
+        path = joining.shard_folder(self.root, (index, self.shard[1])) / RESULTS
         last_read = None  # a file of an earlier sweep is not read again
-        while len(parts) < self.shard[1]:
-            path = joining.shard_folder(self.root, (len(parts), self.shard[1])) / RESULTS
+        while True:
             with contextlib.suppress(FileNotFoundError, ValueError):
-                version = path, path.stat().st_mtime_ns
-                if version != last_read:
-                    last_read, part = version, results.read_own(path)
-                    entries = part.manifest.entries
-                    if all(
-                        _progress(entries.get(x.labels)) == _progress(x) for x in own.manifest.cells
-                    ):
-                        parts.append(part)
-                        continue
+                if (written := path.stat().st_mtime_ns) != last_read:
+                    part, last_read = results.read_own(path), written
+                    if _progress(part.manifest.only(asked.entries)) == _progress(asked):
+                        return part
             meanwhile()
             time.sleep(0.5)
-        return joining.join(parts, joining.part_of([x.manifest for x in parts], own.manifest))
 
     def clear(self) -> None:
         # The settings go last: until then, whatever is left still matches them.
@@ -189,14 +181,11 @@ def _overlaid(begun: Manifest | None, finished: Manifest) -> Manifest:
         return finished
     entries = begun.entries
     for cell in finished.cells:
-        later, old = entries.get(cell.labels), cell.fingerprint
-        same = later and (later.stamp, later.fingerprint.agent) == (cell.stamp, old.agent)
-        if later and same and (later.seeds != cell.seeds or later.fingerprint.mdp == old.mdp):
-            # What the manifests of earlier formats lack.
-            later.variables, later.fault = (
-                later.variables or cell.variables,
-                later.fault or cell.fault,
-            )
+        later = entries.get(cell.labels)
+        if later and _continues(later, cell):
+            # The manifests of earlier formats lack these, and a crash can come between the files.
+            later.variables = later.variables or cell.variables
+            later.fault = later.fault or cell.fault
             later.per_seed |= cell.per_seed
             later.outdated |= cell.outdated
         else:
@@ -205,16 +194,14 @@ def _overlaid(begun: Manifest | None, finished: Manifest) -> Manifest:
     return dataclasses.replace(begun, envs=envs, agents=agents, cells=list(entries.values()))
 
 
-def _progress(cell: Entry | None) -> object:
-    return cell and (
-        cell.fingerprint.mdp,
-        cell.fingerprint.agent,
-        cell.fingerprint.measure,
-        cell.seeds,
-        cell.num_episodes,
-    )
+def _continues(later: Entry, earlier: Entry) -> bool:
+    new, old = later.fingerprint, earlier.fingerprint
+    same_mdp = later.seeds != earlier.seeds or new.mdp == old.mdp  # the digest is over the seeds
+    return later.stamp == earlier.stamp and new.agent == old.agent and same_mdp
 
 
-def _holds(old: Results, new: Results) -> bool:
-    """Whether writing `new` would change nothing."""
-    return old.manifest == new.manifest and np.array_equal(old.played, new.played)
+def _progress(manifest: Manifest) -> list[object]:
+    return [
+        (x.fingerprint.mdp, x.fingerprint.agent, x.fingerprint.measure, x.seeds, x.num_episodes)
+        for x in manifest.cells
+    ]

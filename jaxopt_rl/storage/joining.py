@@ -1,20 +1,19 @@
 """Several sets of results as one: a folder's old and new runs, its shards, or whole folders."""
 
 import dataclasses
-import functools
+import itertools
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from jaxopt_rl.storage import manifests, results
-from jaxopt_rl.storage.manifests import Entry, Manifest
-from jaxopt_rl.storage.results import Results
+from jaxopt_rl.storage.manifests import Entry, Labels, Manifest
+from jaxopt_rl.storage.results import Results, Variables
 
 RESULTS, SETTINGS = "results.nc", "sweep.json"
 _SHARD = re.compile(r"shard-(0|[1-9]\d*)-of-([1-9]\d*)", re.ASCII)
@@ -46,10 +45,8 @@ def load_results(out: Place | Iterable[Place]) -> xr.Dataset:
 
 def warn_of_outdated(data: xr.Dataset) -> None:
     if "outdated" in data.coords:
-        cells = (
-            f"'{data.agent[j].item()}' on '{data.env[i].item()}'"
-            for i, j in np.argwhere(data.outdated.values)
-        )
+        envs, agents = data.env.values, data.agent.values
+        cells = (f"'{agents[j]}' on '{envs[i]}'" for i, j in np.argwhere(data.outdated.values))
         warnings.warn(
             f"The runs of {', '.join(cells)} are of an earlier version of that agent or "
             "environment than other cells hold. Run them with --refresh (refresh=True).",
@@ -113,187 +110,140 @@ def disagreement(first: Manifest, second: Manifest) -> str | None:
     if first.entries.keys() != second.entries.keys():
         return "their agents or environments"
     for one, other in zip(first.cells, second.only(first.entries).cells, strict=True):
-        keys = [
-            x
-            for x in ("num_episodes", "seeds", "engine", "tile_size", "turn")
-            if getattr(one, x) != getattr(other, x)
-        ]
-        if one.variables.keys() != other.variables.keys() and one.variables and other.variables:
-            keys.append("their measures")
-        for key in [*keys, *_conflicts(one, other)]:
-            return key
+        for key in "num_episodes", "seeds", "engine", "tile_size", "turn":
+            if getattr(one, key) != getattr(other, key):
+                return key
+        if one.variables and other.variables and one.variables.keys() != other.variables.keys():
+            return "their measures"
+        if conflict := _conflict(one, other):
+            return conflict
     return None
 
 
-def _conflicts(one: Entry, other: Entry) -> Iterator[str]:
+def _conflict(one: Entry, other: Entry) -> str | None:
     """What two entries show to be different things under one label."""
-    a, b = one.fingerprint, other.fingerprint
-    tables = a.tables != b.tables and a.tables and b.tables
-    if one.env == other.env and (a.mdp != b.mdp or tables) and _same_draws(one, other):
-        yield f"the environment '{one.env}'"
+    a, b, same_env = one.fingerprint, other.fingerprint, one.env == other.env
+    # With an MDP for each seed, the digests cover the same MDPs only if the seeds are the same.
+    same_draws = one.seeds == other.seeds or not (one.per_seed and other.per_seed)
+    if same_env and same_draws and not a.same_mdp(b):
+        return f"the environment '{one.env}'"
     if one.agent != other.agent:
-        return
-    traced = one.env == other.env and a.diagnostics == b.diagnostics and all([a.code, b.code])
-    traced = traced and one.seeds[0][0] == other.seeds[0][0]  # whose MDP the trace was made in
-    edited = (
-        a.code != b.code if traced else a.bytecode != b.bytecode and not (a.source and b.source)
+        return None
+    # A trace is made in the MDP of the first seed.
+    traced_alike = same_env and (a.diagnostics, one.seeds[0][0]) == (
+        b.diagnostics,
+        other.seeds[0][0],
     )
+    by_trace = traced_alike and a.code and b.code
+    edited = a.code != b.code if by_trace else a.bytecode != b.bytecode
     if a.agent != b.agent or (a.comparable(b) and edited):
-        yield f"the agent '{one.agent}'"
-    elif traced and a.comparable(b) and a.measure != b.measure and one.variables == other.variables:
-        yield f"the measures of '{one.agent}' on '{one.env}'"
-
-
-def _same_draws(one: Entry, other: Entry) -> bool:
-    """Whether their digests cover the same MDPs, if an environment has one for each seed."""
-    return one.seeds == other.seeds or not (one.per_seed and other.per_seed)
+        return f"the agent '{one.agent}'"
+    if by_trace and a.comparable(b) and a.measure != b.measure and one.variables == other.variables:
+        return f"the measures of '{one.agent}' on '{one.env}'"
+    return None
 
 
 def _join_folders(parts: dict[Path, Results]) -> Results:
-    listed = list(parts.items())
-    for number, (path, part) in enumerate(listed):
-        for earlier_path, earlier in listed[:number]:
-            for key in "budget", "records":
-                if getattr(earlier.manifest, key) != getattr(part.manifest, key):
-                    raise ValueError(
-                        f"{earlier_path} and {path} cannot be joined: they differ in their {key}."
-                    )
-            for thing in _clashes(earlier, part):
+    for (path, first), (other_path, second) in itertools.combinations(parts.items(), 2):
+        for key in "budget", "records":
+            if getattr(first.manifest, key) != getattr(second.manifest, key):
                 raise ValueError(
-                    f"{earlier_path} and {path} differ in {thing}, and one label cannot stand for "
-                    "two things. Run one of them under another label."
+                    f"{path} and {other_path} cannot be joined: they differ in their {key}."
                 )
+        if clash := _clash(first, second):
+            raise ValueError(
+                f"{path} and {other_path} differ in {clash}, and one label cannot stand for "
+                "two things. Run one of them under another label."
+            )
     _warn_if_unsure([*parts.values()], "These folders", "Check that they had the same code.")
     return join([*parts.values()])
 
 
-def _clashes(first: Results, second: Results) -> Iterator[str]:
-    entries = [[x for x in part.manifest.cells if not x.outdated] for part in (first, second)]
-    rows = manifests.locate(first.seeds, second.seeds)
-    for one in entries[0]:
-        for other in (x for x in entries[1] if x.env == one.env or x.agent == one.agent):
-            yield from _conflicts(one, other)
-            if one.env == other.env and one.per_seed and other.per_seed:
-                ours = first.optimal[first.place(one.labels)[0]][rows >= 0]
-                theirs = second.optimal[second.place(other.labels)[0]][rows[rows >= 0]]
-                settings = (x.manifest.envs[one.env].settings for x in (first, second))
-                if (abs(ours - theirs) > 1e-5 * abs(ours)).any() or next(settings) != next(
-                    settings
-                ):
-                    yield f"the environment '{one.env}'"
-    for labels in first.manifest.entries.keys() & second.manifest.entries.keys():
-        if first.manifest.entries[labels].outdated != second.manifest.entries[labels].outdated:
-            yield f"the runs of '{labels[1]}' on '{labels[0]}', which are outdated in one"
+def _clash(first: Results, second: Results) -> str | None:
+    for one, other in itertools.product(first.manifest.cells, second.manifest.cells):
+        if one.labels == other.labels and one.outdated != other.outdated:
+            return f"the runs of '{one.agent}' on '{one.env}', which are outdated in one"
+        if one.outdated or other.outdated or (one.env != other.env and one.agent != other.agent):
+            continue
+        if conflict := _conflict(one, other):
+            return conflict
+        both_drawn = one.env == other.env and one.per_seed and other.per_seed
+        if both_drawn and _drawn_otherwise(one.env, first, second):
+            return f"the environment '{one.env}'"
+    return None
+
+
+def _drawn_otherwise(env: str, first: Results, second: Results) -> bool:
+    """Where the seeds differ, only settings and optimal values can tell two functions apart."""
+    if first.manifest.envs[env].settings != second.manifest.envs[env].settings:
+        return True
+    _, rows, other_rows = np.intersect1d(first.seeds, second.seeds, return_indices=True)
+    ours, theirs = first.optimal_of(env)[rows], second.optimal_of(env)[other_rows]
+    return bool((abs(ours - theirs) > 1e-5 * abs(ours)).any())
 
 
 def _warn_if_unsure(parts: Sequence[Results], subject: str, cure: str) -> None:
     """Users' code under one label can be compared only if the same packages traced it."""
-    seen: dict[str, manifests.Fingerprint] = {}
+    seen: dict[str, tuple[str, str]] = {}
     for part in parts:
-        own = {x.agent: x.fingerprint for x in part.manifest.cells if not x.fingerprint.source}
-        if any(
-            x.release != seen[k].release or x.tracer != seen[k].tracer
-            for k, x in own.items()
-            if k in seen
-        ):
+        untrusted = {
+            x.agent: x.fingerprint for x in part.manifest.cells if not x.fingerprint.source
+        }
+        packages = {agent: (x.release, x.tracer) for agent, x in untrusted.items()}
+        if any(seen.setdefault(agent, x) != x for agent, x in packages.items()):
             warnings.warn(
                 f"{subject} were computed under different packages, so an edit of your agent or "
                 f"measure between them would not show. {cure}",
                 stacklevel=4,
             )
             return
-        seen |= own
 
 
 def join(parts: Sequence[Results], manifest: Manifest | None = None) -> Results:
     """Each run from the parts that played it longest. A part gives only the cells it lists."""
-    manifest = manifest or _joined_manifest([part.manifest for part in parts])
-    parts = [part.listing(manifest.entries) for part in parts]
+    manifest = manifest or joined_manifest([part.manifest for part in parts])
+    wanted = manifest.entries
+    cells = [(part, x) for part in parts for x in part.manifest.cells if x.labels in wanted]
     seeds = manifests.seeds_of(manifest.seeds)
     seeds = seeds[np.isin(seeds, np.concatenate([part.seeds for part in parts]))]
-    last = max(part.longest() for part in parts) or max(x.num_episodes for x in manifest.cells)
+    last = max(part.played[part.place(cell.labels)].max(initial=0) for part, cell in cells)
+    last = last or max(cell.num_episodes for cell in manifest.cells)
     episodes = np.array([*(k for k in manifest.records if k < last), last], np.int32)
-    curves, finals = variables(parts)
-    per_seed = any(cell.per_seed for cell in manifest.cells)
-    whole = Results.empty(manifest, seeds, episodes, curves.items(), finals.items(), per_seed)
-    longest = np.zeros_like(whole.played)
-    for part in parts:
-        rows = manifests.locate(part.seeds, seeds)
-        for cell in part.manifest.cells:
-            played = part.played[part.place(cell.labels)]
-            np.maximum.at(longest[whole.place(cell.labels)], rows[rows >= 0], played[rows >= 0])
-    for part in reversed(parts):
-        _copy(part, whole, longest)
+    variables = Variables.holding(part.variables(cell) for part, cell in cells)
+    whole = Results.empty(manifest, seeds, episodes, variables)
+    found: dict[Labels, list[tuple[Results, Entry]]] = {}
+    for part, cell in cells:
+        whole.take_optimal(part, cell.labels)
+        found.setdefault(cell.labels, []).append((part, cell))
+    for labels, holders in found.items():
+        # Among equally long runs the first part's are put last, and so count.
+        stored = [runs for part, cell in reversed(holders) for runs in part.runs(cell)]
+        for runs in stored:
+            if runs.done == last and last not in runs.episodes:
+                # Without the last record they must not look complete, and so broken.
+                runs.done = int(runs.episodes.max(initial=0))
+        for runs in sorted(stored, key=lambda x: -x.done):
+            runs = runs.only(np.isin(runs.seeds, seeds))
+            whole.put(runs.only(whole.played_by(labels, runs.seeds) <= runs.done))
     return whole
 
 
-def variables(parts: Sequence[Results]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The shapes of the records and of the finals that the listed cells have."""
-    shapes = [
-        (x, item) for x in parts for cell in x.manifest.cells for item in cell.variables.items()
-    ]
-    curves = results.largest(item for part, item in shapes if item[0] in part.curves)
-    finals = results.largest(item for part, item in shapes if item[0] in part.finals)
-    if both := curves.keys() & finals.keys():
-        raise ValueError(
-            f"'{min(both)}' is the name of both a measure and a final one. Give one of them "
-            "another name."
-        )
-    return curves, finals
-
-
-def _joined_manifest(parts: Sequence[Manifest]) -> Manifest:
-    whole = functools.reduce(
-        lambda a, b: a.updated(b) if a.entries.keys() != b.entries.keys() else a, parts
-    )
-    seeds = functools.reduce(manifests.union, (manifests.seeds_of(x.seeds) for x in parts))
+def joined_manifest(parts: Sequence[Manifest]) -> Manifest:
+    whole, seeds = parts[0], manifests.seeds_of(parts[0].seeds)
+    for part in parts[1:]:
+        seeds = manifests.union(seeds, manifests.seeds_of(part.seeds))
+        if part.entries.keys() != whole.entries.keys():
+            whole = whole.updated(part)
     listed, cells = [part.entries for part in parts], []
     for labels in whole.entries:
         same = [entries[labels] for entries in listed if labels in entries]
         cell = dataclasses.replace(same[0], num_episodes=max(x.num_episodes for x in same))
-        cell.variables = results.largest(item for x in same for item in x.variables.items())
-        cell.computed_with = manifests.pooled_sources(y for x in same for y in x.computed_with)
-        cell.fault = min((x.fault for x in same if x.fault), key=lambda x: x.seed, default=None)
+        cell.variables = results.largest(x.variables for x in same)
+        for other in same[1:]:
+            cell.note(other.computed_with, other.fault)
+        cell.pool_sources()
         cells.append(cell)
     precision = max(part.precision for part in parts)
     return dataclasses.replace(
         whole, seeds=manifests.ranges(seeds), shard=(0, 1), precision=precision, cells=cells
     )
-
-
-def _copy(part: Results, whole: Results, longest: np.ndarray) -> None:
-    rows = manifests.locate(part.seeds, whole.seeds)
-    # Only a part's last record can be off the timetable, and so missing from the whole's.
-    shared = int(np.isin(part.episodes, whole.episodes).sum())
-    for cell in part.manifest.only(whole.manifest.entries).cells:
-        source, target = part.place(cell.labels), whole.place(cell.labels)
-        played = part.played[source]
-        taken = np.flatnonzero((rows >= 0) & (played > 0))
-        taken = taken[played[taken] == longest[target][rows[taken]]]
-        counted = played[taken]
-        if whole.episodes[-1] not in part.episodes:
-            # A run without the last record must not look complete, and so broken.
-            counted[counted == whole.episodes[-1]] = whole.episodes[:-1].max(initial=0)
-        whole.played[target][rows[taken]] = counted
-        for name in cell.variables:
-            if name in part.curves:
-                results.copy_into(
-                    whole.curves[name][target],
-                    rows[taken],
-                    part.curves[name][source][taken, :shared],
-                )
-            else:
-                results.copy_into(
-                    whole.finals[name][target], rows[taken], part.finals[name][source][taken]
-                )
-        known = np.broadcast_to(part.optimal[source[0]], rows.shape)[taken]
-        if whole.optimal.ndim > 1:
-            whole.optimal[target[0], rows[taken]] = known
-        elif len(known):
-            whole.optimal[target[0]] = known[0]
-
-
-def part_of(shards: Sequence[Manifest], asked: Manifest) -> Manifest:
-    """The joined manifest of these shards, for only the cells and seeds of one call."""
-    whole = _joined_manifest(shards).only(asked.entries)
-    return dataclasses.replace(whole, seeds=asked.seeds, envs=asked.envs, agents=asked.agents)

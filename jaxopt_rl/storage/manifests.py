@@ -44,6 +44,10 @@ class Fingerprint:
     measure: str = ""  # of the traced run with its measures
     bytecode: str = ""  # of the agent's methods, which unlike its trace is the same in every MDP
 
+    def same_mdp(self, other: Self) -> bool:
+        unnamed = not self.tables or not other.tables  # in the earlier formats
+        return self.mdp == other.mdp and (unnamed or self.tables == other.tables)
+
     def comparable(self, other: Self) -> bool:
         """Whether only an edit could make the digests of their code differ."""
         return (self.release, self.tracer) == (other.release, other.tracer) and bool(self.tracer)
@@ -90,6 +94,23 @@ class Entry:
     @property
     def labels(self) -> Labels:
         return self.env, self.agent
+
+    def note(self, sources: Iterable[Source], fault: Fault | None) -> None:
+        """Take in where more of its runs were computed, and the first of them that broke."""
+        self.computed_with = [*self.computed_with, *sources]
+        if fault and (self.fault is None or fault.seed < self.fault.seed):
+            self.fault = fault
+
+    def pool_sources(self) -> None:
+        """Leave one for each device and set of versions."""
+        spans: dict[tuple[str, str], set[tuple[int, int]]] = {}
+        for source in self.computed_with:
+            spans.setdefault((source.device, source.versions), set()).update(
+                (first, end) for first, end in source.seeds
+            )
+        self.computed_with = [
+            Source(*key, ranges(np.unique(seeds_of(list(x))))) for key, x in spans.items()
+        ]
 
 
 @dataclasses.dataclass
@@ -202,11 +223,21 @@ def parse(text: str | bytes, source: object) -> Manifest:
 
 def _migrated(old: dict[str, Any]) -> dict[str, Any]:
     """Formats 1 and 2 gave every cell the same seeds and options. Format 1 had only XLA."""
-    faults = {
-        (x["env"], x["agent"]): x for x in sorted(old.get("faults", []), key=lambda x: -x["seed"])
+    faults = sorted(old.get("faults", []), key=lambda x: -x["seed"])
+    first_faults = {(x["env"], x["agent"]): x for x in faults}
+    defaults = {"engine": "xla", "turn": 0, "variables": {}, "pooled": "", "outdated": False}
+    common = {
+        "stamp": "",
+        "per_seed": False,
+        "seeds": old["seeds"],
+        "num_episodes": old["num_episodes"],
+        "computed_with": [x | {"seeds": old["seeds"]} for x in old["computed_with"]],
     }
-
-    def entry(cell: dict[str, Any]) -> dict[str, Any]:
+    new = {"generator": "", **old, "cells": []}
+    new["block"] = old.get("block") or max(cell["tile_size"] for cell in old["cells"])
+    for axis in "envs", "agents":
+        new[axis] = {label: x | {"identities": {}} for label, x in old[axis].items()}
+    for cell in old["cells"]:
         fingerprint = {
             "release": RELEASE_OF[old["format_version"]],
             "diagnostics": old["diagnostics"],
@@ -214,31 +245,9 @@ def _migrated(old: dict[str, Any]) -> dict[str, Any]:
             "agent": old["agents"][cell["agent"]]["digest"],
             "source": "" if cell["code"] else "released",
         }
-        return {
-            **{"engine": "xla", "turn": 0, "variables": {}, "pooled": "", "outdated": False} | cell,
-            **{
-                "stamp": "",
-                "per_seed": False,
-                "seeds": old["seeds"],
-                "num_episodes": old["num_episodes"],
-            },
-            "fingerprint": fingerprint,
-            "fault": faults.get((cell["env"], cell["agent"])),
-            "computed_with": [x | {"seeds": old["seeds"]} for x in old["computed_with"]],
-        }
-
-    block = old.get("block") or max(cell["tile_size"] for cell in old["cells"])
-    described = {
-        axis: {label: x | {"identities": {}} for label, x in old[axis].items()}
-        for axis in ("envs", "agents")
-    }
-    return {
-        "generator": "",
-        **old,
-        **described,
-        "block": block,
-        "cells": [*map(entry, old["cells"])],
-    }
+        fault = first_faults.get((cell["env"], cell["agent"]))
+        new["cells"].append(defaults | cell | common | {"fingerprint": fingerprint, "fault": fault})
+    return new
 
 
 def ranges(seeds: np.ndarray) -> Ranges:
@@ -267,14 +276,3 @@ def locate(wanted: np.ndarray, among: np.ndarray, order: np.ndarray | None = Non
     order = np.argsort(among, stable=True) if order is None else order
     found = order[np.searchsorted(among, wanted, sorter=order).clip(max=len(among) - 1)]
     return np.where(among[found] == wanted, found, -1)
-
-
-def pooled_sources(sources: Iterable[Source]) -> list[Source]:
-    """One for each device and set of versions."""
-    spans: dict[tuple[str, str], Ranges] = {}
-    for source in sources:
-        spans.setdefault((source.device, source.versions), []).extend(source.seeds)
-    return [
-        Source(*key, ranges(np.unique(seeds_of(sorted({(a, b) for a, b in x})))))
-        for key, x in spans.items()
-    ]

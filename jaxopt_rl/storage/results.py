@@ -3,20 +3,66 @@
 import dataclasses
 import io
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xarray as xr
 
 from jaxopt_rl.storage import disk, manifests
-from jaxopt_rl.storage.manifests import Damaged, Described, Entry, Labels, Manifest
+from jaxopt_rl.storage.manifests import Damaged, Described, Entry, Fault, Labels, Manifest, Source
 
 DIMS = ("env", "agent", "seed", "episode")
 PLAYED = "episodes_played"
 # It follows the NetCDF file, whose readers ignore it, and a checksum of that file follows it.
 _SEAL = b"jaxopt_rl crc32 "
+
+
+class Variables(NamedTuple):
+    """The shape of each record, and of each final measure."""
+
+    curves: dict[str, tuple[int, ...]]
+    finals: dict[str, tuple[int, ...]]
+
+    @classmethod
+    def holding(cls, several: Iterable["Variables"]) -> Self:
+        several = list(several)
+        curves, finals = largest(x.curves for x in several), largest(x.finals for x in several)
+        if both := curves.keys() & finals.keys():
+            raise ValueError(
+                f"'{min(both)}' is the name of both a measure and a final one. Give one of them "
+                "another name."
+            )
+        return cls(curves, finals)
+
+
+@dataclasses.dataclass
+class Runs:
+    """Runs of one cell that have played equally long. Arrays have a first axis of runs."""
+
+    labels: Labels
+    seeds: np.ndarray
+    done: int
+    episodes: np.ndarray
+    curves: dict[str, np.ndarray]
+    finals: dict[str, np.ndarray]
+    fault: Fault | None = None
+    computed_with: list[Source] = dataclasses.field(default_factory=list)
+    # The rest is only in checkpoints.
+    stamp: str = ""
+    release: str = ""
+    state: Callable[[], list[np.ndarray]] = list  # read when it is needed, since it is large
+    state_types: list[tuple[tuple[int, ...], np.dtype]] = dataclasses.field(default_factory=list)
+    file: int | None = None
+
+    def only(self, chosen: np.ndarray) -> Self:
+        """The seeds and records of those in a mask."""
+        if chosen.all():
+            return self
+        curves = {name: x[chosen] for name, x in self.curves.items()}
+        finals = {name: x[chosen] for name, x in self.finals.items()}
+        return dataclasses.replace(self, seeds=self.seeds[chosen], curves=curves, finals=finals)
 
 
 @dataclasses.dataclass
@@ -32,57 +78,103 @@ class Results:
     finals: dict[str, np.ndarray]  # [env, agent, seed, ...]
 
     def __post_init__(self) -> None:
-        axes = self.manifest.envs, self.manifest.agents
-        self._places = [{label: place for place, label in enumerate(axis)} for axis in axes]
+        self._envs = {label: place for place, label in enumerate(self.manifest.envs)}
+        self._agents = {label: place for place, label in enumerate(self.manifest.agents)}
+        self._order = np.argsort(self.seeds, stable=True)
 
     @classmethod
     def empty(
-        cls,
-        manifest: Manifest,
-        seeds: np.ndarray,
-        episodes: np.ndarray,
-        curves: Iterable[tuple[str, tuple[int, ...]]],
-        finals: Iterable[tuple[str, tuple[int, ...]]],
-        per_seed: bool,
+        cls, manifest: Manifest, seeds: np.ndarray, episodes: np.ndarray, variables: Variables
     ) -> Self:
-        """Room for variables of these names and shapes."""
-        runs, dtype = (len(manifest.envs), len(manifest.agents), len(seeds)), manifest.precision
-        optimal = np.full(runs[::2] if per_seed else runs[0], np.nan, dtype)
-        shapes = largest(curves), largest(finals)
-        if both := shapes[0].keys() & shapes[1].keys():
-            raise ValueError(f"'{min(both)}' is the name of both a measure and a final one.")
-        arrays = (
-            {name: np.full((*lead, *shape), np.nan, dtype) for name, shape in own.items()}
-            for lead, own in zip([(*runs, len(episodes)), runs], shapes, strict=True)
-        )
-        return cls(manifest, seeds, episodes, np.zeros(runs, np.int32), optimal, *arrays)
+        def unknown(*shape: int) -> np.ndarray:
+            return np.full(shape, np.nan, manifest.precision)
+
+        envs, per_seed = len(manifest.envs), any(cell.per_seed for cell in manifest.cells)
+        runs = envs, len(manifest.agents), len(seeds)
+        optimal = unknown(envs, len(seeds)) if per_seed else unknown(envs)
+        curves = {name: unknown(*runs, len(episodes), *x) for name, x in variables.curves.items()}
+        finals = {name: unknown(*runs, *x) for name, x in variables.finals.items()}
+        return cls(manifest, seeds, episodes, np.zeros(runs, np.int32), optimal, curves, finals)
 
     def place(self, labels: Labels) -> tuple[int, int]:
-        return self._places[0][labels[0]], self._places[1][labels[1]]
+        return self._envs[labels[0]], self._agents[labels[1]]
+
+    def rows(self, seeds: np.ndarray) -> Any:
+        """Their places on the axis of seeds: a slice if that can be, which is far quicker."""
+        first = int(manifests.locate(seeds[:1], self.seeds, self._order).max(initial=0))
+        if np.array_equal(self.seeds[first : first + len(seeds)], seeds):
+            return slice(first, first + len(seeds))
+        return manifests.locate(seeds, self.seeds, self._order)
+
+    def played_by(self, labels: Labels, seeds: np.ndarray) -> np.ndarray:
+        return self.played[self.place(labels)][self.rows(seeds)]
+
+    def variables(self, cell: Entry) -> Variables:
+        curves = {name: x for name, x in cell.variables.items() if name in self.curves}
+        finals = {name: x for name, x in cell.variables.items() if name in self.finals}
+        return Variables(curves, finals)
 
     def listing(self, labels: Iterable[Labels]) -> Self:
         """The same arrays, with entries for only these cells."""
         cells = self.manifest.only(labels).cells
         return dataclasses.replace(self, manifest=dataclasses.replace(self.manifest, cells=cells))
 
-    def longest(self) -> int:
-        """The most episodes that a run of a listed cell has played."""
-        played = (self.played[self.place(x.labels)] for x in self.manifest.cells)
-        return max((int(x.max(initial=0)) for x in played), default=0)
+    def get(self, labels: Labels, seeds: np.ndarray, done: int, variables: Variables) -> Runs:
+        place, rows = self.place(labels), self.rows(seeds)
+        episodes = self.episodes[self.episodes <= done]
+        curves = {
+            name: self.curves[name][place][rows, : len(episodes), *map(slice, shape)]
+            for name, shape in variables.curves.items()
+        }
+        finals = {
+            name: self.finals[name][place][rows, *map(slice, shape)]
+            for name, shape in variables.finals.items()
+        }
+        return Runs(labels, seeds, done, episodes, curves, finals)
+
+    def runs(self, cell: Entry) -> Iterator[Runs]:
+        """All that a cell has played."""
+        played = self.played[self.place(cell.labels)]
+        for done in np.unique(played[played > 0]).tolist():
+            yield self.get(cell.labels, self.seeds[played == done], done, self.variables(cell))
+
+    def put(self, runs: Runs) -> None:
+        """Their records must be consecutive, but for a last one that has no column here."""
+        place, rows = self.place(runs.labels), self.rows(runs.seeds)
+        self.played[place][rows] = runs.done
+        if len(runs.episodes):
+            first, last = np.searchsorted(self.episodes, runs.episodes[[0, -1]])
+            matches = last < len(self.episodes) and self.episodes[last] == runs.episodes[-1]
+            columns = slice(first, first + len(runs.episodes) - (not matches))
+            for name, values in runs.curves.items():
+                copy_into(self.curves[name][place][:, columns], rows, values)
+        for name, values in runs.finals.items():
+            copy_into(self.finals[name][place], rows, values)
+
+    def take_optimal(self, source: "Results", labels: Labels) -> None:
+        """Fill in unknown optimal values, from the runs that a cell has played in `source`."""
+        rows, place = manifests.locate(source.seeds, self.seeds, self._order), source.place(labels)
+        taken = (rows >= 0) & (source.played[place] > 0)
+        known = np.broadcast_to(source.optimal[place[0]], rows.shape)[taken]
+        optimal = self.optimal_of(labels[0])
+        rows = rows[taken] if self.optimal.ndim > 1 else np.zeros(len(known), int)
+        unknown = np.isnan(optimal[rows])
+        optimal[rows[unknown]] = known[unknown]
+
+    def optimal_of(self, env: str) -> np.ndarray:
+        """A view of its value for each seed, or of its one value."""
+        return self.optimal[self._envs[env], ...].reshape(-1)
 
     def dataset(self) -> xr.Dataset:
         manifest, cells = self.manifest, self.manifest.cells
         coords: dict[str, Any] = {"seed": self.seeds, "episode": self.episodes}
         for axis, described in ("env", manifest.envs), ("agent", manifest.agents):
             coords |= {axis: list(described), **coordinates(axis, described.values())}
-        variables: dict[str, Any] = {
-            name: ((*dims, *own_axes(name, values.ndim - len(dims))), values, marks)
-            for dims, arrays, marks in (
-                (DIMS, self.curves, {}),
-                (DIMS[:3], self.finals, {"final": 1}),
-            )
-            for name, values in arrays.items()
-        }
+        variables: dict[str, Any] = {}
+        for name, values in self.curves.items():
+            variables[name] = (*DIMS, *own_axes(name, values.ndim - 4)), values
+        for name, values in self.finals.items():
+            variables[name] = (*DIMS[:3], *own_axes(name, values.ndim - 3)), values, {"final": 1}
         variables["optimal_value"] = ("env", "seed")[: self.optimal.ndim], self.optimal
         notes: dict[str, Any] = {"pooled": self._by_cell("pooled", "U5")}
         if any(cell.outdated for cell in cells):
@@ -137,10 +229,10 @@ class Results:
         self.played[self.place(cell.labels)] *= np.isin(self.seeds, own)
 
 
-def largest(shapes: Iterable[tuple[str, tuple[int, ...]]]) -> dict[str, tuple[int, ...]]:
+def largest(several: Iterable[dict[str, tuple[int, ...]]]) -> dict[str, tuple[int, ...]]:
     """For each name, the least shape that holds all of its own."""
     found: dict[str, tuple[int, ...]] = {}
-    for name, shape in shapes:
+    for name, shape in (item for shapes in several for item in shapes.items()):
         if len(found.setdefault(name, shape)) != len(shape):
             raise ValueError(f"The measure '{name}' must have as many axes in every cell.")
         found[name] = tuple(map(max, found[name], shape))
@@ -149,9 +241,7 @@ def largest(shapes: Iterable[tuple[str, tuple[int, ...]]]) -> dict[str, tuple[in
 
 def copy_into(target: np.ndarray, rows: Any, values: np.ndarray) -> None:
     """`target[rows] = values`, as far as both reach along the other axes."""
-    common = tuple(
-        slice(min(sizes)) for sizes in zip(target.shape[1:], values.shape[1:], strict=True)
-    )
+    common = [slice(min(a, b)) for a, b in zip(target.shape[1:], values.shape[1:], strict=True)]
     target[rows, *common] = values[:, *common]
 
 

@@ -15,12 +15,12 @@ import rich.progress
 import xarray as xr
 
 from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.engines import hosts, signals
 from jaxopt_rl.runner.records import Measure
 from jaxopt_rl.runner.schedule import Records
 from jaxopt_rl.storage import joining
 from jaxopt_rl.storage.folders import Folder
 from jaxopt_rl.storage.results import Results
-from jaxopt_rl.sweeps import hosts, signals
 from jaxopt_rl.sweeps.cells import trace
 from jaxopt_rl.sweeps.curves import Curves, describe
 from jaxopt_rl.sweeps.execution import Piece, Task, execute
@@ -111,7 +111,7 @@ def prepare(request: Request) -> tuple[Layout, Folder | None]:
     folder = Folder(request.out, request.shard, request.overwrite) if request.out else None
     cells = trace(request, folder.manifest if folder else None)
     if folder and folder.manifest:
-        compare(request, cells, folder)
+        compare(request, cells, folder, folder.manifest)
     return Layout(request, cells, folder), folder
 
 
@@ -125,19 +125,22 @@ def complete(request: Request, announce: Say | None = None) -> xr.Dataset:
 
 
 def compute(layout: Layout, folder: Folder | None, announce: Say | None = None) -> Results:
-    request, display = layout.request, Display(layout.request.progress, announce)
-    hosts.check_agreement(lambda: describe(layout))
+    display, distributed = Display(layout.request.progress, announce), jax.process_count() > 1
+    if distributed:
+        first, *others = hosts.all_gather(describe(layout))
+        for other in others:
+            if key := joining.disagreement(first, other):
+                raise ValueError(
+                    f"The processes were given different sweeps: they differ in {key}."
+                )
     with signals.deferred() as pending:
-        if folder is None:
-            curves = Curves(layout)
-            for piece in display.follow(layout, curves, curves.unplayed(), pending, None):
-                curves.put(piece)
-            results = curves.results()
-        else:
+        if folder:
             results = _compute_in(folder, layout, display, pending)
-        if jax.process_count() > 1 and folder:
-            results = folder.meet(results, pending.check)
-    return hosts.gathered(results) if jax.process_count() > 1 and not request.out else results
+            return folder.meet(results, pending.check) if distributed else results
+        curves = Curves(layout)
+        for piece in display.follow(layout, curves, curves.unplayed(), pending, None):
+            curves.put(piece)
+    return joining.join(hosts.all_gather(curves.so_far())) if distributed else curves.so_far()
 
 
 def _compute_in(
@@ -191,10 +194,12 @@ class Display:
             console=self._console, disable=not self._progress, transient=True, refresh_per_second=2
         )
         with bar, contextlib.closing(pieces):
-            line = bar.add_task("Compiling", total=total, completed=curves.played())
+            line = bar.add_task(
+                "Compiling", total=total, completed=int(curves.results.played.sum())
+            )
             for piece in pieces:
                 yield piece
-                more = len(piece.task.seeds) * (piece.done - piece.since)
+                more = len(piece.task) * (piece.runs.done - piece.since)
                 bar.update(line, advance=more, description=f"{total:,} episodes")
 
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -41,9 +41,8 @@ class Model:
     @functools.cached_property
     def names(self) -> str:
         """Of its tables. Without them, features could pass for observations."""
-        return "".join(
-            jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(self.mdp)
-        )
+        paths = [path for path, _ in jax.tree.leaves_with_path(self.mdp)]
+        return "".join(map(jax.tree_util.keystr, paths))
 
     @functools.cached_property
     def optimal_value(self) -> float:
@@ -122,10 +121,9 @@ class Cell:
     @functools.cached_property
     def shared(self) -> Leaves:
         """Among its runs."""
-        own = [
-            np.asarray(x) if isinstance(x, jax.Array) else x for x in jax.tree.leaves(self.agent)
-        ]
-        return own if self.models.per_seed else [*own, *self.models[0].tables]
+        leaves = jax.tree.leaves(self.agent)
+        fields = [np.asarray(x) if isinstance(x, jax.Array) else x for x in leaves]
+        return fields if self.models.per_seed else [*fields, *self.models[0].tables]
 
     def pooled(self, seeds: np.ndarray) -> str:
         firsts = (self.models[seeds[places[0]]] for places in self.models.kinds(seeds))
@@ -144,37 +142,39 @@ def trace(request: Request, stored: Manifest | None) -> list[Cell]:
         return programs[key]
 
     cells, entries = [], stored.entries if stored else {}
-    agents = dict(
-        zip(_spelt(request.agents, stored.agents if stored else {}), request.agents, strict=True)
-    )
+    stored_envs, stored_agents = (stored.envs, stored.agents) if stored else ({}, {})
+    names = _spelt(request.agents, stored_agents)
     described: dict[str, Described] = {}
-    for env, label in zip(
-        _spelt(request.envs, stored.envs if stored else {}), request.envs, strict=True
-    ):
+    for label, env in _spelt(request.envs, stored_envs).items():
         models = Models(label, request.envs[label], request.seeds)
+        _keep_spelling(models.described, stored_envs.get(env))
         mdps = [model.mdp for model in models.of(request.seeds)]
         options = Options(
             request.budget, request.diagnostics, request.measure, request.final, models.per_seed
         )
-        for name, asked in agents.items():
+        for asked, name in names.items():
             with blaming(f"'{name}' on '{env}'"):
                 agent = check_agent(request.agents[asked])
                 check_length(request.num_episodes, request.budget, max(x.horizon for x in mdps))
                 warn_of_caveats(agent, next(filter(agent.caveats, mdps), mdps[0]))
             if name not in described:
                 described[name] = describe_agent(asked, agent)
-            entry = entries.get((env, name))
-            cells.append(
-                Cell((env, name), agent, described[name], models, options, find_program, entry)
-            )
+                _keep_spelling(described[name], stored_agents.get(name))
+            labels, entry = (env, name), entries.get((env, name))
+            cells.append(Cell(labels, agent, described[name], models, options, find_program, entry))
     return cells
 
 
-def _spelt(asked: Iterable[str], stored: Iterable[str]) -> list[str]:
+def _spelt(asked: Collection[str], stored: Collection[str]) -> dict[str, str]:
     """Each label as the folder has it, which may differ only in how a number is written."""
-    labels, known = list(map(str, asked)), set(stored)
-    others = {by_value(label): label for label in sorted(known - set(labels))}
-    return [label if label in known else others.pop(by_value(label), label) for label in labels]
+    others = {by_value(x): x for x in sorted(set(stored) - set(map(str, asked)))}
+    return {x: str(x) if str(x) in stored else others.pop(by_value(x), str(x)) for x in asked}
+
+
+def _keep_spelling(described: Described, stored: Described | None) -> None:
+    """Equal numbers stay as they were first written."""
+    if stored and stored.settings == described.settings:
+        described.settings = stored.settings
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Telling whether stored work is of the same computation."""
 
 import dataclasses
+import itertools
 import secrets
 from collections.abc import Iterator
 from typing import Any
@@ -15,8 +16,9 @@ from jaxopt_rl.core.releases import ADDED
 from jaxopt_rl.engines import cache
 from jaxopt_rl.storage.folders import Folder
 from jaxopt_rl.storage.manifests import OPAQUE, Described, Entry, Fingerprint, Manifest, seeds_of
+from jaxopt_rl.storage.results import Runs
 from jaxopt_rl.sweeps.cells import Cell, Models
-from jaxopt_rl.sweeps.programs import source_of
+from jaxopt_rl.sweeps.programs import generator, source_of
 from jaxopt_rl.sweeps.request import Request
 from jaxopt_rl.sweeps.settings import bytecode, fields_of, plain
 
@@ -24,20 +26,21 @@ from jaxopt_rl.sweeps.settings import bytecode, fields_of, plain
 def fingerprint(cell: Cell, seeds: np.ndarray, traced: bool = True) -> Fingerprint:
     """Of a cell with these seeds. Its code is that for the first."""
     numbers = [type(x).__name__ for x in fields_of(cell.agent).values() if type(x) in (int, float)]
+    source = source_of(cell.agent, cell.options)
+    outline = cell.program(seeds[0]).outline if traced else None
     mdp, tables = _of_models(cell.models, seeds)
-    found = Fingerprint(
-        jaxopt_rl.__version__, cell.options.diagnostics, mdp, of_agent(cell.agent), tables
+    return Fingerprint(
+        release=jaxopt_rl.__version__,
+        diagnostics=cell.options.diagnostics,
+        mdp=mdp,
+        agent=of_agent(cell.agent),
+        tables=tables,
+        source=source,
+        tracer=digest([cache.libraries(), numbers]),
+        code=outline.code if outline else "",
+        measure=outline.measure if outline else "",
+        bytecode="" if source else bytecode(cell.agent),
     )
-    found.source, found.tracer = (
-        source_of(cell.agent, cell.options),
-        digest([cache.libraries(), numbers]),
-    )
-    if not found.source:
-        found.bytecode = bytecode(cell.agent)
-    if traced:
-        outline = cell.program(seeds[0]).outline
-        found.code, found.measure = outline.code, outline.measure
-    return found
 
 
 def _of_models(models: Models, seeds: np.ndarray) -> tuple[str, str]:
@@ -60,41 +63,37 @@ def _spellings(agent: Agent, described: Described) -> Iterator[str]:
     yield of_agent(agent)
     whole = {k: x for k, x in fields_of(agent).items() if type(x) in (int, float) and x % 1 == 0}
     stored = {k: described.settings[k] for k, x in whole.items() if described.settings.get(k) == x}
-    for fields in (
-        stored,
-        {k: int(x) for k, x in whole.items()},
-        {k: float(x) for k, x in whole.items()},
-    ):
-        yield of_agent(dataclasses.replace(agent, **fields))
+    yield of_agent(dataclasses.replace(agent, **stored))
+    for kind in int, float:
+        yield of_agent(dataclasses.replace(agent, **{k: kind(x) for k, x in whole.items()}))
 
 
 def version_stamp(now: Fingerprint, replaced: Entry | None) -> str:
     """For a new version of a cell. The same refresh gets the same, so it resumes after a kill."""
     unknown = secrets.token_hex() if replaced and now.measure == OPAQUE else ""
-    return digest([now.agent, now.measure, now.tables, replaced and replaced.stamp, unknown])
+    earlier = replaced.stamp if replaced else None
+    return digest([now.agent, now.measure, now.tables, earlier, unknown])
 
 
-def tile_stamp(cell: Cell, entry: Entry, request: Request, seeds: np.ndarray, release: str) -> str:
+def tile_stamp(cell: Cell, entry: Entry, request: Request, runs: Runs) -> str:
     """What a checkpoint must carry to be of these runs, in this version of the cell."""
-    model: Any = cell.models[seeds[0]].digest
+    model: Any = cell.models[runs.seeds[0]].digest
     if cell.models.per_seed:
-        model = None if release == "0.1.0" else _of_models(cell.models, seeds)[0]
+        model = None if runs.release == "0.1.0" else _of_models(cell.models, runs.seeds)[0]
     settings = entry.fingerprint.agent, request.budget, request.records, request.diagnostics
-    return digest([model, *settings, entry.tile_size or entry.engine, *filter(None, [entry.stamp])])
+    version = [entry.stamp] if entry.stamp else []  # the earlier formats had none
+    return digest([model, *settings, entry.tile_size or entry.engine, *version])
 
 
-def compare(request: Request, cells: list[Cell], folder: Folder) -> None:
+def compare(request: Request, cells: list[Cell], folder: Folder, stored: Manifest) -> None:
     """Note in each cell how it differs from what is stored, as far as digests can tell."""
-    stored = folder.manifest
-    assert stored
     folder.refuse(stored.differences(shared_settings(request)))
-    for cell in (x for x in cells if x.stored):
-        assert cell.stored
-        cell.changes += _changed_env(cell, cell.stored, stored)
-        cell.changes += _changed_agent(cell, cell.stored, stored)
-        cell.changes += _changed_options(request, cell.stored)
-        if not cell.changes:
-            _compare_code(cell, cell.stored)
+    for cell in cells:
+        if entry := cell.stored:
+            cell.changes += _changed_env(cell, entry, stored) + _changed_agent(cell, entry, stored)
+            cell.changes += _changed_options(request, entry)
+            if not cell.changes:
+                _compare_code(cell, entry)
     longest = max((x.kept.num_episodes for x in cells if x.kept), default=0)
     if longest > request.num_episodes:
         folder.refuse([f"it has {longest:,} episodes, more than {request.num_episodes:,}"])
@@ -103,26 +102,15 @@ def compare(request: Request, cells: list[Cell], folder: Folder) -> None:
 
 def refuse_changes(request: Request, cells: list[Cell], folder: Folder) -> None:
     if not request.refresh:
-        others = (x for changes in outdated(cells, folder.manifest).values() for x in changes)
-        folder.refuse([*(x for cell in cells for x in cell.changes), *others], refreshable=True)
+        changes = [*(cell.changes for cell in cells), *outdated(cells, folder.manifest).values()]
+        folder.refuse(itertools.chain(*changes), refreshable=True)
 
 
 def shared_settings(request: Request) -> Manifest:
     """A manifest with only what all cells of a folder have in common."""
     precision = "float64" if jax.enable_x64.value else "float32"
-    generator = str(jax.default_prng_impl.value)
-    return Manifest(
-        request.budget,
-        request.records.tolist(),
-        precision,
-        generator,
-        [],
-        request.shard,
-        1,
-        {},
-        {},
-        [],
-    )
+    budget, records, shard = request.budget, request.records.tolist(), request.shard
+    return Manifest(budget, records, precision, generator(), [], shard, 1, {}, {}, [])
 
 
 def _changed_env(cell: Cell, entry: Entry, stored: Manifest) -> list[str]:
@@ -149,9 +137,7 @@ def _change(kind: str, label: str, old: Described, new: Described) -> str:
 
 
 def _changed_options(request: Request, entry: Entry) -> list[str]:
-    pairs: dict[str, tuple[Any, Any]] = {
-        "diagnostics": (entry.fingerprint.diagnostics, request.diagnostics)
-    }
+    pairs: dict[str, Any] = {"diagnostics": (entry.fingerprint.diagnostics, request.diagnostics)}
     if request.engine != "auto":
         pairs["engine"] = entry.engine, request.engine
     if request.tile_size and entry.tile_size:
@@ -183,12 +169,10 @@ def outdated(cells: list[Cell], stored: Manifest | None) -> dict[tuple[str, str]
     if stored is None:
         return {}
     asked, found = {cell.labels for cell in cells}, {}
-    by_env, by_agent = {cell.labels[0]: cell for cell in cells}, dict[str, list[Cell]]()
-    for cell in cells:
-        by_agent.setdefault(cell.labels[1], []).append(cell)
+    by_env = {cell.labels[0]: cell for cell in cells}
     for entry in (x for x in stored.cells if x.labels not in asked and not x.outdated):
         changes = _changed_env(by_env[entry.env], entry, stored) if entry.env in by_env else []
-        if same_label := by_agent.get(entry.agent):
+        if same_label := [cell for cell in cells if cell.labels[1] == entry.agent]:
             changes += _changed_agent(same_label[0], entry, stored)
             if not changes and _edited_elsewhere(same_label, entry):
                 changes.append(edited(entry.agent))
@@ -201,13 +185,11 @@ def _edited_elsewhere(cells: list[Cell], entry: Entry) -> bool:
     """Whether an agent's code differs from an entry's, whose MDP is not at hand to trace it in."""
     for cell in cells:
         if cell.stored and not cell.stored.outdated and cell.stored.fingerprint.code:
-            old = cell.stored.fingerprint
             if not cell.changes:
                 return False
-            now = fingerprint(cell, seeds_of(cell.stored.seeds))
+            old, now = cell.stored.fingerprint, fingerprint(cell, seeds_of(cell.stored.seeds))
             if old.comparable(now) and (old.mdp, old.diagnostics) == (now.mdp, now.diagnostics):
                 return old.code != now.code
     old, now = entry.fingerprint, fingerprint(cells[0], cells[0].models.seeds[:1], traced=False)
-    return (
-        old.comparable(now) and bool(old.bytecode and now.bytecode) and old.bytecode != now.bytecode
-    )
+    known = bool(old.bytecode and now.bytecode)
+    return known and old.comparable(now) and old.bytecode != now.bytecode

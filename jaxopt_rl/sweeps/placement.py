@@ -20,11 +20,12 @@ from jaxopt_rl.engines import hardware
 from jaxopt_rl.engines.contract import Demand, Engine, Memory, Unsupported, ceil_div
 from jaxopt_rl.engines.kernel.engine import Kernel
 from jaxopt_rl.engines.xla.engine import Xla
-from jaxopt_rl.storage import manifests, results
+from jaxopt_rl.storage import manifests
 from jaxopt_rl.storage.folders import Folder
 from jaxopt_rl.storage.manifests import Entry, Manifest
+from jaxopt_rl.storage.results import Variables
 from jaxopt_rl.sweeps.cells import Cell, blaming
-from jaxopt_rl.sweeps.programs import Shapes
+from jaxopt_rl.sweeps.programs import Program
 from jaxopt_rl.sweeps.request import FEWER_RESULTS, PER_SEED, Request
 
 _ENGINES: dict[str, type[Engine]] = {Kernel.name: Kernel, Xla.name: Xla}
@@ -55,33 +56,30 @@ class Layout:
     def __init__(self, request: Request, cells: list[Cell], folder: Folder | None = None) -> None:
         self.request, self.cells, self._folder = request, cells, folder
         self.busy = [cell for cell in cells if not self._is_finished(cell)]
-        self._peers = collections.Counter(x.program(request.seeds[0]) for x in self.busy)
+        self._peers = collections.Counter(map(self._program, self.busy))
         self._engines: dict[Cell, Engine] = {}
         self._notices: set[str] = set()
         sibling = self._sibling()
-        guide = (folder and folder.manifest) or sibling
+        guide = folder.manifest if folder and folder.manifest else sibling
         self._begun = (sibling.entries if sibling else {}) | (guide.entries if guide else {})
-        self.all_seeds = manifests.union(
-            manifests.seeds_of(guide.seeds if guide else []), request.seeds
-        )
+        earlier = manifests.seeds_of(guide.seeds if guide else [])
+        self.all_seeds = manifests.union(earlier, request.seeds)
         self.block, self.turns = self._share(guide)
-        positions = manifests.locate(request.seeds, self.all_seeds)
+        size, positions = len(self.all_seeds), manifests.locate(request.seeds, self.all_seeds)
         shares = {
-            turn: request.seeds[
-                manifests.share(len(self.all_seeds), self.block, turn, request.shard)[positions]
-            ]
+            turn: request.seeds[manifests.share(size, self.block, turn, request.shard)[positions]]
             for turn in set(self.turns.values())
         }
         self.seeds = {cell: shares[self.turns[cell]] for cell in cells}
         self.own_seeds = request.seeds[np.isin(request.seeds, np.concatenate([*shares.values()]))]
         self._check_memory()
 
+    def _program(self, cell: Cell) -> Program:
+        return cell.program(self.request.seeds[0])
+
     def _is_finished(self, cell: Cell) -> bool:
-        stored = self._folder and self._folder.results
-        if not (stored and cell.unedited and cell.kept and cell.kept.variables):
-            return False
-        entry = stored.manifest.entries.get(cell.labels)
-        if entry is None or entry.num_episodes != self.request.num_episodes:
+        entry = self._folder.finished(cell.labels) if self._folder else None
+        if not (entry and cell.unedited and entry.num_episodes == self.request.num_episodes):
             return False
         return bool(np.isin(self.request.seeds, manifests.seeds_of(entry.seeds)).all())
 
@@ -115,23 +113,20 @@ class Layout:
             # Each cell starts at the shard after the last one's. Where that would come round to the
             # same shards for ever, it skips one.
             turn = number * blocks + number * math.gcd(blocks, count) // count if rotate else 0
-            turns[cell] = (
-                self._begun[cell.labels].turn if cell.labels in self._begun else turn % count
-            )
+            begun = self._begun.get(cell.labels)
+            turns[cell] = begun.turn if begun else turn % count
         return block, turns
 
     def engine(self, cell: Cell) -> Engine:
         if cell not in self._engines:
+            request, program = self.request, self._program(cell)
             kept = cell.kept if cell.stored else self._begun.get(cell.labels)
-            process, request = cell.program(self.request.seeds[0]).process, self.request
-            cells, peers = max(len(self.busy), 1), self._peers[cell.program(request.seeds[0])]
-            sizes = len(request.seeds), cells, request.shard[1], peers
-            demand = Demand(
-                *sizes, request.device, request.tile_size, kept.tile_size if kept else None
-            )
+            sizes = len(request.seeds), len(self.busy) or 1, request.shard[1], self._peers[program]
+            kept_size = kept.tile_size if kept else None
+            demand = Demand(*sizes, request.device, request.tile_size, kept_size)
             kind = self._kind(cell, kept)
             with blaming(cell):
-                self._engines[cell] = kind.suited(process, demand, self._notify)
+                self._engines[cell] = kind.suited(program.process, demand, self._notify)
         return self._engines[cell]
 
     def confine(self, device: hardware.Device) -> None:
@@ -141,10 +136,12 @@ class Layout:
 
     def _kind(self, cell: Cell, kept: Entry | None) -> type[Engine]:
         request, name = self.request, self.request.engine
-        if name == "auto":
+        if name == "auto" and kept:
+            name = kept.engine
+        elif name == "auto":
             on_tpu = request.device == "auto" and hardware.xla_devices()[0].kind == "tpu"
             needs_xla = on_tpu or jnp.result_type(float) != np.float32
-            name = kept.engine if kept else Xla.name if needs_xla else preferred_engine(cell.agent)
+            name = Xla.name if needs_xla else preferred_engine(cell.agent)
         try:
             for program in cell.programs(request.seeds):
                 for process in filter(None, [program.process, program.ending]):
@@ -164,23 +161,21 @@ class Layout:
             self._notices.add(message)
             warnings.warn(message, stacklevel=2)
 
-    def variables(self, cell: Cell) -> tuple[Shapes, Shapes]:
-        """The shapes of a cell's records and of its finals."""
+    def variables(self, cell: Cell) -> Variables:
         if cell.kept and cell not in self.busy:
-            return cell.kept.variables, {}
+            return Variables(cell.kept.variables, {})
         outlines = [program.outline for program in cell.programs(self.request.seeds)]
-        curves = results.largest(item for x in outlines for item in x.variables.items())
-        return curves, results.largest(item for x in outlines for item in x.finals.items())
+        return Variables.holding(Variables(x.variables, x.finals) for x in outlines)
+
+    def all_variables(self) -> Variables:
+        return Variables.holding(map(self.variables, self.cells))
 
     def _memory(self, cell: Cell) -> Memory:
         runs = len(self.own_seeds) * len(self.busy)
-        return self.engine(cell).memory(cell.program(self.request.seeds[0]).process, max(runs, 1))
+        return self.engine(cell).memory(self._program(cell).process, max(runs, 1))
 
     def estimate(self) -> Estimate:
-        request, shapes = self.request, [self.variables(cell) for cell in self.cells]
-        curves, finals = (
-            results.largest(item for x in shapes for item in x[k].items()) for k in (0, 1)
-        )
+        request, (curves, finals) = self.request, self.all_variables()
         numbers = len(request.episodes) * sum(map(math.prod, curves.values()))
         numbers += sum(map(math.prod, finals.values())) + 1
         size = len(self.own_seeds) * len(self.cells) * numbers * jnp.result_type(float).itemsize
@@ -197,9 +192,8 @@ class Layout:
 
         for cell in self.busy:
             if needed := self._memory(cell).device:
-                hardware.check_memory(
-                    needed, self.engine(cell).devices[0].free_bytes(), "device", advice(cell)
-                )
+                free = self.engine(cell).devices[0].free_bytes()
+                hardware.check_memory(needed, free, "device", advice(cell))
         estimate, cure = self.estimate(), FEWER_RESULTS
         if estimate.tiles > estimate.results:
             cure = advice(max(self.busy, key=lambda cell: self._memory(cell).host))

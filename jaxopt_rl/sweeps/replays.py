@@ -4,6 +4,7 @@ They must come back, unless a release since has revised something that they use.
 distribution must, which takes many seeds to refute.
 """
 
+import itertools
 import re
 import warnings
 
@@ -11,14 +12,13 @@ import numpy as np
 
 import jaxopt_rl
 from jaxopt_rl.core.releases import is_after
-from jaxopt_rl.storage.checkpoints import Runs
+from jaxopt_rl.engines.signals import Signals
 from jaxopt_rl.storage.manifests import Entry
-from jaxopt_rl.storage.results import copy_into
+from jaxopt_rl.storage.results import Runs, copy_into
 from jaxopt_rl.sweeps.cells import Cell
 from jaxopt_rl.sweeps.execution import Task, execute
 from jaxopt_rl.sweeps.fingerprints import edited
 from jaxopt_rl.sweeps.placement import Layout
-from jaxopt_rl.sweeps.signals import Signals
 
 _SAMPLE = 64  # runs that are played again for their distribution
 _LEVEL = 1e-5  # the chance that an unedited variable is refused
@@ -32,7 +32,7 @@ def confirm(layout: Layout, stored: dict[Cell, list[Runs]], signals: Signals) ->
     for cell, pieces in stored.items():
         if not (cell.needs_replay and cell.kept and pieces):
             continue
-        runs = max(pieces, key=lambda x: (x.done, bool(x.layout)))
+        runs = max(pieces, key=lambda x: (x.done, bool(x.state_types)))
         if not fits(cell, runs):
             cell.changes.append(edited(cell.labels[1]))
             continue
@@ -42,14 +42,14 @@ def confirm(layout: Layout, stored: dict[Cell, list[Runs]], signals: Signals) ->
         exact = cell.kept.tile_size is None and oldest == jaxopt_rl.__version__
         same = {name: _came_back(new[name], old[name][: len(new[name])], exact) for name in new}
         differing = [
-            name for name in same if not (same[name].all() if exact else same[name].mean() > _MOST)
+            name for name, x in same.items() if x.mean() <= _MOST or (exact and not x.all())
         ]
-        if differing and revised:
-            differing = [name for name in differing if _refuted(name, new, old, same)]
-            unconfirmed += [] if differing else [cell]
-        cell.changes += [
-            f"{edited(cell.labels[1])}: played again, it gave another {x}" for x in differing[:1]
-        ]
+        refuted = [name for name in differing if not revised or _refuted(name, new, old, same)]
+        if refuted:
+            change = f"{edited(cell.labels[1])}: played again, it gave another {refuted[0]}"
+            cell.changes.append(change)
+        elif differing:
+            unconfirmed.append(cell)
     if unconfirmed and (layout.request.refresh or not any(x.changes for x in layout.cells)):
         warnings.warn(
             f"The stored runs of {', '.join(map(str, unconfirmed))} are from a release with other "
@@ -62,17 +62,15 @@ def confirm(layout: Layout, stored: dict[Cell, list[Runs]], signals: Signals) ->
 def fits(cell: Cell, runs: Runs) -> bool:
     """Whether stored runs have the variables, and any state, that the code gives now."""
     program = cell.program(runs.seeds[0])
-    outline, shapes = program.outline, [(x.shape, x.dtype) for x in program.process.state]
+    outline, state = program.outline, itertools.compress(program.process.state, held(cell, runs))
     curves = {name: x.ndim - 2 for name, x in runs.curves.items()}
     finals = {name: x.ndim - 1 for name, x in runs.finals.items()}
-    return (
-        curves == {name: len(shape) for name, shape in outline.variables.items()}
-        and (
-            finals == {name: len(x) for name, x in outline.finals.items()}
-            or bool(runs.layout and not finals)
-        )
-        and runs.layout in ([], [x for x, old in zip(shapes, held(cell, runs), strict=True) if old])
-    )
+    if curves != {name: len(shape) for name, shape in outline.variables.items()}:
+        return False
+    if runs.state_types and runs.state_types != [(x.shape, x.dtype) for x in state]:
+        return False
+    in_mid_run = bool(runs.state_types) and not finals
+    return in_mid_run or finals == {name: len(shape) for name, shape in outline.finals.items()}
 
 
 def held(cell: Cell, runs: Runs) -> list[bool]:
@@ -82,9 +80,8 @@ def held(cell: Cell, runs: Runs) -> list[bool]:
 
 def _oldest_release(entry: Entry) -> str:
     oldest = entry.fingerprint.release
-    for release in re.findall(
-        r"jaxopt_rl ([\d.]+)", " ".join(x.versions for x in entry.computed_with)
-    ):
+    versions = " ".join(x.versions for x in entry.computed_with)
+    for release in re.findall(r"jaxopt_rl ([\d.]+)", versions):
         oldest = release if is_after(oldest, release) else oldest
     return oldest
 
@@ -104,15 +101,15 @@ def _replayed(
     episodes = np.union1d(runs.episodes, [runs.done]).astype(np.int32)
     for piece in execute([Task(cell, seeds)], lambda _: engine, episodes, signals, np.inf):
         first = int(np.flatnonzero(seeds == piece.task.seeds[0])[0])
-        own = slice(first, first + len(piece.task.seeds))
-        for name, values in piece.records.items():
-            copy_into(new[name][:, piece.columns], own, values)
-        for name in piece.finals.keys() & new.keys():
-            copy_into(new[name], own, piece.finals[name])
+        tile, recorded = slice(first, first + len(piece.task)), episodes > piece.since
+        for name, values in piece.runs.curves.items():
+            copy_into(new[name][:, recorded.argmax() :], tile, values)
+        for name in piece.runs.finals.keys() & new.keys():
+            copy_into(new[name], tile, piece.runs.finals[name])
         states[first] = piece.state or []
-    if runs.layout:
+    if runs.state_types:
         again = (np.concatenate(x) for x in zip(*(states[k] for k in sorted(states)), strict=True))
-        kept = (x for x, had in zip(again, held(cell, runs), strict=True) if had)
+        kept = itertools.compress(again, held(cell, runs))
         for number, (before, now) in enumerate(zip(runs.state(), kept, strict=True)):
             old[f"state ({number})"], new[f"state ({number})"] = before[rows], now
     return old, new
@@ -121,10 +118,9 @@ def _replayed(
 def _came_back(new: np.ndarray, old: np.ndarray, exact: bool) -> np.ndarray:
     """For each run."""
     new, old = (x.reshape(len(x), -1).astype(float) for x in (new, old))
-    relative, floor = (
-        (0, 0) if exact else (1e-3, 1e-4 * max(abs(old[np.isfinite(old)]).max(initial=0), 1))
-    )
-    return np.all(np.isclose(new, old, relative, floor, equal_nan=True), axis=1)
+    floor = 1e-4 * abs(old[np.isfinite(old)]).max(initial=1)
+    relative, absolute = (0, 0) if exact else (1e-3, floor)
+    return np.all(np.isclose(new, old, relative, absolute, equal_nan=True), axis=1)
 
 
 def _refuted(name: str, new: Arrays, old: Arrays, same: Arrays) -> bool:
@@ -133,13 +129,10 @@ def _refuted(name: str, new: Arrays, old: Arrays, same: Arrays) -> bool:
 
     if name.startswith("state (") or not old[name].size:
         return False
-    if (
-        same["regret"].mean() > _MOST
-        and len(np.unique(new["regret"][:, -1])) > len(new["regret"]) / 2
-    ):
+    ends = new["regret"][:, -1]
+    if same["regret"].mean() > _MOST and len(np.unique(ends)) > len(ends) / 2:
         return bool(same[name].mean() < 0.5)  # the runs took the same paths
-    ours, theirs = (
-        np.nan_to_num(x[name].reshape(len(x[name]), -1).astype(float)).mean(-1) for x in (new, old)
-    )
+    by_run = (x.reshape(len(x), -1).astype(float) for x in (new[name], old[name]))
+    ours, theirs = (np.nan_to_num(x).mean(-1) for x in by_run)
     apart = not np.isclose(ours.mean(), theirs.mean(), 1e-3, 1e-4)
     return apart and scipy.stats.mannwhitneyu(ours, theirs).pvalue < _LEVEL

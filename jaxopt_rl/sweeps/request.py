@@ -116,11 +116,9 @@ def _seeds(seeds: Any, records_per_seed: float) -> np.ndarray:
         seeds = range(checks.integer("seeds", seeds, 1, MAX_SEED))
     seeds = seeds if hasattr(seeds, "__len__") else list(seeds)
     check_room(len(seeds) * (4 * records_per_seed + PER_SEED))
-    array = (
-        np.arange(seeds.start, seeds.stop, seeds.step)
-        if isinstance(seeds, range)
-        else np.asarray(seeds)
-    )
+    if isinstance(seeds, range):  # which NumPy would read number by number
+        seeds = np.arange(seeds.start, seeds.stop, seeds.step)
+    array = np.asarray(seeds)
     if array.ndim != 1 or array.dtype.kind not in "iu" or not len(array):
         raise ValueError("seeds must be a count, or a sequence of at least one whole number.")
     for extreme in array.min(), array.max():

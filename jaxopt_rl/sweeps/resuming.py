@@ -13,17 +13,16 @@ import numpy as np
 
 import jaxopt_rl
 from jaxopt_rl.engines.contract import Leaves, size_of
-from jaxopt_rl.storage import joining, manifests
-from jaxopt_rl.storage.checkpoints import Runs
+from jaxopt_rl.engines.signals import Signals
+from jaxopt_rl.storage import manifests
 from jaxopt_rl.storage.folders import Folder
 from jaxopt_rl.storage.manifests import Entry, Labels, Manifest
-from jaxopt_rl.storage.results import Results
+from jaxopt_rl.storage.results import Results, Runs, Variables
 from jaxopt_rl.sweeps import fingerprints, replays
 from jaxopt_rl.sweeps.cells import Cell
 from jaxopt_rl.sweeps.curves import Curves
 from jaxopt_rl.sweeps.execution import Piece, Task
 from jaxopt_rl.sweeps.placement import Layout
-from jaxopt_rl.sweeps.signals import Signals
 
 _UNSAVED_BYTES = 2**28
 
@@ -36,6 +35,8 @@ class Store:
             self._tiles.setdefault(runs.labels, []).append(runs)
         self._unsaved: dict[Task, Piece] = {}
         self._unsaved_bytes, self._saved_at = 0, time.monotonic()
+        # The number of the checkpoint that holds each run of this call.
+        self._file_of = {x: np.full(len(layout.own_seeds), -1, np.int32) for x in layout.cells}
 
     def settle_changes(self, signals: Signals) -> list[Cell]:
         """The cells that have changed, once replays have settled any doubt. They may be refused."""
@@ -47,147 +48,122 @@ class Store:
         return [cell for cell in cells if cell.changes]
 
     def _stored(self, cell: Cell, entry: Entry) -> Iterator[Runs]:
-        """The runs of one version of a cell."""
+        """The runs of one version of a cell. Checkpoints come first, since runs can go on there."""
         for runs in self._tiles.get(cell.labels, []):
-            known = np.isin(runs.seeds, manifests.seeds_of(entry.seeds)).all()
-            if known and runs.stamp == fingerprints.tile_stamp(
-                cell, entry, self._request, runs.seeds, runs.release
-            ):
+            if not np.isin(runs.seeds, manifests.seeds_of(entry.seeds)).all():
+                continue
+            if runs.stamp == fingerprints.tile_stamp(cell, entry, self._request, runs):
                 yield runs
-        if cell.kept and self._finished_entry(cell):
-            yield from self._folder.finished(cell.labels)
-
-    def _finished_entry(self, cell: Cell) -> bool:
-        return bool(self._folder.results and cell.labels in self._folder.results.manifest.entries)
+        if cell.kept and self._folder.results and (finished := self._folder.finished(cell.labels)):
+            yield from self._folder.results.runs(finished)
 
     def resume(self, curves: Curves) -> list[Task]:
         """Fill in what is stored, and return what is left to do."""
-        self._curves, cells, tasks = curves, self._layout.cells, []
-        self._checkpoint_of = {x: np.full(len(self._layout.own_seeds), -1, np.int32) for x in cells}
-        finished = self._folder.results
-        if finished:  # a clash of names is refused now, and not after the work
-            others = finished.manifest.entries.keys() - curves.entries.keys()
-            joining.variables([curves.results(), finished.listing(others)])
-        # Beside an outdated cell, an optimal value may be that of another MDP.
-        mixed = {x.env for x in finished.manifest.cells if x.outdated} if finished else set()
-        for cell in cells:
-            if (
-                cell.kept
-                and finished
-                and self._finished_entry(cell)
-                and cell.labels[0] not in mixed
-            ):
-                curves.know_optimal(cell, finished)
-            # A checkpoint comes before equal results, since runs can go on from it.
-            for runs in sorted(
-                self._stored(cell, curves.entries[cell.labels]), key=lambda x: -x.done
-            ):
+        self._curves, tasks = curves, []
+        if self._folder.results:
+            self._build_on(self._folder.results)
+        for cell in self._layout.cells:
+            stored = self._stored(cell, curves.entries[cell.labels])
+            for runs in sorted(stored, key=lambda x: -x.done):
                 tasks += self._adopt(cell, runs)
-        # Files that also hold runs of other cells or seeds stay. So do old versions, until the end.
-        unchanged = {cell.labels for cell in cells if not cell.changes}
-        asked = {cell.labels for cell in cells}
-        tiles = [runs for same_cell in self._tiles.values() for runs in _latest(same_cell)]
-        self._others = {
-            x.file
-            for x in tiles
-            if x.labels not in asked
-            or (x.labels in unchanged and not np.isin(x.seeds, self._request.seeds).all())
-        }
-        self._replaced = {x.file for x in tiles if x.labels not in unchanged}
-        self._tiles.clear()
+        self._sort_files()
         tasks += curves.unplayed()
         self._folder.write_manifest(self._whole(finished=False))
         return tasks
 
+    def _build_on(self, finished: Results) -> None:
+        # A name that other cells use otherwise is refused now, and not after the work.
+        others = (x for x in finished.manifest.cells if x.labels not in self._curves.entries)
+        Variables.holding([self._layout.all_variables(), *map(finished.variables, others)])
+        # Beside an outdated cell, an optimal value may be that of another MDP.
+        mixed = {x.env for x in finished.manifest.cells if x.outdated}
+        for cell in self._layout.cells:
+            if cell.kept and self._folder.finished(cell.labels) and cell.labels[0] not in mixed:
+                self._curves.results.take_optimal(finished, cell.labels)
+
     def _adopt(self, cell: Cell, runs: Runs) -> list[Task]:
         """Take those of the runs that are still missing, if they are complete or can go on."""
         request, chosen = self._request, np.isin(runs.seeds, self._curves.missing(cell))
-        complete = runs.done == request.num_episodes and bool(runs.finals) == bool(
-            self._layout.variables(cell)[1]
-        )
-        usable = complete or (runs.layout and runs.done <= request.num_episodes)
+        has_finals = bool(runs.finals) == bool(self._layout.variables(cell).finals)
+        complete = runs.done == request.num_episodes and has_finals
+        can_go_on = runs.state_types and runs.done <= request.num_episodes
         recorded = np.isin(request.episodes[request.episodes <= runs.done], runs.episodes).all()
-        if not (chosen.any() and usable and recorded) or (
-            cell in self._layout.busy and not replays.fits(cell, runs)
-        ):
+        if not (chosen.any() and recorded and (complete or can_go_on)):
             return []
-        self._curves.adopt(cell, runs if complete else dataclasses.replace(runs, finals={}), chosen)
+        if cell in self._layout.busy and not replays.fits(cell, runs):
+            return []
+        taken = runs.only(chosen)
+        self._curves.adopt(taken if complete else dataclasses.replace(taken, finals={}))
         if runs.file is not None:
-            self._checkpoint_of[cell][self._curves.rows(runs.seeds[chosen])] = runs.file
-        if complete:
-            return []
-        return [Task(cell, runs.seeds[chosen], runs.done, _state_reader(cell, runs))]
+            self._file_of[cell][self._curves.results.rows(taken.seeds)] = runs.file
+        return [] if complete else [Task(cell, taken.seeds, runs.done, _state_reader(cell, runs))]
+
+    def _sort_files(self) -> None:
+        """Files with runs of other cells or seeds stay. So do old versions, until the end."""
+        self._others: set[int | None] = set()
+        self._replaced: set[int | None] = set()
+        asked = {cell.labels: cell for cell in self._layout.cells}
+        for labels, tiles in self._tiles.items():
+            for runs in _latest(tiles):
+                if labels in asked and asked[labels].changes:
+                    self._replaced.add(runs.file)
+                elif labels not in asked or not np.isin(runs.seeds, self._request.seeds).all():
+                    self._others.add(runs.file)
+        self._tiles.clear()
 
     def _whole(self, finished: bool) -> Manifest:
         """The folder's manifest. Until this call has `finished`, changed cells are as they were."""
-        own, stored = self._curves.manifest, self._folder.manifest
-        cells = [x for x in self._layout.cells if finished or not x.changes]
-        own = own.only(cell.labels for cell in cells)
-        own.seeds, own.cells = (
-            manifests.ranges(self._layout.all_seeds),
-            [dataclasses.replace(x) for x in own.cells],
-        )
-        for entry in own.cells:
-            entry.computed_with = manifests.pooled_sources(entry.computed_with)
-        if stored is None:
-            return own
-        for new, old in (own.envs, stored.envs), (own.agents, stored.agents):
-            for label in new.keys() & old.keys():
-                # Equal numbers stay as they were first written.
-                settings = old[label].settings
-                if not finished or settings == new[label].settings:
-                    new[label] = dataclasses.replace(new[label], settings=settings)
-        whole, outdated = stored.updated(own), self._outdated if finished else {}
+        counted = [x.labels for x in self._layout.cells if finished or not x.changes]
+        own, stored = self._curves.so_far().manifest.only(counted), self._folder.manifest
+        own.seeds = manifests.ranges(self._layout.all_seeds)
+        if stored and not finished:
+            own.envs = {label: stored.envs.get(label, x) for label, x in own.envs.items()}
+            own.agents = {label: stored.agents.get(label, x) for label, x in own.agents.items()}
+        whole, outdated = stored.updated(own) if stored else own, self._outdated if finished else {}
         whole.cells = [
-            dataclasses.replace(x, outdated=True) if x.labels in outdated else x
-            for x in whole.cells
+            dataclasses.replace(x, outdated=x.outdated or x.labels in outdated) for x in whole.cells
         ]
         return whole
 
     def save(self, piece: Piece) -> None:
         """Store the piece's runs in a checkpoint, with others, when that is due."""
+        waited, period = time.monotonic() - self._saved_at, self._request.checkpoint_seconds
         if piece.state is not None:
             self._unsaved[piece.task] = piece
             self._unsaved_bytes += size_of(piece.state)
-        waited, period = time.monotonic() - self._saved_at, self._request.checkpoint_seconds
-        # A state in mid-run comes only once a period has passed.
-        overdue = piece.state is not None and piece.done < self._request.num_episodes and waited > 1
-        if waited >= period or overdue or self._unsaved_bytes > _UNSAVED_BYTES:
+            if not self._is_last(piece):  # a state in mid-run comes only once a period has passed
+                period = min(period, 1)
+        if waited >= period or self._unsaved_bytes > _UNSAVED_BYTES:
             self._flush()
 
+    def _is_last(self, piece: Piece) -> bool:
+        return piece.runs.done == self._request.num_episodes
+
     def _flush(self) -> None:
+        checkpoints = self._folder.checkpoints
         # Apart, so that finished tiles do not keep the outdated states of others on the disk.
-        for finished in True, False:
-            pieces = [
-                x
-                for x in self._unsaved.values()
-                if (x.done == self._request.num_episodes) == finished
-            ]
-            if pieces:
-                number = self._folder.checkpoints.write([self._tile(piece) for piece in pieces])
+        for last in True, False:
+            if pieces := [x for x in self._unsaved.values() if self._is_last(x) == last]:
+                number = checkpoints.write([self._tile(piece) for piece in pieces])
                 for task in (piece.task for piece in pieces):
-                    self._checkpoint_of[task.cell][self._curves.rows(task.seeds)] = number
+                    self._file_of[task.cell][self._curves.results.rows(task.seeds)] = number
                     del self._unsaved[task]
-                self._folder.checkpoints.keep_only(
-                    self._others | self._replaced | self._own_files()
-                )
+                checkpoints.keep_only(self._others | self._replaced | self._own_files())
         self._unsaved_bytes, self._saved_at = 0, time.monotonic()
 
     def _own_files(self) -> set[int]:
-        return set(np.unique(list(self._checkpoint_of.values())).tolist())
+        return set(np.unique(list(self._file_of.values())).tolist())
 
     def _tile(self, piece: Piece) -> Runs:
-        task, entry = piece.task, self._curves.entries[piece.task.cell.labels]
-        runs = self._curves.runs(piece)
-        runs.release, runs.fault, runs.state = (
-            jaxopt_rl.__version__,
-            entry.fault,
-            lambda: piece.state or [],
-        )
-        runs.stamp = fingerprints.tile_stamp(
-            task.cell, entry, self._request, task.seeds, runs.release
-        )
-        runs.computed_with = entry.computed_with = manifests.pooled_sources(entry.computed_with)
+        """All that a piece's runs have recorded, with their state."""
+        task, entry = piece.task, self._curves.entries[piece.runs.labels]
+        variables = Variables(task.program.outline.variables, {})
+        runs = self._curves.results.get(entry.labels, task.seeds, piece.runs.done, variables)
+        entry.pool_sources()
+        runs.finals, runs.state = piece.runs.finals, lambda: piece.state or []
+        runs.fault, runs.computed_with = entry.fault, entry.computed_with
+        runs.release = jaxopt_rl.__version__
+        runs.stamp = fingerprints.tile_stamp(task.cell, entry, self._request, runs)
         return runs
 
     @contextlib.contextmanager
@@ -201,15 +177,15 @@ class Store:
 
     def finish(self) -> Results:
         """Store the results, and drop the checkpoints that they outdate."""
-        results, goes_on = self._curves.results(), self._request.num_episodes < self._request.budget
+        goes_on = self._request.num_episodes < self._request.budget
         if goes_on:
             self._flush()
-        whole = self._whole(finished=True)
-        for axis in "envs", "agents":
-            described = getattr(results.manifest, axis)
-            described |= {label: getattr(whole, axis)[label] for label in described}
+        results, changed = (
+            self._curves.so_far(),
+            {x.labels for x in self._layout.cells if x.changes},
+        )
         with self.saving_on_failure():
-            self._folder.commit(results, whole, {x.labels for x in self._layout.cells if x.changes})
+            self._folder.commit(results, self._whole(finished=True), changed)
         self._folder.checkpoints.keep_only(self._others | (self._own_files() if goes_on else set()))
         return results
 

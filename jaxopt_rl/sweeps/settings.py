@@ -1,28 +1,23 @@
 """The settings of agents and environments, as numbers and words."""
 
-import contextlib
 import dataclasses
-import dis
 import functools
+import inspect
 import json
 import numbers
 import re
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
-
-import jax
-import numpy as np
 
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.confidence.base import ConfidenceSet
 from jaxopt_rl.confidence.f_divergence import FDivergence
+from jaxopt_rl.core.contents import globals_of, parts_of
 from jaxopt_rl.core.digests import digest
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.storage.manifests import Described, Settings
 from jaxopt_rl.storage.results import numbered
-
-_DEPTH = 8  # to which an option's parts are followed
 
 
 class Label(str):
@@ -53,9 +48,8 @@ def distinct(labels: list[str]) -> list[str]:
     for (place, label), row in zip(ours, rows, strict=True):
         text = str(label)
         for option in label.identities:
-            text = text.replace(
-                f"{option}={spell(label.settings[option])}", f"{option}={spell(row[option])}"
-            )
+            word, numbered_word = spell(label.settings[option]), spell(row[option])
+            text = text.replace(f"{option}={word}", f"{option}={numbered_word}")
         renamed[place] = Label(text)
         vars(renamed[place]).update(vars(label))
     if len(set(map(str, renamed))) < len(labels):
@@ -126,7 +120,7 @@ def identities(options: Mapping[str, Any]) -> dict[str, str]:
     """A digest of each option that its word may not spell out: a function, an array or a set."""
     spelt = numbers.Real | str | None
     return {
-        name: digest(_parts(value, _DEPTH))
+        name: digest(parts_of(value))
         for name, value in options.items()
         if not isinstance(value, spelt) and getattr(value, "shape", None) != ()
     }
@@ -134,65 +128,12 @@ def identities(options: Mapping[str, Any]) -> dict[str, str]:
 
 def bytecode(agent: Agent) -> str:
     """A digest of an agent's methods, and of the functions among its fields."""
-    methods = [
-        x
-        for kind in type(agent).__mro__
-        for x in vars(kind).values()
-        if isinstance(x, types.FunctionType)
-    ]
-    own = [x for x in methods if not x.__name__.startswith("__")]
+    members = (x for kind in type(agent).__mro__ for x in vars(kind).values())
+    own = [x for x in members if inspect.isfunction(x) and not x.__name__.startswith("__")]
     fields = fields_of(agent)
-    functions = [x for x in [*own, *fields.values()] if isinstance(x, types.FunctionType)]
-    used = [value for function in functions for value in _globals_of(function)]
-    return digest([*_parts([*own, *used], _DEPTH), *identities(fields).values()])
-
-
-def _globals_of(function: types.FunctionType) -> list[Any]:
-    """The numbers, arrays and functions of its module that it uses, also through one another."""
-    module, found = function.__globals__, {}
-    codes = [function.__code__]
-    for code in codes:  # the list grows
-        codes += [x for x in code.co_consts if isinstance(x, types.CodeType)]
-        for name in (x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL"):
-            value = module.get(name)
-            is_helper = isinstance(value, types.FunctionType) and value.__globals__ is module
-            if is_helper and name not in found:
-                codes.append(module[name].__code__)
-            if is_helper or isinstance(value, numbers.Real | np.ndarray | jax.Array):
-                found[name] = value
-    return list(found.values())
-
-
-def _parts(value: Any, depth: int) -> Iterator[Any]:
-    """Functions go by their bytecode and what they close over, and objects by their attributes."""
-    inner: Any = ()
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        yield float(value)
-    elif isinstance(value, type | types.ModuleType):
-        yield value.__name__
-    elif isinstance(value, np.ndarray | jax.Array) and value.dtype.kind in "biuf":
-        yield value
-    elif isinstance(value, types.CodeType):
-        inner = value.co_code, value.co_consts, value.co_names
-    elif isinstance(value, types.FunctionType):
-        inner = value.__code__, value.__defaults__, value.__kwdefaults__, value.__closure__
-    elif isinstance(value, types.CellType):
-        with contextlib.suppress(ValueError):  # if it is still empty
-            inner = [value.cell_contents]
-    elif isinstance(value, types.MethodType):
-        inner = value.__func__, value.__self__
-    elif isinstance(value, functools.partial):
-        inner = value.func, value.args, value.keywords
-    elif isinstance(value, dict):
-        inner = value.items()
-    elif isinstance(value, list | tuple | set | frozenset):
-        inner = value if isinstance(value, list | tuple) else sorted(value, key=repr)
-    elif hasattr(value, "__dict__"):
-        inner = type(value), getattr(value, "__wrapped__", vars(value))
-    else:
-        yield re.sub(r" at 0x\w+", "", repr(value))
-    for part in inner if depth else ():
-        yield from _parts(part, depth - 1)
+    functions = [x for x in [*own, *fields.values()] if inspect.isfunction(x)]
+    used = [value for function in functions for value in globals_of(function)]
+    return digest([*parts_of([*own, *used]), *identities(fields).values()])
 
 
 def fields_of(agent: Agent) -> dict[str, Any]:

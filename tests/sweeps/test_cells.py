@@ -9,9 +9,9 @@ import pytest
 import xarray as xr
 
 import jaxopt_rl as rl
-from jaxopt_rl.engines import cache
+from jaxopt_rl.engines import cache, workers
 from jaxopt_rl.storage import disk
-from jaxopt_rl.sweeps import execution, programs
+from jaxopt_rl.sweeps import programs
 from tests.support import finish, python
 
 A, E = rl.agents, rl.envs
@@ -155,7 +155,7 @@ def test_a_crash_at_any_write_of_a_refresh_leaves_old_runs_or_new(
     episodes, tmp_path, monkeypatch, played
 ):
     """Every state that a kill can leave, since each file appears by one rename."""
-    monkeypatch.setattr(execution, "_CHUNK_SECONDS", 1e9)
+    monkeypatch.setattr(workers, "_CHUNK_SECONDS", 1e9)
     options = {
         "num_episodes": episodes,
         "checkpoint_seconds": 0,

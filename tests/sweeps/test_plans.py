@@ -13,8 +13,9 @@ import jaxopt_rl as rl
 from jaxopt_rl.cli.launch import own_gpus
 from jaxopt_rl.engines import hardware
 from jaxopt_rl.engines.kernel import driver
+from jaxopt_rl.engines.workers import Pace
 from jaxopt_rl.sweeps.curves import Curves, describe
-from jaxopt_rl.sweeps.execution import Pace, jobs
+from jaxopt_rl.sweeps.execution import jobs
 from tests.support import finish, layout_of, python, values_of
 
 A, RIVER = rl.agents, {"river": rl.envs.river_swim(4, 6)}
@@ -62,7 +63,7 @@ def test_eight_gpus_get_equal_shares_and_little_padding(engine, cells, seeds, ei
     found, loads = layout(cells, seeds, engine=engine), collections.Counter()
     todo = jobs(Curves(found).unplayed(), found.engine)
     for job in todo:
-        loads[job.device] += job.engine.identity or sum(len(task.seeds) for task in job.tasks)
+        loads[job.build.device] += job.build.engine.identity or sum(map(len, job.parts))
     assert cells * seeds <= loads.total() <= 1.01 * cells * seeds
     assert max(loads.values()) <= 1.25 * cells * seeds / 8
     assert engine == "xla" or len(todo) == 8  # a grid shares a launch

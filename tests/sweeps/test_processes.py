@@ -21,8 +21,8 @@ SLOWLY = """
 import os
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 from jaxopt_rl import cli
-from jaxopt_rl.sweeps import execution
-execution._CHUNK_SECONDS = 0
+from jaxopt_rl.engines import workers
+workers._CHUNK_SECONDS = 0
 cli.main()
 """
 
@@ -175,12 +175,12 @@ def test_a_truncated_entry_of_the_compilation_cache_is_replaced(tmp_path):
 
 ENDLESS = """
 import signal, sys, threading, jax, jaxopt_rl as rl
-from jaxopt_rl.sweeps import execution
-execution._STOP_SECONDS, play = 0.5, execution._Execution._play
+from jaxopt_rl.engines import workers
+workers._STOP_SECONDS, play = 0.5, workers.Workers._play
 def interrupted(*arguments):
     threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
     play(*arguments)
-execution._Execution._play = interrupted
+workers.Workers._play = interrupted
 def bonus(visits, variance, remaining, log_term):
     return jax.lax.while_loop(lambda x: (x > 0).all(), lambda x: abs(x * 1.5), visits)
 players = {"a": rl.agents.ucbvi(bonus)}, {"e": rl.envs.river_swim(3, 2)}

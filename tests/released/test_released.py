@@ -124,16 +124,17 @@ class Edited(sweeps.RMax):
 Edited.__name__ = "RMax"
 
 
-def doubled(state, mdp, *, plan):
-    return {"planned": 2 * plan.q_values[0, 0].max() + 9}
+def rescaled(state, mdp, *, plan):
+    """By far, since the values that normal_gamma samples have heavy tails."""
+    return {"planned": 100 * plan.q_values[0, 0].max()}
 
 
 @pytest.mark.parametrize(
     ("agents", "measure"),
     [
         ({"own": Edited()}, sweeps.planned),
-        (some("normal_gamma"), doubled),
-        (some("ucbmq"), doubled),
+        (some("normal_gamma"), rescaled),
+        (some("ucbmq"), rescaled),
     ],
     ids=["an agent", "a measure, beside new draws", "a measure, beside new rounding"],
 )

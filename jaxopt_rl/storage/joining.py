@@ -130,11 +130,8 @@ def _conflict(one: Entry, other: Entry) -> str | None:
     if one.agent != other.agent:
         return None
     # A trace is made in the MDP of the first seed.
-    traced_alike = same_env and (a.diagnostics, one.seeds[0][0]) == (
-        b.diagnostics,
-        other.seeds[0][0],
-    )
-    by_trace = traced_alike and a.code and b.code
+    same_seed = one.seeds[0][0] == other.seeds[0][0]
+    by_trace = same_env and same_seed and a.diagnostics == b.diagnostics and all([a.code, b.code])
     edited = a.code != b.code if by_trace else a.bytecode != b.bytecode
     if a.agent != b.agent or (a.comparable(b) and edited):
         return f"the agent '{one.agent}'"
@@ -186,10 +183,8 @@ def _warn_if_unsure(parts: Sequence[Results], subject: str, cure: str) -> None:
     """Users' code under one label can be compared only if the same packages traced it."""
     seen: dict[str, tuple[str, str]] = {}
     for part in parts:
-        untrusted = {
-            x.agent: x.fingerprint for x in part.manifest.cells if not x.fingerprint.source
-        }
-        packages = {agent: (x.release, x.tracer) for agent, x in untrusted.items()}
+        cells = (x for x in part.manifest.cells if not x.fingerprint.source)
+        packages = {x.agent: (x.fingerprint.release, x.fingerprint.tracer) for x in cells}
         if any(seen.setdefault(agent, x) != x for agent, x in packages.items()):
             warnings.warn(
                 f"{subject} were computed under different packages, so an edit of your agent or "

@@ -188,15 +188,14 @@ class Display:
             self.say(f"Running on {places}." if tasks else "All of these runs are stored already.")
         episodes = layout.request.episodes
         total = sum(map(len, layout.seeds.values())) * int(episodes[-1])
+        played = int(curves.results.played.sum())
         pieces = execute(tasks, layout.engine, episodes, pending, period)
         # Drawn rarely, since drawing takes a core from the tiles.
         bar = rich.progress.Progress(
             console=self._console, disable=not self._progress, transient=True, refresh_per_second=2
         )
         with bar, contextlib.closing(pieces):
-            line = bar.add_task(
-                "Compiling", total=total, completed=int(curves.results.played.sum())
-            )
+            line = bar.add_task("Compiling", total=total, completed=played)
             for piece in pieces:
                 yield piece
                 more = len(piece.task) * (piece.runs.done - piece.since)

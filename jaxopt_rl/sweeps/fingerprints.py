@@ -170,9 +170,12 @@ def outdated(cells: list[Cell], stored: Manifest | None) -> dict[tuple[str, str]
         return {}
     asked, found = {cell.labels for cell in cells}, {}
     by_env = {cell.labels[0]: cell for cell in cells}
+    by_agent: dict[str, list[Cell]] = {}
+    for cell in cells:
+        by_agent.setdefault(cell.labels[1], []).append(cell)
     for entry in (x for x in stored.cells if x.labels not in asked and not x.outdated):
         changes = _changed_env(by_env[entry.env], entry, stored) if entry.env in by_env else []
-        if same_label := [cell for cell in cells if cell.labels[1] == entry.agent]:
+        if same_label := by_agent.get(entry.agent):
             changes += _changed_agent(same_label[0], entry, stored)
             if not changes and _edited_elsewhere(same_label, entry):
                 changes.append(edited(entry.agent))

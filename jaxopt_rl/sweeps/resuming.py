@@ -64,8 +64,9 @@ class Store:
             self._build_on(self._folder.results)
         for cell in self._layout.cells:
             stored = self._stored(cell, curves.entries[cell.labels])
+            needs_finals = bool(self._layout.variables(cell).finals)
             for runs in sorted(stored, key=lambda x: -x.done):
-                tasks += self._adopt(cell, runs)
+                tasks += self._adopt(cell, runs, needs_finals)
         self._sort_files()
         tasks += curves.unplayed()
         self._folder.write_manifest(self._whole(finished=False))
@@ -81,11 +82,10 @@ class Store:
             if cell.kept and self._folder.finished(cell.labels) and cell.labels[0] not in mixed:
                 self._curves.results.take_optimal(finished, cell.labels)
 
-    def _adopt(self, cell: Cell, runs: Runs) -> list[Task]:
+    def _adopt(self, cell: Cell, runs: Runs, needs_finals: bool) -> list[Task]:
         """Take those of the runs that are still missing, if they are complete or can go on."""
         request, chosen = self._request, np.isin(runs.seeds, self._curves.missing(cell))
-        has_finals = bool(runs.finals) == bool(self._layout.variables(cell).finals)
-        complete = runs.done == request.num_episodes and has_finals
+        complete = runs.done == request.num_episodes and bool(runs.finals) == needs_finals
         can_go_on = runs.state_types and runs.done <= request.num_episodes
         recorded = np.isin(request.episodes[request.episodes <= runs.done], runs.episodes).all()
         if not (chosen.any() and recorded and (complete or can_go_on)):
@@ -180,10 +180,8 @@ class Store:
         goes_on = self._request.num_episodes < self._request.budget
         if goes_on:
             self._flush()
-        results, changed = (
-            self._curves.so_far(),
-            {x.labels for x in self._layout.cells if x.changes},
-        )
+        results = self._curves.so_far()
+        changed = {cell.labels for cell in self._layout.cells if cell.changes}
         with self.saving_on_failure():
             self._folder.commit(results, self._whole(finished=True), changed)
         self._folder.checkpoints.keep_only(self._others | (self._own_files() if goes_on else set()))

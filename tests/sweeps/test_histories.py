@@ -1,5 +1,8 @@
 """Whatever calls a folder has seen, it holds what one call would have computed."""
 
+import contextlib
+import random
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -91,3 +94,62 @@ def test_an_edit_of_a_global_is_seen_in_another_environment(tmp_path, monkeypatc
     monkeypatch.setitem(globals(), "WEIGHT", 9.0)
     with pytest.raises(ValueError, match="the code of the agent 'm'"):
         sweep(tmp_path, agents, {"z": ENVS["x"]})
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The runs of .* are of an earlier version")
+@pytest.mark.parametrize("number", range(3))
+def test_random_calls_with_crashes_give_what_a_new_sweep_gives(number, tmp_path, monkeypatch):
+    chance, write, writes_left = random.Random(number), disk.write, [0]
+    final, shards = (tried if number % 2 else None), 1 + number % 4 // 2
+    agents = {(name, k): A.ucbvi(scale=k / 10) for name in "ab" for k in (1, 3)}
+    mdps = {
+        (k, seed): E.river_swim(4, 6, on=k / 10 + seed / 50) for k in (1, 3) for seed in range(6)
+    }
+    envs = {("x", k): mdps[k, 0] for k in (1, 3)}
+    envs |= {("y", k): lambda seed, k=k: mdps[k, seed] for k in (1, 3)}
+    versions = dict.fromkeys("abxy", 1)
+
+    def crashing(path, *parts):
+        writes_left[0] -= 1
+        if writes_left[0] < 0:
+            raise Killed
+        write(path, *parts)
+
+    def some(labels, among):
+        return {x: among[x, versions[x]] for x in chance.sample(labels, chance.randint(1, 2))}
+
+    monkeypatch.setattr(disk, "write", crashing)
+    for _ in range(12):
+        if chance.random() < 0.4:
+            versions[chance.choice("abxy")] = chance.choice([1, 3])
+        players, seeds = (some("ab", agents), some("xy", envs)), chance.randint(1, 6)
+        options = {"seeds": chance.sample(range(6), seeds), "final": final, "refresh": True}
+        options["num_episodes"] = chance.choice([15, 25, 25, 40])
+        expected = sweep(None, *players, **options)
+        try:
+            for index in range(shards):
+                call = options | {"shard": (index, shards), "checkpoint_seconds": 0}
+                writes_left[0] = chance.choice([1, 2, 3, 5, 1000, 1000, 1000])
+                with contextlib.suppress(Killed):
+                    sweep(tmp_path, *players, **call)
+                if shards == 1 and writes_left[0] < 0 and chance.random() < 0.5:
+                    break  # and the user asks for something else
+                writes_left[0] = 1000
+                data = sweep(tmp_path, *players, **call)
+                if shards == 1:
+                    xr.testing.assert_equal(data, expected)
+        except ValueError as error:
+            assert "episodes, more than" in str(error)
+            continue
+        if writes_left[0] >= 0:
+            stored = rl.load_results(tmp_path)
+            asked = {x: expected[x].values for x in ("env", "agent", "seed")}
+            asked["episode"] = np.intersect1d(stored.episode, expected.episode)
+            np.testing.assert_array_equal(stored.regret.sel(asked), expected.regret.sel(asked))
+            played = stored.coords.get("episodes_played", stored.episode[-1].item())
+            assert (stored.regret.notnull() == (stored.episode <= played)).all()

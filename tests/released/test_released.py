@@ -36,7 +36,10 @@ def test_a_paused_sweep_goes_on(copy, played):
     resumed = sweeps.paused(40, folder)
     assert played() == 4 * 3 * 20
     np.testing.assert_array_equal(resumed.regret[..., :2], old.regret)
-    np.testing.assert_allclose(resumed.regret, sweeps.paused(40).regret, rtol=1e-4)
+    fresh = sweeps.paused(40).drop_sel(agent="psrl")  # whose draws have changed since
+    np.testing.assert_allclose(resumed.regret.sel(agent=fresh.agent), fresh.regret, rtol=1e-4)
+    half, whole = resumed.regret.sel(agent="psrl", episode=[20, 40]).values[0].mean(0)
+    assert half <= whole < 1.5 * half  # without its posterior, it would lose as much again
 
 
 def test_an_interrupted_sweep_with_a_users_agent_and_measure_goes_on(copy, played):

@@ -130,8 +130,9 @@ class SampledRandQL(rl.Agent):
         rows, left, prior = trajectory.rows, steps_left(spec)[None], 1 / spec.num_states
         visits, old = state.visits[rows] + 1, state.q_values[:, *rows]
         trust_key, rate_key = jax.random.split(key)
-        trust = jax.random.beta(trust_key, visits[None] + prior, prior, old.shape)
-        rate = jax.random.beta(rate_key, spec.horizon + 1.0, visits[None] + prior, old.shape)
+        weight = jnp.broadcast_to(visits[None] + prior, old.shape)
+        trust = rl.draws.beta(trust_key, weight, prior)
+        rate = rl.draws.beta(rate_key, spec.horizon + 1.0, weight)
         ahead = jax.vmap(lambda member: best_ahead(member, spec, trajectory))(state.q_values)
         target = left + trust * (trajectory.rewards[None] + ahead - left)
         return Ensemble(
@@ -332,8 +333,7 @@ class BestOfPSRL(PooledCounts):
         keys = jax.random.split(key, 5)
         shape = spec.num_states, spec.num_actions, self.samples
         slots = state.sparse()[:, :, None]
-        seen = jax.random.gamma(keys[0], jnp.maximum(slots, 1.0), (*shape, slots.shape[-1]))
-        seen = jnp.where(slots > 0, seen, 0)
+        seen = rl.draws.gamma(keys[0], jnp.broadcast_to(slots, (*shape, slots.shape[-1])))
         mass = -jnp.log(jax.random.uniform(keys[1], shape, minval=1e-30))
         kept = jax.random.uniform(keys[2], (*shape, self.atoms - 1)).cumprod(-1)
         edges = jnp.concatenate([jnp.ones((*shape, 1)), kept, jnp.zeros((*shape, 1))], -1)
@@ -342,7 +342,7 @@ class BestOfPSRL(PooledCounts):
         # Not `randint`, which spends two draws on each.
         atoms = (jax.random.uniform(keys[3], sticks.shape) * spec.num_states).astype(jnp.int32)
         wins, visits = state.total_rewards[..., None], state.visits[..., None]
-        rewards = jax.random.beta(keys[4], 1 + wins, 1 + visits - wins, shape)
+        rewards = rl.draws.beta(keys[4], jnp.broadcast_to(1 + wins, shape), 1 + visits - wins)
 
         def backup(counts: rl.Counts, next_values: Array, stage: Array) -> Array:
             future = (seen * counts.listed(next_values)[:, :, None]).sum(-1)

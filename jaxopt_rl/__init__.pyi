@@ -1,5 +1,6 @@
 from . import agents as agents
 from . import confidence as confidence
+from . import draws as draws
 from . import envs as envs
 from . import linear as linear
 from . import primal as primal

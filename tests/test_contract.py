@@ -112,7 +112,7 @@ TABULAR = ["ucbvi", "ucrl2", "ucrl2b", "kl_ucrl", "forward_kl_ucrl", "chi2_ucrl"
     ],
 )
 def test_impossible_successors_change_no_plan(name, options):
-    mdp = rl.MDP.from_arrays(*random_tables(1, 9, 2, 2), horizon=4)
+    mdp = rl.MDP.from_arrays(*random_tables(1, 14, 2, 2), horizon=4)  # sparse methods take over
     plans = [trained_plan(agent_named(name, **options), m) for m in (mdp, widen(mdp, 4))]
     np.testing.assert_allclose(*plans, atol=2e-5)
 

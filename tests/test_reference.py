@@ -12,7 +12,7 @@ import pytest
 import jaxopt_rl as rl
 from jaxopt_rl.planning.induction import mask
 
-MODULES = rl, rl.agents, rl.envs, rl.confidence, rl.linear, rl.primal
+MODULES = rl, rl.agents, rl.envs, rl.confidence, rl.draws, rl.linear, rl.primal
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in MODULES

@@ -1,22 +1,21 @@
 """The two KL sets. In both, the best model tilts the center, and a search finds the tilt t."""
 
-import functools
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 
+from jaxopt_rl.confidence import newton
 from jaxopt_rl.confidence.arithmetic import ratio, sqrt
 from jaxopt_rl.confidence.base import ConfidenceSet
 from jaxopt_rl.confidence.rows import Rows
-from jaxopt_rl.core.releases import revised
 
 _STEEPEST = 1e8
+_LARGEST_X = 16 * (_STEEPEST ** (1 / 16) - 1)  # at which `_compound` reaches it
 _NOTHING = -60.0  # no sum can tell this exponent from a lower one, whose products would underflow
-_BISECTIONS, _NEWTON_STEPS = 26, 40  # for the maximizer; and at most, for the conjugate
-_TOLERANCE = {4: 2e-6, 8: 1e-12}  # in units of the span, by the bytes of a float
-Probe = Callable[[Array, Array, Array], tuple[Array, Array]]
+_BISECTIONS = 26
 
 
 class ReverseKL(ConfidenceSet):
@@ -40,22 +39,40 @@ class ReverseKL(ConfidenceSet):
     def _tilt(self, p: Array, gaps: Array, t: Array) -> tuple[Array, Array]:
         """`E ln(1 + t gap)`, and the divergence of the model that t gives."""
         u = t[..., None] * gaps
-        mean_log, weights = (p * _log_near_one(1 + u, u)).sum(-1), p / (1 + u)
+        mean_log, weights = (p * jnp.log1p(u)).sum(-1), p / (1 + u)
         return mean_log, mean_log + _log_near_one(weights.sum(-1), -(weights * u).sum(-1))
 
-    def _probe(self, p: Array, gaps: Array, t: Array) -> tuple[Array, Array]:
-        """One row's divergence, and its derivative in ln t."""
+    def _probe(self, p: Array, gaps: Array, x: Array) -> newton.Probe:
+        """For gaps in units of their mean."""
+        t = _compound(x)
         weights = 1 / (1 + t * gaps)
         total = (p * weights).sum()
         ratios = weights * (1 / total)  # q/p
-        return self._tilt(p, gaps, t)[1], total * (p * (ratios - 1) ** 2).sum()
+        slope, inverse = total * (p * (ratios - 1) ** 2).sum(), 1 / t
+        return newton.Probe(
+            (p * _rough_excess(ratios)).sum(), slope, (x + x * inverse) / (1 + x / 16), inverse
+        )
+
+    def _best_tilt(self, p: Array, gaps: Array, radius: Array) -> Array:
+        """Measured from the best state that has mass, the divergence never levels off."""
+        least = jnp.where(p > 0, gaps, 1).min(-1)
+        above = gaps - least[..., None]
+        mean = (p * above).sum(-1)
+        variance = (p * (above - mean[..., None]) ** 2).sum(-1)
+        start = jnp.minimum(mean * jnp.sqrt(2 * radius / variance) + 2 / 3 * radius, _LARGEST_X)
+        # No tilt spends more than this bound. The rest of the radius then goes to the best state.
+        spent = variance > radius * (mean + least) * least
+        scaled = jnp.where(p > 0, above * (1 / mean[..., None]), 0)
+        x = newton.search(
+            self._probe, p, scaled, radius, jnp.where(spent, start, jnp.inf), _LARGEST_X
+        )
+        inverse = jnp.where(spent, mean / _compound(x) - least, 0)
+        return 1 / jnp.maximum(inverse, 1 / _STEEPEST)
 
     def conjugate_rows(self, rows: Rows, radius: Array) -> Array:
         rows = rows.without_floor()
         p, gaps, size = rows.mass, rows.gaps(), jnp.clip(radius, 1e-14, 20)
-        # No tilt spends more than Var/(mean least). Any radius beyond goes to the best state.
-        least = jnp.where(p > 0, gaps, 1).min(-1)
-        t = _best_tilt(self._probe, p, gaps, size, size * (p * gaps).sum(-1) * least)
+        t = self._best_tilt(*lax.stop_gradient((p, gaps, size)))
         left = jnp.maximum(jnp.expm1(self._tilt(p, gaps, t)[0] - size) / t, 0)
         return jnp.where(radius <= 0, 0, rows.span * jnp.maximum((p * gaps).sum(-1) - left, 0))
 
@@ -101,16 +118,22 @@ class ForwardKL(ConfidenceSet):
         log_total = _log_near_one(total, (p * changes).sum(-1))
         return weights, log_total, -t * (weights * gaps).sum(-1) / total - log_total
 
-    def _probe(self, p: Array, gaps: Array, t: Array) -> tuple[Array, Array]:
-        """One row's divergence, and its derivative in ln t."""
+    def _probe(self, p: Array, gaps: Array, t: Array) -> newton.Probe:
         weights, _, divergence = self._tilt(p, gaps, t)
         mean, square = ((weights * x).sum() / weights.sum() for x in (gaps, gaps * gaps))
-        return divergence, t * t * (square - mean * mean)
+        return newton.Probe(divergence, t * t * (square - mean * mean), jnp.ones(()), 1 / t)
+
+    def _best_tilt(self, p: Array, gaps: Array, radius: Array) -> Array:
+        variance = (p * (gaps - (p * gaps).sum(-1, keepdims=True)) ** 2).sum(-1)
+        # No tilt spends more than it takes to keep only the best states.
+        spent = jnp.where(gaps == 0, p, 0).sum(-1) < jnp.exp(-radius)
+        start = jnp.where(spent, jnp.minimum(jnp.sqrt(2 * radius / variance), _STEEPEST), jnp.inf)
+        return newton.search(self._probe, p, gaps, radius, start, _STEEPEST)
 
     def conjugate_rows(self, rows: Rows, radius: Array) -> Array:
         rows = rows.without_floor()
         p, gaps, size = rows.mass, rows.support_gaps(), jnp.clip(radius, 1e-14, 100)
-        t = _best_tilt(self._probe, p, gaps, size, 0)
+        t = self._best_tilt(*lax.stop_gradient((p, gaps, size)))
         gain = (p * gaps).sum(-1) + jnp.minimum((size + self._tilt(p, gaps, t)[1]) / t, 0)
         return jnp.where(radius <= 0, 0, rows.span * jnp.maximum(gain, 0))
 
@@ -141,47 +164,6 @@ def _kl(q: Array, p: Array) -> Array:
     return (jnp.where(q > 0, q * logarithm, 0) - (q - p)).sum(-1)
 
 
-@revised("0.3.0")
-def _best_tilt(probe: Probe, p: Array, gaps: Array, radius: Array, negligible: ArrayLike) -> Array:
-    """For the conjugate. Every t gives an upper bound, so the error is towards optimism.
-
-    A row whose gaps have a `negligible` variance takes the steepest. The conjugate is stationary in
-    t, so no gradient has to pass through the search.
-    """
-    p, gaps = jnp.broadcast_arrays(p, gaps)
-    variance = (p * (gaps - (p * gaps).sum(-1, keepdims=True)) ** 2).sum(-1)
-    settled = ~(variance > negligible)
-    start = jnp.where(settled, _STEEPEST, jnp.minimum(jnp.sqrt(2 * radius / variance), _STEEPEST))
-    search = jnp.vectorize(functools.partial(_newton, probe), signature="(g),(g),(),(),()->()")
-    return search(*lax.stop_gradient((p, gaps, radius, start)), settled)
-
-
-def _newton(
-    probe: Probe, p: Array, gaps: Array, radius: Array, start: Array, settled: Array
-) -> Array:
-    """Newton's method on `sqrt(divergence) - sqrt(radius)` in ln t, within a bracket."""
-    tolerance = _TOLERANCE[start.dtype.itemsize]
-
-    def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        t, low, high, left = carry
-        spent, slope = probe(p, gaps, t)
-        spent = jnp.maximum(spent, 0)
-        low, high = jnp.where(spent <= radius, t, low), jnp.where(spent <= radius, high, t)
-        change = 2 * (jnp.sqrt(radius * spent) - spent) / jnp.maximum(slope, 1e-30)
-        proposed = jnp.minimum(t * jnp.exp(jnp.clip(change, -8, 8)), _STEEPEST)
-        inside = (low < proposed) & (proposed <= high) & (left % 8 != 1)
-        following = jnp.where(inside, proposed, jnp.sqrt(low * high))
-        # The bound is convex in 1/t, with a slope of about this excess.
-        gain = jnp.abs(spent - radius) * jnp.abs(following - t)
-        close = ~(gain > tolerance * t * following) & ((spent < radius + 1) | (t > 1 / tolerance))
-        trusted = inside & (jnp.abs(change) < 0.5)
-        return jnp.where(close & ~trusted, t, following), low, high, jnp.where(close, 0, left - 1)
-
-    steps = jnp.where(settled, 0, _NEWTON_STEPS).astype(jnp.int32)
-    first = start, jnp.sqrt(2 * radius), jnp.full_like(start, _STEEPEST), steps
-    return lax.while_loop(lambda carry: carry[3] > 0, step, first)[0]
-
-
 def _feasible_tilt(divergence: Callable[[Array], Array], radius: Array) -> Array:
     """For the maximizer, which must lie in the set: bisect ln t, and take the lower end."""
 
@@ -191,6 +173,25 @@ def _feasible_tilt(divergence: Callable[[Array], Array], radius: Array) -> Array
     low, steps = jnp.sqrt(8 * radius), _BISECTIONS * radius.dtype.itemsize // 4
     _, factors = lax.scan(lambda x, _: (jnp.sqrt(x),) * 2, _STEEPEST / low, length=steps)
     return lax.scan(halve, low, factors)[0]
+
+
+def _compound(x: Array) -> Array:
+    """`(1 + x/16)^16 - 1`: a cheap `expm1`. In x, the reverse KL grows nearly as a power."""
+    grown = x / 16
+    for _ in range(4):
+        grown *= 2 + grown
+    return grown
+
+
+def _rough_excess(r: Array) -> Array:
+    """`r - 1 - ln r` to 4 digits, which is enough to steer a search, at a third of the cost."""
+    if r.dtype != jnp.float32:
+        return (r - 1) - jnp.log(r)
+    bits = r.view(jnp.int32)
+    power = (bits - np.float32(0.5**0.5).view(np.int32)) >> 23
+    f = (bits - (power << 23)).view(r.dtype) - 1  # r = 2^power (1 + f), with |f| < 0.42
+    fit = 0.49996559 + f * (-0.33293636 + f * (0.25302326 + f * (-0.21677148 + f * 0.14260637)))
+    return (r - 1 - f) - math.log(2) * power + f * f * fit
 
 
 def _exp_and_expm1(x: Array) -> tuple[Array, Array]:

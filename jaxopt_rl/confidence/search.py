@@ -1,10 +1,12 @@
 """Searches over the states in order, which the exact conjugates share."""
 
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from jaxopt_rl.confidence.arithmetic import ratio
@@ -46,21 +48,30 @@ def _sorted_by_bits(gaps: Array) -> Array:
 _sorted_by_bits.defjvp(lambda gaps, tangents: jax.jvp(jnp.sort, gaps, tangents))
 
 
-def last_rank(size: int, holds: Callable[[Array], Array], shape: tuple[int, ...]) -> Array:
+def last_rank(
+    size: int, holds: Callable[[Array], Array], shape: tuple[int, ...], unroll: bool = True
+) -> Array:
     """For each row, the last of `size` ranks at which `holds` does. It must at all before it."""
 
-    def narrow(found: Array, step: Array) -> tuple[Array, None]:
+    def narrow(found: Array, step: ArrayLike) -> Array:
         ahead = jnp.minimum(found + step, size - 1)
-        return jnp.where(holds(ahead), ahead, found), None
+        return jnp.where(holds(ahead), ahead, found)
 
-    steps = jnp.asarray([1 << bit for bit in reversed(range((size - 1).bit_length()))], jnp.int32)
-    return lax.scan(narrow, jnp.zeros(shape, jnp.int32), steps)[0]
+    steps, first = (
+        [1 << bit for bit in reversed(range((size - 1).bit_length()))],
+        jnp.zeros(shape, jnp.int32),
+    )
+    if unroll:  # a row is then finished before the next is read
+        return functools.reduce(narrow, steps, first)
+    return lax.scan(lambda *x: (narrow(*x), None), first, jnp.asarray(steps, jnp.int32))[0]
 
 
 def lowest_level(levels: Array, holds: Callable[[Array], Array], shape: tuple[int, ...]) -> Array:
     """For each row, the lowest of `levels` at which `holds` does. It must hold from there up."""
     levels = _descending(levels)
-    return take(levels, last_rank(len(levels), lambda rank: holds(take(levels, rank)), shape))
+    return take(
+        levels, last_rank(len(levels), lambda k: holds(take(levels, k)), shape, unroll=False)
+    )
 
 
 def sums_before(terms: Float[Array, " S"]) -> Float[Array, " S"]:

@@ -11,10 +11,14 @@ from jaxopt_rl.core.releases import revised
 
 
 @revised("0.3.0")
-def gamma(key: Array, shape: Array) -> Array:
-    """A Gamma(shape, 1) draw for each shape of at least 1. A shape of 0 gives 0, at no cost."""
+def gamma(key: Array, shape: Array, counters: Array | None = None) -> Array:
+    """A Gamma(shape, 1) draw for each shape of at least 1. A shape of 0 gives 0, at no cost.
+
+    Each draw is named by one of the distinct `counters`: by default, its position.
+    """
     shape = jnp.asarray(shape, float)
-    return jnp.vectorize(functools.partial(_draw, key))(threefry.counters(shape.shape), shape)
+    counters = threefry.counters(shape.shape) if counters is None else counters
+    return jnp.vectorize(functools.partial(_draw, key))(counters, shape)
 
 
 def _draw(key: Array, counter: Array, shape: Array) -> Array:

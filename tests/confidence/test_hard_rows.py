@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from jaxopt_rl.confidence import Rows
-from tests.confidence.oracles import SETS, check_against_solver
+from tests.confidence.oracles import SETS
+from tests.confidence.oracles import conjugate as solved
 
 
 def lowest(dual, low, high):
@@ -82,23 +83,11 @@ def test_conjugates_are_close_and_never_too_low(name, states):
         assert -4e-6 < errors.min() <= errors.max() < 1e-5  # ln(1e8) rounds by 2e-6
 
 
-class Oracle:
-    def __init__(self, name):
-        self.name = name
-
-    def __getattr__(self, method):
-        return getattr(SETS[self.name], method)
-
-    def conjugate(self, values, center, radius):
-        values, center = np.asarray(values, float), np.asarray(center, float)
-        span = np.ptp(values) or 1
-        return (
-            span
-            * oracle(self.name, (values.max() - values) / span, center[None], np.array([radius]))[0]
-        )
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["bernstein", "chi2", "reverse_kl"])
+@pytest.mark.parametrize("name", ["bernstein", "chi2", "reverse_kl", "forward_kl"])
 def test_the_oracles_agree_with_cvxpy(name):
-    check_against_solver(name, Oracle(name), 13, count=12, tolerance=1e-5)
+    rng = np.random.default_rng(0)
+    for radius in 1e-3, 0.05, 0.7:
+        values, center = np.append(rng.random(7), [0, 1]), rng.dirichlet(np.ones(9))
+        found = oracle(name, 1 - values, center[None], np.array([radius]))[0]
+        assert found == pytest.approx(solved(name, values, center, radius), abs=1e-6)

@@ -6,8 +6,9 @@ import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
+import jaxopt_rl as rl
 from jaxopt_rl.core import threefry
-from jaxopt_rl.core.gamma import coin_posterior, draw_beta, gamma, log_gamma
+from jaxopt_rl.core.gamma import coin_posterior, gamma, log_gamma
 from jaxopt_rl.core.sums import Sum
 from jaxopt_rl.core.tables import inverse_cdf
 
@@ -73,6 +74,17 @@ def test_logarithms_of_gamma_draws(shape):
     assert_follows(draws, scipy.stats.loggamma(shape))
 
 
+def test_the_public_draws_take_any_shape():
+    key, shapes = jax.random.key(0), jnp.tile(jnp.array([0.3, 2.5, 0, -1]), (DRAWS // 4, 1))
+    small, large, none, invalid = jax.jit(rl.draws.gamma)(key, shapes).T
+    assert_follows(small, scipy.stats.gamma(0.3))
+    assert_follows(large, scipy.stats.gamma(2.5))
+    assert not none.any() and np.isnan(invalid).all()
+    draws = jax.jit(rl.draws.beta)(key, shapes, 4.0)
+    assert_follows(draws[:, 0], scipy.stats.beta(0.3, 4))
+    assert np.isnan(draws[:, 2:]).all()
+
+
 def test_a_shape_that_is_no_number_ends_the_search():
     shapes = jnp.array([0, jnp.nan, jnp.inf])
     np.testing.assert_array_equal(gamma(jax.random.key(0), shapes), shapes)
@@ -85,11 +97,6 @@ def test_beta_draws(wins, losses):
         scipy.stats.beta(1 + wins, 1 + losses),
     )
     assert_follows(jax.jit(coin_posterior)(jax.random.key(0), *counts), law)
-
-
-def test_beta_draws_with_a_small_shape():
-    draws = jax.jit(draw_beta)(jax.random.key(0), jnp.full(DRAWS, 0.2), jnp.float32(4))
-    assert_follows(draws, scipy.stats.beta(0.2, 4))
 
 
 def test_a_sum_of_ten_million_terms_keeps_its_digits():

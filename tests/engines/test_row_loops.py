@@ -43,7 +43,7 @@ def test_rows_give_what_vmap_does(function, parted, rows):
         lambda weights, x, limit: function(x, weights, limit), [np.int32([1, 2, 3])], own
     )
     (loop,) = (x for x in nested(opened(case.process.step)[0].eqns) if x.primitive.name == "while")
-    assert (by_rows(loop) is not None) == parted
+    assert (by_rows(loop, [True] * len(loop.outvars)) is not None) == parted
     assert_close(on_kernel(case), on_xla(case))
 
 

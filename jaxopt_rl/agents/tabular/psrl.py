@@ -54,9 +54,7 @@ class PSRL(Agent, trusted=True):
     ) -> Callable[[Array, Array], Array]:
         """A model, as the function from a stage's next values to their mean in each row."""
         uses = spec.horizon if state.counts.visits.ndim == 2 else 1
-        if self.prior is None and sticks_pay(
-            spec.num_states, state.counts.sparse().shape[-1], uses
-        ):
+        if self.prior is None and sticks_pay(spec.num_states, uses):
             rows = state.drawn(key, lambda key, x: SparseDraw.create(key, x.counts))
             return lambda values, stage: rows(stage).expect(state.counts.at(stage), values)
         model = jax.nn.softmax(log_gamma(key, self._concentrations(state.counts.dense())))

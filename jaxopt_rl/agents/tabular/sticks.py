@@ -5,6 +5,7 @@ that was seen n times, and an exponential weight on a draw from the prior. That 
 breaking sticks: a uniform share of what is left goes to a uniform state, again and again.
 """
 
+import math
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
@@ -21,9 +22,9 @@ ATOMS = 12
 _DRAW, _LOOK_UP = 300, 25  # what a gamma draw and a look-up cost, in terms of a plain product
 
 
-def sticks_pay(num_states: int, branching: int, uses: int) -> bool:
-    """Whether they are cheaper than a dense draw, for a row that so many stages use."""
-    return branching * _DRAW + ATOMS * _LOOK_UP * (1 + uses) < num_states * (_DRAW + uses)
+def sticks_pay(num_states: int, uses: int) -> bool:
+    """Whether they are cheaper than a dense draw, for a sparse row that so many stages use."""
+    return 4 * _DRAW + ATOMS * _LOOK_UP * (1 + uses) < num_states * (_DRAW + uses)
 
 
 class SparseDraw(NamedTuple):
@@ -37,7 +38,12 @@ class SparseDraw(NamedTuple):
     @classmethod
     def create(cls, key: Array, counts: Counts) -> Self:
         shape = counts.visits.shape
-        seen = gamma(threefry.subkey(key, 0), counts.sparse())
+        # Named by their next states, where 32 bits allow, so that the layout changes no draw.
+        names = threefry.counters(shape)[..., None] * shape[0] + counts.listed(
+            jnp.arange(shape[0], dtype=float)
+        ).astype(jnp.uint32)
+        fits = math.prod(shape) * shape[0] <= 2**32
+        seen = gamma(threefry.subkey(key, 0), counts.sparse(), names if fits else None)
         unseen = -jnp.log(threefry.uniform(key, shape))
         share = 1 / (seen.sum(-1) + unseen)
         places, breaks = map(

@@ -29,6 +29,7 @@ from jaxopt_rl.engines.kernel.scalars import Code, Value, constant
 
 _LONG = np.dtype("int64")
 REGIONS = "tables", "spans", "runs", "records", "scratch"  # a function's pointers
+_CACHED_BYTES, _PREFETCH_BYTES = 2**19, 4096
 _POLLED = 2**10  # passes, from which a scan may be as good as endless
 
 
@@ -261,6 +262,8 @@ class Module(Code):
         pointer = f"{space} " + self.emit(f"getelementptr i32, {space} {pointer}, i64 {place}").text
         self.cost += 1
         if lanes is None:
+            if vector and not new and 4 * buffer.words * width > _CACHED_BYTES:
+                self._prefetch(pointer)
             tail = f"{pointer}, align 4, !tbaa !{self._tag(buffer)}"
             if new:
                 self.lines.append(f"store {self.typed(new, vector)}, {tail}")
@@ -279,6 +282,13 @@ class Module(Code):
             return new
         gather = self.call(f"llvm.masked.gather.{suffix}", kind, *common, f"{kind} poison")
         return self.emit(gather, dtype, True)
+
+    def _prefetch(self, pointer: str) -> None:
+        """A table too large for the cache is read in order. The processor stops at each page."""
+        ahead = self.emit(f"getelementptr i8, {pointer}, i64 {_PREFETCH_BYTES}").text
+        self.lines.append(
+            self.call("llvm.prefetch.p0", "void", f"ptr {ahead}", "i32 0", "i32 3", "i32 1")
+        )
 
     def _base(self, buffer: Buffer) -> tuple[str, str, int, int]:
         """A pointer's type and name, the distance between a run's words, and the first word."""

@@ -30,6 +30,7 @@ from jaxopt_rl.engines.kernel.rules import identity
 
 _MOST_COPIES = 8  # of one node's code, for readers that take different parts of it
 _WORTH_COALESCING = 4  # times a read's size, from which copying its table would cost more
+_SLOW = "log", "log1p", "exp", "expm1"
 _SMALL = 64  # entries that can stay in registers, where picking one is cheap
 
 
@@ -190,6 +191,8 @@ class Scheduler:
             by_element[reader[0]].append(reader)
         if readers and (copy := self._overtaken_copy(node, self._first(readers))):
             self._store(node, [], copy)
+        elif readers and self._lanes > 1 and _is_slow(node):
+            self._store(node, readers, self._first(readers), apart=True)
         elif self._computable_in_place(node, by_element):
             for ref, own in by_element.items():
                 scope = deepest([ref], node.scope)
@@ -230,8 +233,10 @@ class Scheduler:
             times += math.prod(x.extent for x in loops if x.depth > node.scope.depth)
         return times <= size and len(by_element) <= _MOST_COPIES
 
-    def _store(self, node: Node, readers: list[tuple[Ref, Any]], first: Any) -> None:
-        """Into a buffer, ahead of the statement `first`."""
+    def _store(
+        self, node: Node, readers: list[tuple[Ref, Any]], first: Any, apart: bool = False
+    ) -> None:
+        """Into a buffer, ahead of the statement `first`. If `apart`, in a last loop of its own."""
         scope = node.scope
         axes: dict[int, Index] = {}
         node.kept = list(range(len(node.shape)))
@@ -245,7 +250,8 @@ class Scheduler:
                 for k, size in enumerate(node.shape)
                 if size == loop.extent and all(at and at[k] == counter for at in inside)
             ]
-            if len(along) != 1 or not inside:
+            left = [size for k, size in enumerate(node.shape) if k not in (*axes, *along)]
+            if len(along) != 1 or not inside or (apart and math.prod(left) == 1):
                 break
             scope, axes[along[0]] = loop, counter
             if alone := alone and len(inside) == len(places):
@@ -254,7 +260,7 @@ class Scheduler:
         rest = tuple(1 if k in axes else size for k, size in enumerate(node.shape))
         before = _within(first, scope)
         # Unrelated work shares a loop ahead, so that the processor can overlap the two.
-        for k in (k for k, size in enumerate(rest) if size > 1):
+        for k in (k for k, size in enumerate(rest) if size > 1 and not apart):
             earlier = scope.body[: scope.body.index(before) if before else None][::-1]
             plain = itertools.takewhile(lambda x: isinstance(x, Scope) and not x.outputs, earlier)
             if not (ahead := [x for x in plain if x.extent == rest[k]]):
@@ -280,6 +286,12 @@ class Scheduler:
         terms = [x.substitute([*axes, *counters]) for x in node.operands]
         self._insert(Store(total, terms, node.op), inner, place)
         self._insert(Let(ref, "copy", [total]), scope, before)
+
+
+def _is_slow(node: Node) -> bool:
+    """Whether it has a long latency. In a loop of its own, several of its elements overlap."""
+    gather = node.op == "copy" and level_of(node.operands[0].sources()[1:]) == VARYING
+    return node.level == VARYING and len(node.shape) > 1 and (gather or node.op in _SLOW)
 
 
 def _in_run(statement: Any) -> bool:

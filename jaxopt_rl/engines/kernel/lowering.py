@@ -64,7 +64,9 @@ def lower(g: Graph, closed: Any, inputs: Sequence[Array]) -> list[Array]:
     for eqn in jaxpr.eqns:
         operands = [read(name) for name in eqn.invars]
         factors = [products.get(id(name)) for name in eqn.invars]
-        results = _apply(g, eqn, operands, factors)
+        used = [uses[id(name)] > 0 for name in eqn.outvars]
+        parted = eqn.primitive.name == "while" and not eqn.effects and by_rows(eqn, used)
+        results = lower(g, parted, operands) if parted else _apply(g, eqn, operands, factors)
         known.update(zip(eqn.outvars, results, strict=True))
         # Products are fused with their only sum here, never by LLVM, so every target rounds alike.
         fusable = eqn.primitive.name == "mul" and uses[id(eqn.outvars[0])] == 1
@@ -149,8 +151,6 @@ def _scan(g: Graph, eqn: Any, *xs: Array) -> list[Array]:
 @rule("while")
 def _while(g: Graph, eqn: Any, *xs: Array) -> list[Array]:
     """Whether to go on is carried too, so the loop has one body."""
-    if parted := by_rows(eqn):
-        return lower(g, parted, xs)
     start, end = eqn.params["cond_nconsts"], len(xs) - len(eqn.outvars)
 
     def tested(values: Sequence[Array]) -> list[Array]:

@@ -26,8 +26,11 @@ class _Row(NamedTuple):
     array: Array
 
 
-def by_rows(eqn: Any) -> Any:
-    """A jaxpr that does what the `while` does; None if it has no rows, or they cannot be parted."""
+def by_rows(eqn: Any, used: Sequence[bool]) -> Any:
+    """A jaxpr that does what the `while` does; None if it has no rows, or they cannot be parted.
+
+    Only the results that are `used` are kept for every row. The others mean nothing.
+    """
     test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
     shape = opened(test)[0].outvars[0].aval.shape
     start, end = eqn.params["cond_nconsts"], len(eqn.invars) - len(eqn.outvars)
@@ -44,13 +47,17 @@ def by_rows(eqn: Any) -> Any:
             lambda carry: call(body, xs[start:end], carry),
             [_row(x, index) for x in xs[end:]],
         )
-        return [x.reshape(x.shape[len(shape) :]) for x in last]
+        return [x.reshape(x.shape[len(shape) :]) for x, y in zip(last, used, strict=True) if y]
+
+    def whole(*xs: Array) -> list[Array]:
+        results = iter(rows(xs, ()))
+        return [next(results) if y else x for x, y in zip(xs[end:], used, strict=True)]
 
     if not shape:
         return None
     try:
         shapes = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars]
-        return trace(lambda *xs: rows(xs, ()), *shapes)[0]
+        return trace(whole, *shapes)[0]
     except _Entangled:
         return None
 
@@ -91,7 +98,11 @@ def _on_row(eqn: Any, rank: int) -> dict[str, Any]:
     """The parameters of an operation on one row of each operand."""
     name, params = eqn.primitive.name, eqn.params
     before, after = (x.aval.shape for x in (eqn.invars[0], eqn.outvars[0]))
-    if name in ELEMENTWISE or (name in _FOLDS and min(params["axes"], default=rank) >= rank):
+    if (
+        name in ELEMENTWISE
+        or name == "bitcast_convert_type"
+        or (name in _FOLDS and min(params["axes"], default=rank) >= rank)
+    ):
         return params
     kept = tuple(params.get("broadcast_dimensions", ()))[:rank] == tuple(range(rank))
     if name == "broadcast_in_dim" and kept and before[:rank] == after[:rank]:

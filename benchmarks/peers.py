@@ -57,6 +57,10 @@ COSTS = {
     "randql": "floor",
     "opsrl": "psrl",
     "kl_ucrl": "ucbvi",
+    "rf_ucrl": "ucbvi",
+    "rf_express": "ucbvi",
+    "offline": "ucbvi",
+    "bpi_ucrl": "kl_ucrl",
 }
 GROWING = "ucbvi", "ucrl2", "ucrl2b", "chi2_ucrl", "kl_ucrl", "psrl"
 Worker = subprocess.Popen[str]

@@ -6,9 +6,12 @@ from . import linear as linear
 from . import primal as primal
 from .agents.base import Agent as Agent
 from .agents.base import Audit as Audit
+from .agents.base import Recommendation as Recommendation
 from .agents.base import bonuses as bonuses
 from .agents.counts import Counts as Counts
 from .agents.tabular.certificate import certify as certify
+from .agents.tabular.robust import worst_case as worst_case
+from .agents.tabular.value_bounds import pessimistic_plan as pessimistic_plan
 from .agents.tabular.value_bounds import value_bounds as value_bounds
 from .files.gym import from_gymnasium as from_gymnasium
 from .files.gym import to_gymnasium as to_gymnasium

@@ -4,11 +4,13 @@ from jaxopt_rl.agents.linear.eleanor import eleanor
 from jaxopt_rl.agents.linear.lsvi_phe import lsvi_phe
 from jaxopt_rl.agents.linear.lsvi_ucb import lsvi_ucb
 from jaxopt_rl.agents.linear.neural_lsvi_ucb import neural_lsvi_ucb
+from jaxopt_rl.agents.tabular.best_policy import bpi_ucrl, offline
 from jaxopt_rl.agents.tabular.epsilon_greedy import epsilon_greedy
 from jaxopt_rl.agents.tabular.greedy_ucbvi import greedy_ucbvi
 from jaxopt_rl.agents.tabular.opsrl import opsrl
 from jaxopt_rl.agents.tabular.psrl import psrl
 from jaxopt_rl.agents.tabular.randql import randql
+from jaxopt_rl.agents.tabular.reward_free import rf_express, rf_ucrl
 from jaxopt_rl.agents.tabular.rlsvi import rlsvi
 from jaxopt_rl.agents.tabular.ucb_q import ucb_q
 from jaxopt_rl.agents.tabular.ucbmq import ucbmq
@@ -23,6 +25,7 @@ from jaxopt_rl.agents.tabular.ucrl import (
 )
 
 __all__ = [
+    "bpi_ucrl",
     "chi2_ucrl",
     "eleanor",
     "epsilon_greedy",
@@ -32,10 +35,13 @@ __all__ = [
     "lsvi_phe",
     "lsvi_ucb",
     "neural_lsvi_ucb",
+    "offline",
     "opsrl",
     "optimistic",
     "psrl",
     "randql",
+    "rf_express",
+    "rf_ucrl",
     "rlsvi",
     "ucb_q",
     "ucbmq",

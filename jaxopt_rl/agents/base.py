@@ -1,6 +1,8 @@
 """What an agent is."""
 
 import functools
+import inspect
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
 from jaxopt_rl.core import checks
@@ -31,6 +34,18 @@ class Audit(NamedTuple):
 
     covered: Bool[Array, ""]
     widths: Float[Array, "H S A"]
+
+
+class Recommendation(NamedTuple):
+    """What `Agent.recommend` returns.
+
+    Attributes:
+        policy: actions [H, S], or their probabilities [H, S, A].
+        error_bound: the agent's own bound on `V* - V^policy`, for rewards in [0, 1].
+    """
+
+    policy: Array
+    error_bound: ArrayLike = math.nan
 
 
 class Agent(struct.PyTreeNode):
@@ -119,6 +134,20 @@ class Agent(struct.PyTreeNode):
             f"{type(self).__name__} must define update(key, state, spec, episode, trajectory)."
         )
 
+    def recommend(self, key: Array, state: Any, spec: Spec, episode: Array) -> Recommendation:
+        """The policy that the agent would hand over now. Each record then holds its exact error.
+
+        Args:
+            key: a fresh random key.
+            state: from `update`.
+            spec: what the agent may know.
+            episode: how many have been played.
+
+        Returns:
+            An `rl.Recommendation`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not recommend a policy.")
+
     def audit(self, state: Any, spec: Spec, values: Array, mdp: MDP) -> Audit | None:
         """The terms of the agent's regret bound, for the diagnostics `covered` and `widths`.
 
@@ -172,6 +201,17 @@ class Agent(struct.PyTreeNode):
             True or False, or None if the agent does not say.
         """
         return None
+
+
+def recommends(agent: Agent) -> bool:
+    """Whether it defines `recommend`. One with other arguments is its own affair."""
+    if type(agent).recommend is Agent.recommend:
+        return False
+    try:
+        inspect.signature(agent.recommend).bind("key", "state", "spec", "episode")
+    except TypeError:
+        return False
+    return True
 
 
 def is_trusted(agent: Agent) -> bool:

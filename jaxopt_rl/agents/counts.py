@@ -1,14 +1,17 @@
 """The statistics that tabular agents share."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
+from jaxopt_rl.agents.base import check_spec
+from jaxopt_rl.agents.logs import read_log
 from jaxopt_rl.agents.slots import Slotted, checked_steps
 from jaxopt_rl.confidence.rows import Rows
 from jaxopt_rl.core.sums import Sum
@@ -51,6 +54,47 @@ class Counts(struct.PyTreeNode, Slotted):
         width = spec.num_states if spec.successors is None else spec.successors.shape[-1]
         check_size("A tabular agent's counts", *rows, width)
         return cls(jnp.zeros((*rows, width), jnp.int32), Sum.zeros(rows), spec.successors)
+
+    @classmethod
+    def from_transitions(
+        cls,
+        spec: Spec,
+        states: Any,
+        actions: Any,
+        rewards: Any,
+        next_states: Any,
+        stages: Any = None,
+    ) -> Self:
+        """The counts of a log, from its columns. A row that is wrong is refused by its number.
+
+        A step that ends an episode leads to an absorbing state of your own. A step after which time
+        ran out is an ordinary one.
+
+        Args:
+            spec: the agent's.
+            states: for each step, counted from 0.
+            actions: likewise.
+            rewards: mapped to [0, 1].
+            next_states: where each step led.
+            stages: each step's, to keep counts for each stage. Without them all are pooled.
+
+        Returns:
+            Counts for `rl.pessimistic_plan` and `rl.value_bounds`.
+        """
+        check_spec(spec)
+        if stages is None and not spec.stationary:
+            raise ValueError("This spec's stages differ, so the log needs its column of stages.")
+        columns = {"states": states, "actions": actions, "rewards": rewards}
+        steps = read_log(spec, **columns, next_states=next_states, stages=stages)
+        return cls.create(spec, pooled=stages is None)._with(*steps)  # noqa: SLF001
+
+    def _with(self, rows: tuple[np.ndarray, ...], slots: np.ndarray, rewards: np.ndarray) -> Self:
+        seen, totals = np.zeros(self._slots.shape, np.int32), np.zeros(self.visits.shape)
+        np.add.at(seen, (*rows, slots), 1)
+        np.add.at(totals, rows, rewards)  # in float64, since a log may be long
+        return self.replace(
+            _slots=self._slots + seen, _rewards=self._rewards.add(jnp.asarray(totals, float))
+        )
 
     def update(self, trajectory: Trajectory) -> Self:
         """The counts after an episode, whose rewards are mapped to [0, 1]."""

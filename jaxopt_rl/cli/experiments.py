@@ -13,7 +13,7 @@ from jaxopt_rl.cli.grammar import parse
 from jaxopt_rl.core import checks
 from jaxopt_rl.sweeps.settings import Label
 
-_FUNCTIONS = "measure", "final"  # keys that hold an import path
+_FUNCTIONS = "measure", "final", "tally"  # keys that hold an import path
 Count = Annotated[int, Field(ge=1)]
 _BY_SHAPE = Discriminator(lambda value: "list" if isinstance(value, list) else "count")
 Seeds = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1), Tag("list")]
@@ -32,6 +32,7 @@ class Experiment(pydantic.BaseModel, extra="forbid", strict=True):
     diagnostics: bool = False
     measure: str | None = None
     final: str | None = None
+    tally: str | None = None
     engine: Literal["auto", "kernel", "xla"] = "auto"
     device: Literal["auto", "cpu", "gpu"] = "auto"
     tile_size: Count | None = None

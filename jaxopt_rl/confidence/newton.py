@@ -1,7 +1,7 @@
 """Newton's method for the tilt at which a KL divergence reaches the radius. The method is ours.
 
-The conjugate's dual is an upper bound at any tilt t, so optimism never depends on convergence. It is
-convex in 1/t, with a slope of about `divergence - radius`, which tells when to stop.
+The conjugate's dual is an upper bound at any tilt t, so optimism never depends on convergence. It
+is convex in 1/t, with a slope of about `divergence - radius`, which tells when to stop.
 """
 
 import functools
@@ -69,5 +69,6 @@ def _search(
         return jnp.where(close & ~small, x, following), low, high, jnp.where(close, 0, left - 1)
 
     steps = jnp.where(start <= highest, _STEPS, 0)
-    first = jnp.minimum(start, highest), start * 1e-6, jnp.full_like(start, highest), steps
+    bracket = start * 1e-6, jnp.full_like(start, highest)
+    first: tuple[Array, ...] = jnp.minimum(start, highest), *bracket, steps
     return lax.while_loop(lambda carry: carry[3] > 0, step, first)[0]

@@ -92,7 +92,10 @@ class Batch(Protocol):
     most_steps: int  # in one call
 
     def advance(self, edges: np.ndarray) -> Sequence[Leaves]:
-        """Step from each edge to the next. For each group, records [runs, steps, ...]."""
+        """Step from each edge to the next. For each group, records [runs, steps, ...].
+
+        The process gets each pair as it is. A last edge that is only a pause is `~episode`.
+        """
 
     def states(self) -> Sequence[Leaves]:
         """A copy of each group's state."""

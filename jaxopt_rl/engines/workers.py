@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import jax
@@ -124,25 +124,24 @@ class Workers:
             device = job.build.device
             queues["cpu" if device.kind == "cpu" else device].append(job)
             members[job.build.process] |= {id(part.shared): part.shared for part in job.parts}
-        compilers = ThreadPoolExecutor(hardware.cores())
+        unbuilt: collections.deque[Job] = collections.deque()
         for job in jobs:
             if job.build not in self._builds:
-                shared = list(members[job.build.process].values())
-                self._builds[job.build] = compilers.submit(self._configured, _compile, job, shared)
-        # Daemons, so that a user's endless loop cannot keep Python from exiting.
+                self._builds[job.build] = Future()
+                unbuilt.append(job)
         workers = [
-            threading.Thread(target=self._configured, args=(self._work, waiting), daemon=True)
+            self._thread(self._work, waiting)
             for place, waiting in queues.items()
             for _ in range(min(hardware.cores(), len(waiting)) if place == "cpu" else 1)
         ]
+        compilers = [self._thread(self._build, unbuilt, members) for _ in range(hardware.cores())]
         try:
-            for worker in workers:
-                worker.start()
+            for thread in compilers + workers:
+                thread.start()
             yield from self._collect(len(workers))
         finally:
             self._stop.set()
             self._closed.set()
-            compilers.shutdown(wait=False, cancel_futures=True)
             for batch in list(self._open):
                 batch.cancel()
 
@@ -166,11 +165,29 @@ class Workers:
             raise failure
         self._signals.check()
 
-    def _configured(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            for setting, value in self._settings:
-                stack.enter_context(setting(value))
-            return function(*arguments)
+    def _thread(self, function: Callable[..., None], *arguments: Any) -> threading.Thread:
+        """A daemon, so that a user's endless loop cannot keep Python from exiting."""
+
+        def configured() -> None:
+            with contextlib.ExitStack() as stack:
+                for setting, value in self._settings:
+                    stack.enter_context(setting(value))
+                function(*arguments)
+
+        return threading.Thread(target=configured, daemon=True)
+
+    def _next(self, waiting: collections.deque[Job]) -> Iterator[Job]:
+        with contextlib.suppress(IndexError):
+            while not self._stop.is_set():
+                yield waiting.popleft()
+
+    def _build(self, waiting: collections.deque[Job], members: dict[Process, Any]) -> None:
+        for job in self._next(waiting):
+            building, shared = self._builds[job.build], members[job.build.process].values()
+            try:
+                building.set_result(_compile(job, list(shared)))
+            except BaseException as error:
+                building.set_exception(error)
 
     def _emit(self, event: Chunk | BaseException | None) -> None:
         while not self._closed.is_set():
@@ -179,11 +196,7 @@ class Workers:
 
     def _work(self, waiting: collections.deque[Job]) -> None:
         try:
-            while not self._stop.is_set():
-                try:
-                    job = waiting.popleft()
-                except IndexError:
-                    break
+            for job in self._next(waiting):
                 self._start(job)
         except BaseException as error:
             self._emit(error)
@@ -225,6 +238,8 @@ class Workers:
             reached, clock = ahead[ahead <= done], time.perf_counter()
             # With no episodes left, the job is here only for its finals.
             edges = np.union1d([since, done], reached) if since < done else np.array([done, done])
+            if done not in reached:
+                edges[-1] = ~done
             records = batch.advance(edges)
             pace.update(done - since, time.perf_counter() - clock)
             last = done == until or self._stop.is_set()

@@ -1,6 +1,6 @@
 """Environments. Each function returns an `rl.MDP`; a random one takes a `seed` of its own."""
 
-from jaxopt_rl.envs.chains import combination_lock, deep_sea, river_swim
+from jaxopt_rl.envs.chains import combination_lock, deep_sea, double_chain, river_swim
 from jaxopt_rl.envs.grids import grid_world
 from jaxopt_rl.envs.linear_mdps import linear_lock, linear_mdp
 from jaxopt_rl.envs.observed import observed_lock
@@ -10,6 +10,7 @@ from jaxopt_rl.envs.trees import hard_tree
 __all__ = [
     "combination_lock",
     "deep_sea",
+    "double_chain",
     "garnet",
     "grid_world",
     "hard_tree",

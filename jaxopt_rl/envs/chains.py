@@ -115,3 +115,34 @@ def combination_lock(horizon: int = 10, num_actions: int = 4, seed: int = 0) -> 
     rewards = np.where(secret, 0.0, 0.1)
     rewards[horizon - 1, secret[horizon - 1]], rewards[horizon] = 1, 0
     return from_lists(successors[..., None], 1.0, rewards, horizon=horizon)
+
+
+def double_chain(num_states: int = 31, slip: float = 0.05, horizon: int = 20) -> MDP:
+    """A line of states, with the start in the middle and the only reward at one end.
+
+    The actions are left and right, and the ends hold. After Kaufmann et al. (2021), who explore it
+    without rewards.
+
+    Args:
+        num_states: the line's length.
+        slip: the chance that a move is reversed.
+        horizon: the number of steps in an episode.
+
+    Returns:
+        An MDP whose last state pays 1 for each step taken from it.
+
+    Example:
+        >>> float(rl.solve(rl.envs.double_chain(5, slip=0, horizon=6)).value)
+        4.0
+    """
+    num_states, slip = (
+        checks.integer("num_states", num_states, 2),
+        checks.number("slip", slip, 0, 1),
+    )
+    check_size("double_chain", num_states, 2, 2)
+    moves = np.clip(np.arange(num_states)[:, None, None] + np.array([-1, 1]), 0, num_states - 1)
+    rewards = np.zeros((num_states, 2))
+    rewards[-1] = 1
+    chances = np.array([[1 - slip, slip], [slip, 1 - slip]])
+    options = {"horizon": horizon, "initial": num_states // 2, "action_names": ["left", "right"]}
+    return from_lists(moves, chances, rewards, **options)

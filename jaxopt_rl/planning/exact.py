@@ -15,6 +15,7 @@ from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.mdp.simulation import as_policy
 from jaxopt_rl.planning.greedy import ties_with
 from jaxopt_rl.planning.induction import (
+    Plan,
     backward_induction,
     greedy_plan,
     policy_values,
@@ -69,6 +70,16 @@ def _solution(mdp: MDP, values: Array, q_values: Array, policy: Array) -> Soluti
     return Solution((mdp.initial * values[0]).sum(), values, q_values, policy)
 
 
+def solution_of(mdp: MDP, plan: Plan, greedy: bool) -> Solution:
+    assert plan.q_values is not None
+    values = (
+        plan.q_values.max(-1)
+        if greedy
+        else policy_values(plan.q_values, plan.policy, mdp.available)
+    )
+    return _solution(mdp, values, plan.q_values, plan.policy)
+
+
 @jax.jit
 def solve(mdp: MDP) -> Solution:
     """The optimal values, and the optimal policy that prefers the first action.
@@ -90,9 +101,7 @@ def solve(mdp: MDP) -> Solution:
     if mdp.horizon > LONG:
         values, q_values, gaps = _compensated(mdp, None)
         return _solution(mdp, values, q_values, greedy_plan(None, mdp.spec(1), -gaps).policy)
-    plan = backward_induction(None, mdp.spec(1), _backup, mdp)
-    assert plan.q_values is not None
-    return _solution(mdp, plan.q_values.max(-1), plan.q_values, plan.policy)
+    return solution_of(mdp, backward_induction(None, mdp.spec(1), _backup, mdp), True)
 
 
 def follow(mdp: MDP, rewards: Array, policy: Array) -> tuple[Array, Array]:
@@ -136,10 +145,9 @@ def evaluate(mdp: MDP, policy: Array) -> Solution:
     if mdp.horizon > LONG:
         values, q_values, _ = _compensated(mdp, policy)
         return _solution(mdp, values, q_values, policy)
-    plan = backward_induction(None, mdp.spec(1), _backup, mdp, policy=policy)
-    assert plan.q_values is not None
-    values = policy_values(plan.q_values, policy, mdp.available)
-    return _solution(mdp, values, plan.q_values, policy)
+    return solution_of(
+        mdp, backward_induction(None, mdp.spec(1), _backup, mdp, policy=policy), False
+    )
 
 
 def occupancy(mdp: MDP, policy: Array) -> Float[Array, "H S A"]:

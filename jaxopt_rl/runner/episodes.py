@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
-from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.agents.base import Agent, Recommendation, recommends
 from jaxopt_rl.agents.slots import check_layout
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.sums import LONG
@@ -26,7 +26,7 @@ from jaxopt_rl.planning.induction import Plan
 from jaxopt_rl.runner.faults import FOREIGN_STATE, UNAVAILABLE, fault_of
 
 # Each use of randomness has its own key, a function of the run's key and the episode alone.
-_INIT, _PLAN, _PLAY, _UPDATE = range(4)
+_INIT, _PLAN, _PLAY, _UPDATE, _RECOMMEND = range(5)
 _NOTICEABLE = 0.01  # a loss in one episode, in units of the rewards' range
 
 
@@ -76,6 +76,23 @@ class Learner(struct.PyTreeNode):
             raise ValueError(f"{name}.plan must return an rl.Plan, not {type(plan).__name__}.")
         return plan.replace(policy=as_policy(self.mdp, plan.policy))
 
+    def recommend(self, key: Array, state: Any, episode: ArrayLike) -> Recommendation:
+        """What the agent would hand over after so many episodes."""
+        episode = jnp.asarray(episode, jnp.int32)
+        found = self.agent.recommend(subkey(key, episode, _RECOMMEND), state, self.spec, episode)
+        if not isinstance(found, Recommendation) or np.ndim(found.error_bound):
+            name = type(self.agent).__name__
+            raise ValueError(
+                f"{name}.recommend must return an rl.Recommendation of a policy and one number."
+            )
+        return Recommendation(
+            as_policy(self.mdp, found.policy), jnp.asarray(found.error_bound, float)
+        )
+
+    def error(self, policy: Array) -> Float[Array, ""]:
+        """`V* - V^policy` at the start."""
+        return (self.mdp.initial * follow(self.mdp, self.gaps, policy)[0]).sum()
+
     def step(self, key: Array, state: Any, episode: ArrayLike) -> tuple[Any, Outcome]:
         """Plan, evaluate the policy, play it, and update the agent.
 
@@ -97,7 +114,7 @@ class Learner(struct.PyTreeNode):
         """`step`, for a state that is known to be of this MDP."""
         agent, mdp, episode = self.agent, self.mdp, jnp.asarray(episode, jnp.int32)
         plan = self.plan(key, state, episode)
-        regret = (mdp.initial * follow(mdp, self.gaps, plan.policy)[0]).sum()
+        regret = self.error(plan.policy)
         fault = fault_of(agent, mdp, plan)
         fault = jnp.where((fault == 0) & jnp.isnan(regret), UNAVAILABLE, fault)
         path = rollout(subkey(key, episode, _PLAY), mdp, plan.policy)
@@ -159,6 +176,11 @@ def check_mdp(mdp: Any) -> MDP:
 
 
 def warn_of_caveats(agent: Agent, mdp: MDP) -> None:
+    if type(agent).recommend is not Agent.recommend and not recommends(agent):
+        name = type(agent).__name__
+        warnings.warn(
+            f"{name}.recommend is not used: it must take (key, state, spec, episode).", stacklevel=3
+        )
     if not checks.traced(agent, mdp):
         with jax.ensure_compile_time_eval():
             for caveat in (*agent.caveats(mdp), *_lost_in_rounding(mdp)):

@@ -15,8 +15,11 @@ CAUSES = (
     "its probabilities are NaN, negative or do not sum to 1",
     "it chose an action that is not available",
     "its state was gathered in an MDP with other possible transitions (see rl.align_mdps)",
+    "it recommended a policy that is no distribution over the available actions",
+    "its search for a plan did not converge within its limit of steps",
 )
-_, NAN_VALUES, OUT_OF_RANGE, NO_DISTRIBUTION, UNAVAILABLE, FOREIGN_STATE = range(len(CAUSES))
+NAN_VALUES, OUT_OF_RANGE, NO_DISTRIBUTION, UNAVAILABLE = range(1, 5)
+FOREIGN_STATE, BAD_RECOMMENDATION, UNCONVERGED = range(5, len(CAUSES))
 
 
 def fault_of(agent: Agent, mdp: MDP, plan: Plan) -> Array:

@@ -1,5 +1,6 @@
 """`run`: one agent in one MDP, as a pure function."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -18,7 +19,7 @@ from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.runner.diagnostics import Diagnostics
 from jaxopt_rl.runner.episodes import check_agent, check_mdp, learner, warn_of_caveats
-from jaxopt_rl.runner.records import Measure, Progress, Record, check_measure, play
+from jaxopt_rl.runner.records import Measure, Progress, Record, Tally, check_measure, play
 from jaxopt_rl.runner.schedule import Records, check_length, schedule
 
 
@@ -30,7 +31,9 @@ class Result(struct.PyTreeNode):
         regret: cumulative and exact, in the MDP's reward units. It is NaN from a broken policy on.
         state: the agent's, after the last episode.
         diagnostics: the terms of the regret bound, if they were asked for.
-        measures: for each name that the measure returned, an array [R, ...].
+        measures: for each name that the measure or the tally returned, an array [R, ...].
+        simple_regret: if the agent recommends a policy, its exact `V* - V^policy`; else None.
+        error_bound: the agent's own bound on that, also in the MDP's reward units.
         sums: the running sums, which `resume` goes on from.
         schedule: `episodes`, as Python's numbers.
         budget: the K in the agent's widths.
@@ -44,6 +47,12 @@ class Result(struct.PyTreeNode):
     sums: Any
     schedule: tuple[int, ...] = struct.field(pytree_node=False)
     budget: int = struct.field(pytree_node=False)
+    simple_regret: Float[Array, " R"] | None = None
+    error_bound: Float[Array, " R"] | None = None
+
+    def _extras(self) -> dict[str, Array]:
+        optional = (field.name for field in dataclasses.fields(self) if field.default is None)
+        return {name: getattr(self, name) for name in optional if getattr(self, name) is not None}
 
 
 def run(
@@ -57,6 +66,7 @@ def run(
     resume: Result | None = None,
     diagnostics: bool = False,
     measure: Measure | None = None,
+    tally: Tally | None = None,
 ) -> Result:
     """Let `agent` learn in `mdp`, and evaluate the policy of every episode exactly.
 
@@ -80,6 +90,8 @@ def run(
         measure: `measure(state, mdp, *, plan, episode)` returns a dict of numbers or small arrays,
             which are kept at each record. It gets the keywords that it names: `episode` counts the
             episodes played, and `plan` is what the agent would play next.
+        tally: `tally(outcome, mdp)` returns such a dict for every episode, and its sums are kept
+            among the measures. An outcome is as from `rl.learner`.
 
     Returns:
         A record with `episodes`, `regret`, `state`, `diagnostics` and `measures`.
@@ -92,6 +104,7 @@ def run(
         [25. 50.]
     """
     agent, mdp, measure = check_agent(agent), check_mdp(mdp), check_measure(measure)
+    tally = check_measure(tally, "tally")
     _check_key(key)
     diagnostics = checks.flag("diagnostics", diagnostics)
     if resume is not None and budget is None:
@@ -102,24 +115,26 @@ def run(
     progress, done = None, 0
     if resume is not None:
         _check_resume(resume, episodes, budget, diagnostics)
-        (regret, ledger), done = resume.sums, resume.schedule[-1]
+        (regret, *others), done = resume.sums, resume.schedule[-1]
         foreign = check_layout(resume.state, agent.init(key, mdp.spec(budget)))
         regret = regret.replace(total=jnp.where(foreign, jnp.nan, regret.total))
-        progress = Progress(resume.state, regret, ledger)
+        progress = Progress(resume.state, regret, *others)
     edges = np.insert(episodes[episodes > done], 0, done)
-    progress, new = _run(key, agent, mdp, progress, edges, budget, diagnostics, measure)
-    curves = new.regret, new.diagnostics, new.measures
+    progress, new = _run(key, agent, mdp, progress, edges, budget, diagnostics, measure, tally)
+    curves = new.regret, new.diagnostics, new.measures, new.extras
     if resume is not None:
         if resume.measures.keys() != new.measures.keys():
             raise ValueError(f"The earlier run measured {list(resume.measures)}; so must this one.")
         kept = np.isin(resume.schedule, episodes)
-        old = resume.regret, resume.diagnostics, resume.measures
+        old = resume.regret, resume.diagnostics, resume.measures, resume._extras()  # noqa: SLF001
         curves = jax.tree.map(lambda a, b: jnp.concatenate([a[kept], b]), old, curves)
-    sums, listed = (progress.regret, progress.ledger), tuple(episodes.tolist())
-    return Result(jnp.asarray(episodes), *curves, progress.state, sums, listed, budget)
+    sums, listed = (progress.regret, progress.ledger, progress.tallies), tuple(episodes.tolist())
+    return Result(
+        jnp.asarray(episodes), *curves[:3], progress.state, sums, listed, budget, **curves[3]
+    )
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6, 7))
+@functools.partial(jax.jit, static_argnums=(5, 6, 7, 8))
 def _run(
     key: Array,
     agent: Agent,
@@ -129,12 +144,15 @@ def _run(
     budget: int,
     diagnostics: bool,
     measure: Measure | None,
+    tally: Tally | None,
 ) -> tuple[Progress, Record]:
     def one(mdp: MDP, key: Array, agent: Agent, progress: Progress | None, edges: Array) -> Any:
         loop = learner(agent, mdp, budget=budget)
-        progress = progress or Progress.create(key, loop, diagnostics)
-        step = functools.partial(play, key, loop, measure=measure)
-        return lax.scan(step, progress, (edges[:-1], edges[1:]))
+        fresh = Progress.create(key, loop, diagnostics, tally)
+        if progress and progress.tallies.keys() != fresh.tallies.keys():
+            raise ValueError(f"The earlier run summed {list(progress.tallies)}; so must this one.")
+        step = functools.partial(play, key, loop, measure=measure, tally=tally)
+        return lax.scan(step, progress or fresh, (edges[:-1], edges[1:]))
 
     # Lanes trace, which would hide the values that `jax.disable_jit` is meant to show.
     function = one if jax.config.values["jax_disable_jit"] else runs_last(one)

@@ -16,7 +16,7 @@ import xarray as xr
 
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.engines import hosts, signals
-from jaxopt_rl.runner.records import Measure
+from jaxopt_rl.runner.records import Measure, Tally
 from jaxopt_rl.runner.schedule import Records
 from jaxopt_rl.storage import joining
 from jaxopt_rl.storage.folders import Folder
@@ -43,6 +43,7 @@ def sweep(
     budget: int | None = None,
     measure: Measure | None = None,
     final: Measure | None = None,
+    tally: Tally | None = None,
     diagnostics: bool = False,
     engine: str = "auto",
     device: str = "auto",
@@ -70,6 +71,7 @@ def sweep(
         budget: as in `rl.run`. Set it from the start to add episodes to a folder later.
         measure: as in `rl.run`. An array's axes come last, as dimensions `NAME_0`, `NAME_1`, ...
         final: a measure that is taken once, after the last episode. It has no `episode` axis.
+        tally: as in `rl.run`.
         diagnostics: as in `rl.run`.
         engine: "kernel" compiles a whole run into one function; "xla" takes any JAX code, networks,
             float64 and TPUs. "auto" takes the kernel where it can, and what a folder began with.

@@ -149,9 +149,8 @@ def trace(request: Request, stored: Manifest | None) -> list[Cell]:
         models = Models(label, request.envs[label], request.seeds)
         _keep_spelling(models.described, stored_envs.get(env))
         mdps = [model.mdp for model in models.of(request.seeds)]
-        options = Options(
-            request.budget, request.diagnostics, request.measure, request.final, models.per_seed
-        )
+        functions = request.measure, request.final, request.tally
+        options = Options(request.budget, request.diagnostics, *functions, models.per_seed)
         for asked, name in names.items():
             with blaming(f"'{name}' on '{env}'"):
                 agent = check_agent(request.agents[asked])

@@ -22,7 +22,7 @@ from jaxopt_rl.engines import cache, jaxprs
 from jaxopt_rl.engines.contract import Leaves, Process
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.runner.episodes import Learner, learner
-from jaxopt_rl.runner.records import Measure, Progress, measured, play
+from jaxopt_rl.runner.records import Measure, Progress, Tally, measured, play
 from jaxopt_rl.storage.manifests import OPAQUE
 from jaxopt_rl.storage.results import DIMS, PLAYED, own_axes
 from jaxopt_rl.sweeps.settings import fields_of
@@ -40,6 +40,7 @@ class Options:
     diagnostics: bool
     measure: Measure | None
     final: Measure | None
+    tally: Tally | None
     per_seed: bool  # whether each run has an MDP of its own
 
 
@@ -66,7 +67,7 @@ def generator() -> str:
 def source_of(agent: Agent, options: Options) -> str:
     """A digest of the files that decide what a run computes; "" if other code may take part."""
     values = fields_of(agent).values()
-    if options.measure or options.final or not is_trusted(agent):
+    if options.measure or options.final or options.tally or not is_trusted(agent):
         return ""
     if any(callable(x) or (isinstance(x, ConfidenceSet) and x not in BUILT_IN) for x in values):
         return ""
@@ -152,7 +153,7 @@ class Program:
 
     def _start(self, shared: Leaves, own: Leaves) -> Leaves:
         key, loop = self._learner(shared, own)
-        first = Progress.create(key, loop, self._options.diagnostics)
+        first = Progress.create(key, loop, self._options.diagnostics, self._options.tally)
         leaves, self._state = jax.tree.flatten(first)
         self._types = [x.dtype for x in leaves]
         # A copy for each run of the spec's successor lists would be slow, and a waste to store.
@@ -168,7 +169,12 @@ class Program:
         self, shared: Leaves, own: Leaves, state: Leaves, span: Array
     ) -> tuple[Leaves, Leaves]:
         key, loop = self._learner(shared, own)
-        progress, record = play(key, loop, self._unpack(state, loop), span, self._options.measure)
+        # A span that ends between two records has the complement of its end.
+        kept, end = span[1] >= 0, jnp.maximum(span[1], ~span[1])
+        functions = self._options.measure, self._options.tally
+        progress, record = play(
+            key, loop, self._unpack(state, loop), (span[0], end), *functions, kept
+        )
         curves = record.variables()
         _check_names("measure", record.measures, [*curves])
         curves |= record.measures

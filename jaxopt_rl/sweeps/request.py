@@ -14,7 +14,7 @@ from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.core import checks
 from jaxopt_rl.engines import hardware
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.runner.records import Measure, check_measure
+from jaxopt_rl.runner.records import Measure, Tally, check_measure
 from jaxopt_rl.runner.schedule import check_length, schedule
 from jaxopt_rl.sweeps.settings import distinct
 
@@ -39,6 +39,7 @@ class Request:
     budget: int
     measure: Measure | None
     final: Measure | None
+    tally: Tally | None
     diagnostics: bool
     engine: str
     device: str
@@ -75,6 +76,7 @@ def check(given: Request) -> Request:
         budget=budget,
         measure=check_measure(given.measure),
         final=check_measure(given.final, "final"),
+        tally=check_measure(given.tally, "tally"),
         engine=checks.choice("engine", given.engine, ("auto", "kernel", "xla")),
         device=checks.choice("device", given.device, ("auto", "cpu", "gpu")),
         tile_size=None if given.tile_size is None else checks.integer("tile_size", given.tile_size),

@@ -49,7 +49,7 @@ def _rows(confidence: ConfidenceSet, method: str, here: Counts, values: Array) -
     """Each row's center. It lists all S states only if the method cannot do with fewer."""
     if method == "leading":
         return here.rows(values)
-    exact = method == "conjugate" and (confidence.needs_all_states or confidence.smoothing)
+    exact = method == "conjugate" and bool(confidence.needs_all_states or confidence.smoothing)
     if type(confidence).conjugate_rows in _SPARSE and "conjugate_rows" not in vars(confidence):
         exact &= len(values) <= max(_DENSE_STATES, 2 * here.sparse().shape[-1])
     if exact or _recentered(confidence, f"{method}_rows"):

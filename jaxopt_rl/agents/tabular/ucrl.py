@@ -5,6 +5,7 @@ as a bonus.
 """
 
 import copy
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from flax import struct
@@ -23,7 +24,7 @@ from jaxopt_rl.core import checks
 from jaxopt_rl.core.tables import at_stage
 from jaxopt_rl.mdp.interface import Spec, true_rewards
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.planning.induction import Plan
+from jaxopt_rl.planning.induction import Plan, backward_induction
 
 _METHODS = {"exact": "conjugate", "bound": "bound", "leading": "leading"}
 
@@ -52,6 +53,21 @@ class Optimistic(CountingAgent, trusted=True):
             bonus=self.scale * bonus if leading else bonus,
             counted=counted,
         )
+
+    def lower_plan(
+        self, key: Array | None, counts: Counts, spec: Spec, policy: Array | None = None
+    ) -> Plan:
+        """Plan, or evaluate a policy, in the sets' worst model: `r- + center.V - conjugate(-V)`."""
+
+        def backup(counts: Counts, next_values: Array, stage: Array) -> Array:
+            here = counts.at(stage)
+            rewards = optimism.reward_bound(
+                self, here, spec, stage, -self.reward_width(here, spec), unseen=0
+            )
+            future = -self.terms(here, spec, -next_values, stage).future(-next_values)
+            return rewards + jnp.maximum(future, next_values.min())  # a loose bonus may overshoot
+
+        return backward_induction(key, spec, backup, counts, policy=policy)
 
     def radius(self, here: Counts, spec: Spec) -> Float[Array, "S A"]:
         radius = self.confidence.radius(
@@ -89,7 +105,11 @@ class Optimistic(CountingAgent, trusted=True):
         return Audit(covered.all(), widths)
 
 
-def _agent(
+T = TypeVar("T", bound=Optimistic)
+
+
+def with_set(
+    kind: type[T],
     confidence: ConfidenceSet,
     bonus: str,
     scale: ArrayLike,
@@ -97,14 +117,21 @@ def _agent(
     known_rewards: bool,
     pooled: bool | None,
     ties: str,
-) -> Optimistic:
+    **fields: Any,
+) -> T:
+    """An agent of this kind, once its options are checked."""
+    if not isinstance(confidence, ConfidenceSet):
+        raise ValueError(
+            f"confidence must be a set such as rl.confidence.L1(), not {confidence!r}."
+        )
     method = _METHODS[checks.choice("bonus", bonus, _METHODS)]
     if bonus != "leading" and not defines(confidence, method):
         raise ValueError(
             f'bonus="{bonus}" needs {type(confidence).__name__} to define '
             f"{method}(values, center, radius)."
         )
-    return Optimistic(
+    return kind(
+        **fields,
         confidence=copy.copy(confidence),  # compiled programs keep it, so it must not change
         bonus=bonus,
         **shared_options(
@@ -141,11 +168,7 @@ def optimistic(
     Returns:
         An agent whose state is an `rl.Counts`.
     """
-    if not isinstance(confidence, ConfidenceSet):
-        raise ValueError(
-            f"confidence must be a set such as rl.confidence.L1(), not {confidence!r}."
-        )
-    return _agent(confidence, bonus, scale, delta, known_rewards, pooled, ties)
+    return with_set(Optimistic, confidence, bonus, scale, delta, known_rewards, pooled, ties)
 
 
 def ucrl2(
@@ -172,7 +195,7 @@ def ucrl2(
     Returns:
         An agent whose state is an `rl.Counts`.
     """
-    return _agent(L1(), bonus, scale, delta, known_rewards, pooled, ties)
+    return with_set(Optimistic, L1(), bonus, scale, delta, known_rewards, pooled, ties)
 
 
 def ucrl2b(
@@ -199,7 +222,7 @@ def ucrl2b(
     Returns:
         An agent whose state is an `rl.Counts`.
     """
-    return _agent(Bernstein(), bonus, scale, delta, known_rewards, pooled, ties)
+    return with_set(Optimistic, Bernstein(), bonus, scale, delta, known_rewards, pooled, ties)
 
 
 def kl_ucrl(
@@ -226,7 +249,7 @@ def kl_ucrl(
     Returns:
         An agent whose state is an `rl.Counts`.
     """
-    return _agent(ReverseKL(), bonus, scale, delta, known_rewards, pooled, ties)
+    return with_set(Optimistic, ReverseKL(), bonus, scale, delta, known_rewards, pooled, ties)
 
 
 def forward_kl_ucrl(
@@ -253,7 +276,7 @@ def forward_kl_ucrl(
     Returns:
         An agent whose state is an `rl.Counts`.
     """
-    return _agent(ForwardKL(), bonus, scale, delta, known_rewards, pooled, ties)
+    return with_set(Optimistic, ForwardKL(), bonus, scale, delta, known_rewards, pooled, ties)
 
 
 def chi2_ucrl(
@@ -280,4 +303,4 @@ def chi2_ucrl(
     Returns:
         An agent whose state is an `rl.Counts`.
     """
-    return _agent(ChiSquared(), bonus, scale, delta, known_rewards, pooled, ties)
+    return with_set(Optimistic, ChiSquared(), bonus, scale, delta, known_rewards, pooled, ties)

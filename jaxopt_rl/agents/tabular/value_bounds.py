@@ -1,4 +1,4 @@
-"""The conjugate, turned round: an interval for a policy's value, from the data alone."""
+"""The conjugate, turned round: certified values, and the policy that has the highest."""
 
 import warnings
 from typing import Any
@@ -21,7 +21,7 @@ from jaxopt_rl.core.sums import LONG
 from jaxopt_rl.core.tables import dot
 from jaxopt_rl.mdp.interface import Spec
 from jaxopt_rl.mdp.simulation import as_policy
-from jaxopt_rl.planning.induction import Plan, backward_induction, policy_values, values_of
+from jaxopt_rl.planning.induction import Plan, policy_values, values_of
 
 
 class ValueBounds(struct.PyTreeNode):
@@ -66,11 +66,7 @@ def value_bounds(agent: Agent, state: Any, spec: Spec, plan: Plan) -> ValueBound
         >>> print(bounds.lower < 200 < bounds.upper)
         True
     """
-    agent = check_has_set("value_bounds", agent)
-    if agent.bonus == "leading":
-        raise ValueError('value_bounds needs bonus="exact" or "bound": "leading" bounds nothing.')
-    counts = state.counts if isinstance(state, Posterior) else state
-    check_counts(counts, spec, agent.pooled)
+    agent, counts = _checked("value_bounds", agent, state, spec)
     if not isinstance(plan, Plan):
         raise ValueError(f"plan must be an rl.Plan(policy), not {type(plan).__name__}.")
     if not checks.traced(agent.scale) and agent.scale < 1:
@@ -79,25 +75,67 @@ def value_bounds(agent: Agent, state: Any, spec: Spec, plan: Plan) -> ValueBound
             "the counts and the policy may still come from this one.",
             stacklevel=2,
         )
+    return _bounds(agent, counts, spec, as_policy(spec, plan.policy))
+
+
+def pessimistic_plan(agent: Agent, counts: Any, spec: Spec) -> Plan:
+    """The policy whose certified value is highest: the safest choice from a fixed log.
+
+    It maximizes under `Q = r- + center.V - conjugate(-V)`, and takes a row without visits at its
+    worst. It composes with `jit` and `vmap`.
+
+    Args:
+        agent: gives the confidence sets, as for `rl.value_bounds`. Its Q-values are certified only
+            if its `scale` is at least 1; 0 plans in the estimated model.
+        counts: an `rl.Counts`, as from `Counts.from_transitions`, or the state of `psrl`.
+        spec: its `num_episodes` must be at least the number of episodes counted.
+
+    Returns:
+        An `rl.Plan` that prefers the first of equal actions, with Q-values for rewards in [0, 1].
+
+    Example:
+        >>> spec = rl.Spec.create(num_states=1, num_actions=2, horizon=1, num_episodes=1001)
+        >>> actions, rewards = [0] + [1] * 1000, [1.0] + [0.5] * 1000  # one lucky try of action 0
+        >>> counts = rl.Counts.from_transitions(spec, [0] * 1001, actions, rewards, [0] * 1001)
+        >>> print(rl.pessimistic_plan(rl.agents.ucrl2(), counts, spec).policy)
+        [[1]]
+    """
+    return _pessimistic(*_checked("pessimistic_plan", agent, counts, spec), spec)
+
+
+def _checked(what: str, agent: Agent, state: Any, spec: Spec) -> tuple[Optimistic, Counts]:
+    agent = check_has_set(what, agent)
+    if agent.bonus == "leading":
+        raise ValueError(f'{what} needs bonus="exact" or "bound": "leading" bounds nothing.')
+    counts = state.counts if isinstance(state, Posterior) else state
+    # A log's stages may be kept apart, though the agent would have pooled them.
+    by_stage = isinstance(counts, Counts) and agent.pooled is None and counts.sparse().ndim == 4
+    check_counts(counts, spec, False if by_stage else agent.pooled)
     visits = counts.sparse()
     if not checks.traced(visits) and np.sum(np.asarray(visits)) > spec.num_episodes * spec.horizon:
         raise ValueError(
             f"The counts hold more than spec.num_episodes = {spec.num_episodes:,} episodes, which "
             "is all that the widths cover. Use a spec with the whole budget."
         )
-    return _bounds(agent, counts, spec, as_policy(spec, plan.policy))
+    return agent, counts
+
+
+def _beyond_budget(counts: Counts, spec: Spec) -> Array:
+    """For traced counts. Their sum may overflow int32, and float32 rounds past 2^24."""
+    budget = float(spec.num_episodes * spec.horizon)
+    return counts.sparse().astype(float).sum() > budget * (1 if budget < 2**24 else 1.001)
+
+
+@jax.jit
+def _pessimistic(agent: Optimistic, counts: Counts, spec: Spec) -> Plan:
+    plan = agent.lower_plan(None, counts, spec)
+    assert plan.q_values is not None
+    return plan.replace(q_values=jnp.where(_beyond_budget(counts, spec), jnp.nan, plan.q_values))
 
 
 @jax.jit
 def _bounds(agent: Optimistic, counts: Counts, spec: Spec, policy: Array) -> ValueBounds:
-    def pessimistic(counts: Counts, next_values: Array, stage: Array) -> Array:
-        here = counts.at(stage)
-        width = agent.reward_width(here, spec)
-        rewards = optimism.reward_bound(agent, here, spec, stage, -width, unseen=0)
-        future = -agent.terms(here, spec, -next_values, stage).future(-next_values)
-        return rewards + jnp.maximum(future, next_values.min())  # a loose bonus may overshoot
-
-    worst = backward_induction(None, spec, pessimistic, counts, policy=policy)
+    worst = agent.lower_plan(None, counts, spec, policy)
     assert worst.q_values is not None
     lower = jnp.pad(policy_values(worst.q_values, policy, spec.available), ((0, 1), (0, 0)))
     upper = values_of(optimism.plan(None, agent.terms, counts, spec), spec)
@@ -105,7 +143,5 @@ def _bounds(agent: Optimistic, counts: Counts, spec: Spec, policy: Array) -> Val
         drift = jnp.finfo(upper.dtype).eps * jnp.arange(spec.horizon, -1, -1.0)[:, None] ** 2
         lower, upper = jnp.maximum(lower - drift, 0), upper + drift
     bounds = ValueBounds(dot(spec.initial, lower[0]), dot(spec.initial, upper[0]), lower, upper)
-    # Traced counts cannot be refused. Their sum may overflow int32, and float32 rounds past 2^24.
-    budget = float(spec.num_episodes * spec.horizon)
-    beyond = counts.sparse().astype(float).sum() > budget * (1 if budget < 2**24 else 1.001)
+    beyond = _beyond_budget(counts, spec)
     return jax.tree.map(lambda x: jnp.where(beyond, jnp.nan, x), bounds)

@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .venv-lowest/bin
+NEWEST_PYTHON ?= python3.12
 
-.PHONY: demo test test-slow test-lowest lint docs install benchmark
+.PHONY: demo test test-slow test-lowest test-newest lint docs install benchmark
 
 # The talk's tabular algorithms on RiverSwim. The exact KL bonuses would take several times as long.
 demo: .venv/.run
@@ -26,6 +27,11 @@ test-lowest: .venv-lowest/.ready
 	$(LOWEST)/python -m benchmarks.accelerator --quick --out runs/lowest
 	$(LOWEST)/pytest -q -n 2 -m "not slow" -W ignore::DeprecationWarning \
 		tests/engines tests/released tests/cli tests/sweeps/test_folders.py tests/sweeps/test_gpu.py
+
+# The engines read jaxprs, which change between releases of JAX. The newest needs a newer Python.
+test-newest: .venv-newest/.ready
+	.venv-newest/bin/python -c "import jax; print('jax', jax.__version__)"
+	.venv-newest/bin/pytest -q -n 2 -m "not slow" tests/engines tests/test_engines.py tests/released
 
 docs: .venv/.dev
 	$(BIN)/pdoc jaxopt_rl --docformat google --no-show-source --output-directory site
@@ -59,6 +65,11 @@ $(BIN)/pip:
 	grep -E '^( +"|gpu =|primal =|gymnasium =)' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' \
 		| sed 's/>=/==/' > .venv-lowest/bounds.txt
 	$(LOWEST)/pip install -q -c .venv-lowest/bounds.txt -e '.[dev]'
+	@touch $@
+
+.venv-newest/.ready: pyproject.toml
+	$(NEWEST_PYTHON) -m venv --clear .venv-newest
+	.venv-newest/bin/pip install -q -e '.[dev]'
 	@touch $@
 
 # Later releases of rlberry dropped numba and are far slower, which would flatter us.

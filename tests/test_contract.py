@@ -42,7 +42,7 @@ def assert_sound_regret(result, mdp):
 
 
 COSTLY = """neural_lsvi_ucb eleanor lsvi_phe opsrl psrl forward_kl_ucrl chi2_ucrl kl_ucrl ucrl2b
-    greedy_ucbvi randql"""
+    greedy_ucbvi randql bpi_ucrl rf_express offline"""
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,8 @@ def test_every_option_reaches_the_computation(name):
         def outcome(agent):
             result = rl.run(jax.random.key(0), agent, mdp, num_episodes=50, records=1)
             plan = agent.plan(jax.random.key(1), result.state, mdp.spec(50), jnp.int32(50))
-            return jnp.append(plan.q_values, result.regret)
+            found = plan.q_values, result.regret, result.error_bound, result.simple_regret
+            return jnp.concatenate([x.ravel() for x in found if x is not None])
 
         return jax.jit(outcome).lower(agent)
 
@@ -142,13 +143,18 @@ def test_every_option_reaches_the_computation(name):
     program = lowered(agent)
     compiled, text = program.compile(), program.as_text()
     changes = CHANGES | {
-        "bonus": "bound" if name == "ucrl2" else "simplified",
+        "bonus": "bound" if name in ("ucrl2", "bpi_ucrl", "offline") else "simplified",
+        "confidence": rl.confidence.Bernstein(),
+        "behavior": 1,
         "starts": 2,
         "steps": 3,
         "samples": 2,
     }
     for option in parameters:
-        changed = agent_named(name, **base | {option: changes.get(option, 0.3)})
+        value = changes.get(option, 0.3)
+        if isinstance(value, bool) and value is parameters[option].default:
+            value = not value
+        changed = agent_named(name, **base | {option: value})
         if jax.tree.structure(changed) == jax.tree.structure(agent):
             assert not np.array_equal(compiled(changed), compiled(agent)), option
         else:

@@ -35,8 +35,13 @@ def agent_and_mdp(name):
     return getattr(rl.agents, name)(**options), MDPS["mixed" if name in LINEAR else "by stage"]()
 
 
+def scores(plan):
+    """A fixed policy has no Q-values."""
+    return plan.policy if plan.q_values is None else plan.q_values
+
+
 def measure(state, mdp, *, plan):
-    return {"q_values": plan.q_values}
+    return {"q_values": scores(plan)}
 
 
 def slow_but(*quick):
@@ -58,7 +63,7 @@ def planned_on_the_kernel(agent, mdp, states):
     leaves, layout = jax.tree.flatten(states)
 
     def start(shared, own):
-        return [loop.plan(jax.random.key(own[0]), jax.tree.unflatten(layout, own[1:]), 40).q_values]
+        return [scores(loop.plan(jax.random.key(own[0]), jax.tree.unflatten(layout, own[1:]), 40))]
 
     own = [np.arange(256, dtype=np.int32), *map(np.asarray, leaves)]
     process = Process(start, lambda shared, own, state, span: (state, []), [], [x[0] for x in own])
@@ -90,7 +95,7 @@ def assert_plans_agree(name, agent, mdp, states, q_values, folder):
         plans["numpy"] = planned_by_numpy(mdp, states)
     else:  # a third way through the same code: one run at a time, with no lanes and no kernel
         loop = rl.learner(agent, mdp, budget=40)
-        each = jax.jit(lambda *xs: jax.lax.map(lambda x: loop.plan(*x, 40).q_values, xs))
+        each = jax.jit(lambda *xs: jax.lax.map(lambda x: scores(loop.plan(*x, 40)), xs))
         plans["one by one"] = np.asarray(each(keys(256), states))
     agreeing = {
         f"{a} and {b}": share_that_agrees(plans[a], plans[b])

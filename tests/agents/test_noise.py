@@ -42,7 +42,8 @@ def unbiased(name):
     )
 
 
-OTHERS = sorted(set(A.__all__) - {"opsrl", "optimistic", "neural_lsvi_ucb"})
+IGNORE_REWARDS = {"rf_ucrl", "rf_express", "offline"}
+OTHERS = sorted(set(A.__all__) - {"opsrl", "optimistic", "neural_lsvi_ucb"} - IGNORE_REWARDS)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ Never store them again: later releases must open and resume these very bytes.
 | `measured_half` | `measured(20)`: every agent and a user's, with a measure, half way |
 | `measured_whole` | `measured(40)` |
 | `whole_numbers` | `numbers([1, 2])`, half way to the budget |
+| `regrets.npz` | each cell's last regrets in `revised()`, sorted, under "ENV AGENT" |
 """
 
 import jax.numpy as jnp
@@ -100,6 +101,25 @@ def numbers(values, out=None, num_episodes=20):
     envs = rl.grid(rl.envs.river_swim, num_states=3, horizon=4, large_reward=values[0])
     sizes = {"seeds": 4, "num_episodes": num_episodes, "budget": 40, "records": 4}
     return rl.sweep(agents, envs, out=out, **sizes)
+
+
+def revised(names=None):
+    """The agents whose draws or rounding 0.3.0 changed, over 2,048 seeds."""
+    agents = {
+        "psrl": rl.agents.psrl(),
+        "psrl_prior": rl.agents.psrl(20.0, "normal_gamma", pooled=False),
+        "opsrl": rl.agents.opsrl(samples=3),
+        "rlsvi": rl.agents.rlsvi(scale=0.1),
+        "ucbmq": rl.agents.ucbmq(scale=0.1),
+    }
+    for name in "ucbvi", "ucrl2b", "chi2_ucrl", "kl_ucrl", "forward_kl_ucrl":
+        agents[name] = getattr(rl.agents, name)(scale=0.1)
+    envs = {
+        "river": rl.envs.river_swim(4, 8),
+        "garnet": rl.envs.garnet(20, 2, 3, 4, reward_noise="bernoulli"),
+    }
+    chosen = {name: agents[name] for name in names or agents}
+    return rl.sweep(chosen, envs, seeds=2048, num_episodes=100, records=1).isel(episode=0)
 
 
 def models():

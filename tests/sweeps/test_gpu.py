@@ -2,6 +2,7 @@
 
 import collections
 import json
+import re
 import signal
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import xarray as xr
 
 import jaxopt_rl as rl
+from jaxopt_rl.engines.kernel import cuda
 from tests.support import ROOT, finish, python
 from tests.sweeps.test_processes import SLOWLY, wait_for_a_new_checkpoint
 
@@ -153,3 +155,22 @@ def test_doctor(broken, stand_in, tmp_path):
     }
     assert verdicts == {"kernel  CPU  ": True, "kernel  GPU 0": not broken, "xla     CPU  ": True}
     assert 'pip install "jax[cuda13]"' in lines[-1]
+
+
+class Card:
+    """Its assembler needs `least` registers to spill none, and takes 200 if it may."""
+
+    def __init__(self, least):
+        self.least = least
+
+    def load(self, text, names):
+        found = re.search(r"advance\(a,\n b\)\s+\.maxnreg (\d+)\s+{", text)
+        return {"advance": int(found[1]) if found else 200}
+
+    def usage(self, registers):
+        return registers, 64 + 4 * max(self.least - registers, 0)
+
+
+@pytest.mark.parametrize(("least", "taken"), [(100, 128), (129, 168), (169, 200)])
+def test_registers_are_capped_only_where_none_spill(least, taken):
+    assert cuda.load(".visible .entry advance(a,\n b)\n{", Card(least)) == {"advance": taken}

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from jaxopt_rl.engines.kernel.driver import DriverError, Gpu
 WARP, _GLOBAL = 32, "ptr addrspace(1)"
 TARGET = Target(lanes=1, group=WARP, unroll=600, few=8, passes=5, space=_GLOBAL)
 _NAMES = ["start", "advance"]
+CAPS = 128, 168  # the most registers with which a multiprocessor holds 16 warps, and 12
 _DECLARATIONS = """
 declare i32 @llvm.nvvm.read.ptx.sreg.tid.x()
 declare i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
@@ -53,12 +55,27 @@ def ptx(program: Program, known: Known, capability: int = 8) -> str:
     return llvm.assembly(_DECLARATIONS + program.text(headers, known), machine)
 
 
+def capped(text: str, registers: int) -> str:
+    return re.sub(r"\.entry advance\([^)]*\)", rf"\g<0>\n.maxnreg {registers}", text)
+
+
+def load(text: str, gpu: Gpu) -> dict[str, Any]:
+    """Under the lowest cap on registers that spills none. Only the card's own assembler knows."""
+    free = gpu.load(text, _NAMES)
+    registers, local = gpu.usage(free["advance"])
+    for cap in (x for x in CAPS if x < registers):
+        functions = gpu.load(capped(text, cap), _NAMES)
+        if gpu.usage(functions["advance"])[1] <= local:
+            return functions
+    return free
+
+
 def executable(program: Program, members: Sequence[Leaves], gpu: Gpu) -> Executable:
     tables = Tables(program, members)
     key = gpu.capability, tables.key
     build = functools.partial(ptx, program, tables.known, gpu.capability)
     text = program.cached(key, lambda: program.remembered(key, build))
-    functions = program.cached((gpu, key), lambda: gpu.load(text, _NAMES))
+    functions = program.cached((gpu, key), lambda: load(text, gpu))
     return functools.partial(Batch, program, functions, tables, gpu)
 
 

@@ -49,6 +49,14 @@ class Gpu:
         module = self.call("cuModuleLoadData", ptx.encode() + b"\0")
         return {name: self.call("cuModuleGetFunction", module, name.encode()) for name in names}
 
+    def usage(self, function: Any) -> tuple[int, int]:
+        """A thread's registers, and its bytes of local memory, which is where they spill."""
+        from cuda.bindings.driver import CUfunction_attribute as Attribute
+
+        asked = Attribute.CU_FUNC_ATTRIBUTE_NUM_REGS, Attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
+        registers, local = (self.call("cuFuncGetAttribute", x, function) for x in asked)
+        return registers, local
+
     def launch(self, function: Any, blocks: int, threads: int, *arguments: int) -> None:
         """Every argument has 64 bits. It returns once the kernel has ended."""
         values = np.array(arguments, np.uint64)

@@ -31,6 +31,7 @@ from .planning.induction import Plan as Plan
 from .planning.induction import backward_induction as backward_induction
 from .reports.curves import plot as plot
 from .reports.curves import plot_regret as plot_regret
+from .reports.stopping import stopping_times as stopping_times
 from .reports.summary import summary as summary
 from .reports.tables import to_latex as to_latex
 from .reports.tuning import best as best

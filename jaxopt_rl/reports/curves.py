@@ -12,6 +12,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from . import panels
 from .estimates import Band, Spread, describe_band, ragged_spread
+from .finals import plot_setting
 from .looks import Looks, Style, plain
 from .selections import (
     array_axes,
@@ -34,11 +35,13 @@ def plot(
     data: xr.Dataset,
     variable: str = "regret",
     *,
+    x: str = "episode",
     ax: Axes | Sequence[Axes] | None = None,
     band: Band = "mean",
     colors: Mapping[str, Any] | None = None,
     labels: Mapping[str, str] | None = None,
     log: bool = False,
+    title: str | bool = True,
 ) -> Figure:
     r"""Draw a variable against episodes, with a line for each agent and a panel per environment.
 
@@ -51,6 +54,10 @@ def plot(
         data: the result of `rl.sweep` or `rl.best`, or a selection from it.
         variable: regret, a diagnostic or a measure. An array is drawn at the last record, against
             its entries; select one, as in `data.isel(values_0=2)`, to follow it over episodes.
+        x: a setting, such as "num_states" or "scale", to draw the last record against it, or a
+            variable from `final=`. Write "env_horizon" or "agent_horizon" if both have the name.
+            Environments that differ only in it share a panel, and such agents a line. An agent
+            without it is a level line. Values that lie far apart get logarithmic axes.
         ax: your own Axes, or a sequence with one for each environment.
         band: "mean" draws the mean over seeds in its 95% t interval, "quantiles" the median
             between the 5% and 95% quantiles, and None the mean alone. The figure says which.
@@ -60,6 +67,8 @@ def plot(
             labels from the data are shown as they are.
         log: make both axes logarithmic. A curve starts at its first positive value, and the figure
             says what else is 0 or negative.
+        title: a text in place of the heading, or False for none. On your own axes this is the
+            legend's title. Your caption must then say what the band is.
 
     Returns:
         The matplotlib Figure: a new one, or that of `ax`. Its `savefig` embeds TrueType fonts.
@@ -71,12 +80,16 @@ def plot(
         'Regret (median of 8 seeds, 5-95% quantiles)'
     """
     data = complete(data, variable)
+    looks = Looks(data, colors, labels)
+    if x != "episode":
+        return plot_setting(data, x, variable, looks, band, ax=ax, log=log, title=title)
     if is_final(data, variable):
         raise ValueError(
             f"{variable} was taken once, after the last episode (final=), so it has no curve. "
-            f"rl.summary(data, {variable!r}) tabulates it; a sweep's measure= records a curve."
+            f"rl.summary(data, {variable!r}) tabulates it, and x= draws it against a setting; a "
+            "sweep's measure= records a curve."
         )
-    return draw(data, variable, Looks(data, colors, labels), band, ax=ax, log=log)
+    return draw(data, variable, looks, band, ax=ax, log=log, title=title)
 
 
 def plot_regret(
@@ -88,12 +101,13 @@ def plot_regret(
     labels: Mapping[str, str] | None = None,
     log: bool = False,
     bound: bool = False,
+    title: str | bool = True,
 ) -> Figure:
     """Draw cumulative regret as `rl.plot` does, and optionally its bound.
 
     Args:
         data: the result of `rl.sweep` or `rl.best`, or a selection from it.
-        ax, band, colors, labels, log: as in `rl.plot`.
+        ax, band, colors, labels, log, title: as in `rl.plot`.
         bound: also draw `widths + martingale`, dotted and with hollow markers. It needs a sweep
             with `diagnostics=True`. The bound is guaranteed only while `covered` is 1, and often
             lies far above regret: add `log=True`.
@@ -107,7 +121,8 @@ def plot_regret(
             "bound=True needs the variables 'widths' and 'martingale'. "
             "Run the sweep with diagnostics=True (--diagnostics)."
         )
-    return draw(data, "regret", Looks(data, colors, labels), band, ax=ax, log=log, bound=bound)
+    looks = Looks(data, colors, labels)
+    return draw(data, "regret", looks, band, ax=ax, log=log, bound=bound, title=title)
 
 
 class _Curve(NamedTuple):
@@ -127,28 +142,23 @@ def draw(
     log: bool = False,
     bound: bool = False,
     heading: str | None = None,
+    title: str | bool = True,
 ) -> Figure:
     """`plot` and `plot_regret`, for a complete Dataset."""
     # A cell is uneven at some record if any of its runs ends before its furthest.
     ends = extent(data).clip(max=data.episode.values[-1])
     caption = describe_band(band, ends == ends.max(-1, keepdims=True))
     envs, agents = labels_of(data, "env"), labels_of(data, "agent")
-    if ax is None:
-        subject = "Regret" if variable == "regret" else variable
-        heading = heading or subject + (" under its bound" if bound else "")
-        sheet, axes = panels.sheet(envs, f"{heading} ({caption})")
-    else:
-        axes = _users_axes(ax, envs)
-    figure: Any = axes[0].figure.figure  # The root, also from a subfigure.
+    subject = "Regret" if variable == "regret" else variable
+    heading = heading or subject + (" under its bound" if bound else "")
+    canvas = panels.Canvas(ax, envs, heading, caption, title)
     curves = _curves(data, variable, band, log)
     bounds = _curves(_with_bound(data), "bound", band, log) if bound else [[] for _ in envs]
-    width = panels.letters(figure.get_figwidth() - 0.3)
-    earlier = axes[0].get_legend_handles_labels()
     entries = [
-        (looks.name(label, width) + _remarks(curves, bounds, i), looks.style(label))
+        (looks.name(label, canvas.letters) + _remarks(curves, bounds, i), looks.style(label))
         for i, label in enumerate(agents)
     ]
-    for panel, own, above in zip(axes, curves, bounds, strict=True):
+    for panel, own, above in zip(canvas.axes, curves, bounds, strict=True):
         _frame(panel, data, variable, log)
         _draw_curves(panel, own, entries, log)
         _draw_curves(panel, above, [("", style | _BOUND) for _, style in entries], log)
@@ -158,27 +168,7 @@ def draw(
     if bound:
         key = {"color": "0.4", "marker": "o", "markersize": 4.5} | _BOUND
         entries.append(("bound: widths + martingale", key))
-    if ax is None:
-        sheet.add_legend(entries)
-    else:
-        panels.embed_truetype(figure)
-        panels.legend_for(axes[0], entries, plain(caption), earlier)
-    return figure
-
-
-def _users_axes(ax: Any, envs: list[str]) -> list[Axes]:
-    axes = list(np.ravel(ax))
-    if not all(isinstance(panel, Axes) for panel in axes):
-        raise ValueError(f"ax must be matplotlib Axes, not a {type(ax).__name__}.")
-    if len(axes) != len(envs):
-        raise ValueError(
-            f"ax has {counted(len(axes), 'panel')} for {counted(len(envs), 'environment')}. Pass "
-            f"one Axes for each, or select one, as in data.sel(env={envs[0]!r})."
-        )
-    for panel, env in zip(axes, envs, strict=True):
-        if len(envs) > 1 and not panel.get_title():
-            panel.set_title(plain(env, panels.letters(panel.bbox.width / panel.figure.dpi)))
-    return axes
+    return canvas.finish(entries)
 
 
 def _with_bound(data: xr.Dataset) -> xr.Dataset:

@@ -3,6 +3,7 @@
 Seeds are on the first axis. One NaN or infinity makes the result NaN: only `among` drops seeds.
 """
 
+import math
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -56,6 +57,14 @@ def average(samples: np.ndarray) -> np.ndarray:
 
 def quantiles(samples: np.ndarray) -> dict[str, np.ndarray]:
     return dict(zip(LEVELS, np.quantile(_finite(samples), list(LEVELS.values()), 0), strict=True))
+
+
+def tail(samples: np.ndarray, share: float, *, low: bool) -> tuple[np.ndarray, int]:
+    """The mean of the highest, or lowest, `share` of the seeds, and their number, rounded up."""
+    count = max(1, math.ceil(round(share * len(samples), 6)))  # 0.07 * 100 is just above 7.
+    ordered = np.sort(_finite(samples), 0)
+    mean = (ordered[:count] if low else ordered[-count:]).mean(0)
+    return np.where(np.isnan(ordered[-1]), np.nan, mean), count
 
 
 def _finite(samples: np.ndarray) -> np.ndarray:

@@ -11,19 +11,57 @@ from matplotlib.figure import Figure
 from . import panels
 from .estimates import Band, Spread, describe_band, describe_seeds, quantiles, ragged_spread
 from .looks import Looks, Style, plain, styled
-from .selections import CELLS, broken, final, included, labels_of, last_episode, played
+from .selections import (
+    CELLS,
+    broken,
+    final,
+    included,
+    labels_of,
+    last_episode,
+    played,
+    require_scalar,
+)
 from .settings import families, settings
-from .text import counted, not_run
+from .text import counted, not_run, suggestion
 
 _WIDE = 30  # Values further apart than this factor get a logarithmic axis.
 
 
+def plot_setting(
+    data: xr.Dataset, x: str, variable: str, looks: Looks, band: Band, **options: Any
+) -> Figure:
+    """`rl.plot(x=)`, which finds out whose setting `x` is."""
+    require_scalar(data, variable)
+    varying = [
+        (dim, option)
+        for dim in CELLS
+        for option, values in settings(data, dim).items()
+        if option != "name" and len(set(values) - {None}) > 1
+    ]
+    found = [(dim, option) for dim, option in varying if x in (option, f"{dim}_{option}")]
+    if not found:
+        choices = dict.fromkeys(["episode", *(option for _, option in varying)])
+        raise ValueError(f"x={x!r} is no setting that varies here. {suggestion(x, choices)}")
+    if found[1:]:
+        raise ValueError(f"Both environments and agents vary in {x}. Write env_{x} or agent_{x}.")
+    return plot_option(data, *found[0], variable, looks, band, **options)
+
+
 def plot_option(
-    data: xr.Dataset, dim: str, option: str, variable: str, looks: Looks, band: Band
+    data: xr.Dataset,
+    dim: str,
+    option: str,
+    variable: str,
+    looks: Looks,
+    band: Band,
+    *,
+    ax: Any = None,
+    log: bool = False,
+    title: str | bool = True,
 ) -> Figure:
     """A final value against an option of the agents or of the environments, as `dim` says."""
     values, agents = settings(data, dim)[option], labels_of(data, "agent")
-    groups = {name: group for name, group in families(data, dim, [option]).items() if group[1:]}
+    groups = _series(data, dim, option)
     finals, present = final(data, variable), included(data, variable)
     # `cells[panel][line]` indexes [env, agent] at each of the line's points.
     cells: list[list[tuple[Any, Any]]]
@@ -32,29 +70,44 @@ def plot_option(
         styles = [looks.style(name, [agents[i] for i in group]) for name, group in groups.items()]
         cells = [[(env, group) for group in groups.values()] for env in range(len(titles))]
     else:
+        groups = {name: group for name, group in groups.items() if values[group[0]] is not None}
         titles, names, styles = list(groups), agents, [looks.style(label) for label in agents]
         cells = [[(group, agent) for agent in range(len(agents))] for group in groups.values()]
-    caption = describe_band(band, present)
-    figure, axes = panels.sheet(titles, f"Final {variable} against {option} ({caption})")
+    subject = f"Final {variable} against {option}"
+    canvas = panels.Canvas(ax, titles, subject, describe_band(band, present), title)
     flaws, remarks = _flaws(data, variable), [set[str]() for _ in names]
-    for panel, lines in zip(axes, cells, strict=True):
+    for panel, lines in zip(canvas.axes, cells, strict=True):
         spreads = [ragged_spread(finals[line].T, present[line].T, band) for line in lines]
         points = [[values[i] for i in line[CELLS.index(dim)]] for line in lines]
-        _draw_option(panel, points, spreads, styles)
+        hidden = _draw_option(panel, points, spreads, styles, log)
         episode = last_episode(data, variable)
         panel.set(xlabel=plain(option), ylabel=plain(f"{variable} at episode {episode:,}"))
         counts = Counter(flaw for line in lines for flaw in flaws[line] if flaw)
-        notes = [f"{flaw} at {counted(n, 'point')}" for flaw, n in counts.items()]
+        counts["0 or negative"] = hidden
+        notes = [f"{why} at {counted(n, 'point')}" for why, n in counts.items() if n]
         panels.alert(panel, list(map(plain, notes)))
         for own, line in zip(remarks, lines, strict=True):
             own.update(x if x in ("NaN", "undefined") else "incomplete" for x in flaws[line] if x)
-    width = panels.letters(figure.get_figwidth() - 0.3)
     texts = [
-        looks.name(name, width) + (f" [{', '.join(sorted(own))}]" if own else "")
+        looks.name(name, canvas.letters) + (f" [{', '.join(sorted(own))}]" if own else "")
         for name, own in zip(names, remarks, strict=True)
     ]
-    figure.add_legend(list(zip(texts, styles, strict=True)))
-    return figure
+    return canvas.finish(list(zip(texts, styles, strict=True)))
+
+
+def _series(data: xr.Dataset, dim: str, option: str) -> dict[str, list[int]]:
+    """The positions along `dim` that one line joins."""
+    known, groups = settings(data, dim), families(data, dim, [option])
+    if len(groups) < data.sizes[dim]:
+        return groups
+    # Other settings may follow from this one, as a horizon that grows with the number of states.
+    joined = families(data, dim, [name for name in known if name != "name"])
+    values = known[option]
+    distinct = all(
+        len({values[i] for i in group} - {None}) == len(group) or not group[1:]
+        for group in joined.values()
+    )
+    return joined if distinct else groups
 
 
 def _flaws(data: xr.Dataset, variable: str) -> np.ndarray:
@@ -71,10 +124,20 @@ def _flaws(data: xr.Dataset, variable: str) -> np.ndarray:
 
 
 def _draw_option(
-    panel: Axes, values: list[list[Any]], lines: list[Spread], styles: list[Style]
-) -> None:
-    ticks = sorted({value for line in values for value in line})
+    panel: Axes, values: list[list[Any]], lines: list[Spread], styles: list[Style], log: bool
+) -> int:
+    """Returns how many points a logarithmic axis hides."""
+    ticks = sorted({value for line in values for value in line} - {None})
     for i, (own, line, style) in enumerate(zip(values, lines, styles, strict=True)):
+        if own[0] is None:
+            # An agent without the option is the same at every value.
+            across = panel.get_yaxis_transform()
+            panel.plot(
+                [0, 0.5, 1], line.center[[0, 0, 0]], transform=across, markevery=[1], **style
+            )
+            if np.isfinite(line.low[0]):
+                panel.axhspan(line.low[0], line.high[0], color=style["color"], alpha=0.18, lw=0)
+            continue
         x = np.array(own)
         if isinstance(ticks[0], str):
             # Words have no order to draw a line through; their points stand side by side.
@@ -82,15 +145,17 @@ def _draw_option(
             style = style | {"linestyle": "none"}
         x, center, low, high = (part[np.argsort(x)] for part in (x, *line))
         panel.errorbar(x, center, [center - low, high - center], capsize=2, elinewidth=0.9, **style)
-    _option_axis(panel, ticks)
+    _option_axis(panel, ticks, log)
     centers = np.concatenate([line.center for line in lines])
-    if _is_wide(centers):
-        top = np.nanmax(np.concatenate([centers, *(line.high for line in lines)]))
-        panel.set_ylim(np.nanmin(centers) / 1.5, top * 1.5)
-        panel.set_yscale("log")
+    if not (centers > 0).any() or not (log or _is_wide(centers)):
+        return 0
+    top = np.nanmax(np.concatenate([centers, *(line.high for line in lines)]))
+    panel.set_ylim(centers[centers > 0].min() / 1.5, top * 1.5)
+    panel.set_yscale("log")
+    return int((centers <= 0).sum())
 
 
-def _option_axis(panel: Axes, ticks: list[Any]) -> None:
+def _option_axis(panel: Axes, ticks: list[Any], log: bool) -> None:
     if isinstance(ticks[0], str):
         names = [
             plain(tick, panels.letters(panel.bbox.width / panel.figure.dpi / len(ticks)))
@@ -100,7 +165,7 @@ def _option_axis(panel: Axes, ticks: list[Any]) -> None:
         panel.set_xlim(-0.5, len(ticks) - 0.5)
         return
     positive = [tick for tick in ticks if tick > 0]
-    if ticks[0] >= 0 and positive[-1] >= 10 * positive[0]:
+    if ticks[0] >= 0 and (log or positive[-1] >= 10 * positive[0]):
         if ticks[0] == 0:
             panel.set_xscale("symlog", linthresh=positive[0], linscale=0.5)
         else:

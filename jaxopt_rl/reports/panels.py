@@ -18,6 +18,7 @@ from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 
 from .looks import plain, styled
+from .text import counted
 
 # A legend's texts, ready for matplotlib, each with the `Style` of a line or with a user's artist.
 Entries = Sequence[tuple[str, Any]]
@@ -35,6 +36,15 @@ class Sheet(Figure):
         height = _legend_below(self, entries).get_window_extent().height / self.dpi
         super().set_size_inches(self.get_figwidth(), self.get_figheight() + height)
 
+    def retitle(self, title: str | bool) -> None:
+        """Keep the heading, replace it or drop it. A lone panel's title goes with it."""
+        if title is True:
+            return
+        heading = self.texts[0]
+        heading.set(text=title or "", in_layout=bool(title))
+        if len(self.axes) == 1:
+            self.axes[0].set_title("")
+
     def set_size_inches(self, *size: Any, **options: Any) -> None:
         width = self.get_figwidth()
         super().set_size_inches(*size, **options)
@@ -47,6 +57,52 @@ class Sheet(Figure):
         image = io.BytesIO()
         self.savefig(image, format="png")
         return image.getvalue()
+
+
+class Canvas:
+    """The panels of one plot, which are the user's `ax` or those of a new figure.
+
+    `caption` says what the lines and bands are. A new figure has it in its heading, after the
+    `subject`, and the user's axes in their legend's title. A `title` replaces or drops either.
+    """
+
+    def __init__(
+        self, ax: Any, titles: Sequence[str], subject: str, caption: str, title: str | bool = True
+    ) -> None:
+        if not isinstance(title, str | bool):
+            raise ValueError(f"title must be a text, or False for none, not {title!r}.")
+        self._sheet, self._caption = None, plain(caption) if title is True else title or ""
+        if ax is None:
+            self._sheet, self.axes = sheet(titles, f"{subject} ({caption})")
+            self._sheet.retitle(title)
+        else:
+            self.axes = _users_axes(ax, titles)
+        self._figure: Any = self.axes[0].figure.figure  # The root, also from a subfigure.
+        self._earlier = self.axes[0].get_legend_handles_labels()
+        self.letters = letters(self._figure.get_figwidth() - 0.3)  # In a line of the legend.
+
+    def finish(self, entries: Entries) -> Figure:
+        if self._sheet:
+            self._sheet.add_legend(entries)
+        else:
+            embed_truetype(self._figure)
+            legend_for(self.axes[0], entries, self._caption, self._earlier)
+        return self._figure
+
+
+def _users_axes(ax: Any, envs: Sequence[str]) -> list[Axes]:
+    axes = list(np.ravel(ax))
+    if not all(isinstance(panel, Axes) for panel in axes):
+        raise ValueError(f"ax must be matplotlib Axes, not a {type(ax).__name__}.")
+    if len(axes) != len(envs):
+        raise ValueError(
+            f"ax has {counted(len(axes), 'panel')} for {counted(len(envs), 'environment')}. Pass "
+            f"one Axes for each, or select one, as in data.sel(env={envs[0]!r})."
+        )
+    for panel, env in zip(axes, envs, strict=True):
+        if len(envs) > 1 and not panel.get_title():
+            panel.set_title(plain(env, letters(panel.bbox.width / panel.figure.dpi)))
+    return axes
 
 
 def sheet(

@@ -1,13 +1,14 @@
 """The numbers of a report: one row for each environment and agent, at the last record."""
 
 from collections.abc import Iterable
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from .estimates import among, average, estimate, growth_exponent, lowest, quantiles
+from .estimates import among, average, estimate, growth_exponent, lowest, quantiles, tail
 from .names import known_agents
 from .selections import (
     CELLS,
@@ -25,7 +26,13 @@ from .selections import (
 from .settings import tuning_of
 
 
-def summary(data: xr.Dataset, variable: str = "regret") -> pd.DataFrame:
+def summary(
+    data: xr.Dataset,
+    variable: str = "regret",
+    *,
+    worst: float | None = None,
+    maximize: bool = False,
+) -> pd.DataFrame:
     """A variable at the last record, with a row for each environment and agent.
 
     This is the table of `jaxopt-rl report`, unrounded. A row is over the seeds that ran that far,
@@ -36,6 +43,9 @@ def summary(data: xr.Dataset, variable: str = "regret") -> pd.DataFrame:
     Args:
         data: the result of `rl.sweep` or `rl.best`, or a selection from it.
         variable: regret, a diagnostic or a measure, also one from `final=`.
+        worst: a share of the seeds, such as 0.01, to add the mean of the worst 1%. Those are the
+            highest values, as for a regret or an error.
+        maximize: higher is better, as for a return, so that the worst values are the lowest.
 
     Returns:
         A DataFrame with these columns.
@@ -47,6 +57,8 @@ def summary(data: xr.Dataset, variable: str = "regret") -> pd.DataFrame:
           or an array's padding; then only the seeds with NaN regret count.
         - `mean`, `mean_margin`: the 95% t interval is `mean ± mean_margin`. One seed has none.
         - `q05`, `q25`, `median`, `q75`, `q95`: quantiles over seeds.
+        - `worst_mean`, with `worst`: the mean of the worst `worst_seeds` seeds. Those are the
+          `worst_share` of the row's, rounded up, and `worst_tail` is "highest" or "lowest".
         - `env_<option>`, `agent_<option>`: the settings. After `rl.best`, `tuned` names those
           that were chosen.
 
@@ -75,6 +87,9 @@ def summary(data: xr.Dataset, variable: str = "regret") -> pd.DataFrame:
         2     ucbvi:scale=10      8  False
     """
     data = complete(data, variable)
+    check_share(worst)
+    if maximize and worst is None:
+        raise ValueError("maximize=True only says which seeds are the worst. Add worst=0.01.")
     axes = array_axes(data, variable)
     entries = pd.MultiIndex.from_product([data[axis].values for axis in axes] or [np.zeros(1)])
     present = included(data, variable)
@@ -85,6 +100,10 @@ def summary(data: xr.Dataset, variable: str = "regret") -> pd.DataFrame:
         _statistics(among(finals[cell], present[cell]), failed[cell])
         for cell in np.ndindex(seeds.shape)
     )
+    if worst is not None:
+        statistics |= _joined(
+            _worst(finals[cell], present[cell], worst, maximize) for cell in np.ndindex(seeds.shape)
+        )
     regret = _regret_columns(data, present, statistics["mean"]) if variable == "regret" else {}
     cells = {
         "env": np.repeat(labels_of(data, "env"), data.sizes["agent"]),
@@ -116,6 +135,21 @@ def summary(data: xr.Dataset, variable: str = "regret") -> pd.DataFrame:
     # So that `to_latex` can tell a misspelt name from that of an agent which was left out.
     table.attrs["agents"] = known_agents(data)
     return table
+
+
+def check_share(worst: Any) -> None:
+    if worst is not None and not (isinstance(worst, Real) and 0 < float(worst) < 1):
+        raise ValueError(f"worst must be a share between 0 and 1, as 0.01 for 1%, not {worst!r}.")
+
+
+def _worst(samples: np.ndarray, present: np.ndarray, share: float, low: bool) -> dict[str, Any]:
+    mean, count = tail(among(samples, present), share, low=low)
+    return {
+        "worst_mean": mean,
+        "worst_seeds": np.full(len(mean), count if present.any() else 0),
+        "worst_share": np.full(len(mean), share),
+        "worst_tail": np.full(len(mean), "lowest" if low else "highest"),
+    }
 
 
 def _statistics(samples: np.ndarray, failed: int) -> dict[str, Any]:

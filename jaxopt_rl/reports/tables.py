@@ -36,8 +36,9 @@ def to_latex(table: pd.DataFrame, *, labels: Mapping[str, str] | None = None) ->
     r"""A summary as LaTeX, rounded to the precision that its intervals support.
 
     It shows the agent, any tuned options, the mean with its margin, the 5%, 50% and 95% quantiles,
-    the exponent and the difference to the best agent. Drop columns or rows from `table` to leave
-    them out; `agent` and `mean` must stay. Text from the data is escaped.
+    any mean of the worst seeds, the exponent and the difference to the best agent. Drop columns or
+    rows from `table` to leave them out; `agent` and `mean` must stay. Text from the data is
+    escaped.
 
     Args:
         table: the result of `rl.summary`.
@@ -133,10 +134,19 @@ def _columns(part: pd.DataFrame) -> list[Column]:
         "mean": (f"mean {variable}".strip(), _mean),
         **{name: (heading, level(name)) for name, heading in _PERCENTS.items()},
     }
+    if _filled(part, "worst_mean"):
+        columns["worst_mean"] = _tail_heading(part), level("worst_mean")
     if variable in ("regret", ""):
         columns["exponent"] = "exponent", shown("exponent", "z.2f")
         columns["difference"] = "above best", _difference
     return [column for name, column in columns.items() if name in part]
+
+
+def _tail_heading(part: pd.DataFrame) -> str:
+    """It names the tail, since the reader cannot otherwise tell which was taken for the worst."""
+    row = part.iloc[0]
+    share = f" {100 * row['worst_share']:g}%" if "worst_share" in row else ""
+    return f"{row.get('worst_tail', 'worst')}{share}"
 
 
 def _filled(summary: pd.DataFrame, name: str) -> bool:
@@ -194,6 +204,9 @@ def key(summary: pd.DataFrame) -> str:
         "One seed gives no interval.": single,
         "± is a 95% t interval.": _filled(summary, "mean_margin"),
         "5%, median and 95% are quantiles over seeds.": not single and _filled(summary, "median"),
+        "A highest or lowest share is the mean of that share of the seeds, rounded up.": (
+            _filled(summary, "worst_mean")
+        ),
         "The exponent b fits mean regret ~ episode^b over the second half of the episodes.": (
             "exponent" in summary
         ),
@@ -239,7 +252,7 @@ def csv(summary: pd.DataFrame) -> str:
     cells = summary.astype(object).map(
         lambda cell: text.for_spreadsheet(cell) if isinstance(cell, str) else cell
     )
-    measured = summary.columns.intersection(["mean", *LEVELS, "difference"])
+    measured = summary.columns.intersection(["mean", *LEVELS, "worst_mean", "difference"])
     for name in measured:
         paired = name == "difference" and "paired_seeds" in summary
         ran = summary["paired_seeds" if paired else "seeds"] > 0

@@ -1,0 +1,102 @@
+"""When each run first reaches an accuracy."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from .selections import RUNS, broken, complete, is_final, labels_of, played, require_scalar
+from .text import counted, printable
+
+UNKNOWN = ("broken", "not run", "unfinished", "undefined")  # Why a stopping time is NaN.
+
+
+def stopping_times(data: xr.Dataset, variable: str, below: float | Sequence[float]) -> xr.DataArray:
+    """For each run, the first recorded episode at which a variable is at most `below`.
+
+    Only records are seen, so a time is rounded up to the next one: sweep with `spacing="log"` for
+    an even relative error. The variable may rise again afterwards.
+
+    Args:
+        data: the result of `rl.sweep` or `rl.best`, or a selection from it.
+        variable: one number at each record, such as `error_bound` or `simple_regret`.
+        below: an accuracy, in the variable's units, or a list of them.
+
+    Returns:
+        Episodes, on the `env`, `agent` and `seed` of `data`, and for a list on `below`. A time is
+        infinite if the run reached the last record and never stopped, and so is any mean that
+        includes it. It is NaN if it cannot be known. The coordinate `status` says which:
+        "stopped", "never", or for a NaN "broken", "not run", "unfinished" or "undefined". A run
+        that stopped before it broke or was interrupted keeps its time.
+
+    Warns:
+        UserWarning: if a time is NaN, because xarray's statistics skip those unless they are
+            given `skipna=False`.
+
+    Example:
+        >>> times = rl.stopping_times(data, "regret", below=[1e6, -1])
+        >>> times.dims
+        ('env', 'agent', 'seed', 'below')
+        >>> times.status[0, 0, 0].values.tolist()
+        ['stopped', 'never']
+    """
+    whole, levels = with_curve(data, variable), accuracies(below)
+    times, status = stops(whole, variable, levels)
+    dims = (*RUNS, "below")
+    coords = {name: x.variable for name, x in whole.coords.items() if set(x.dims) <= set(RUNS)}
+    coords |= {"below": xr.Variable("below", levels), "status": xr.Variable(dims, status)}
+    if notices := _unknown(whole, status):
+        warnings.warn(
+            f"Some stopping times of {printable(variable)} are NaN: {'; '.join(notices)}. "
+            "xarray's statistics skip them unless given skipna=False.",
+            stacklevel=2,
+        )
+    selected = [dim for dim in RUNS if dim not in data.dims] + ["below"] * (np.ndim(below) == 0)
+    return xr.DataArray(times, coords, dims, name="stopping_time").squeeze(selected)
+
+
+def with_curve(data: xr.Dataset, variable: str) -> xr.Dataset:
+    """`complete`, for a variable that is one number at each record."""
+    data = complete(data, variable)
+    require_scalar(data, variable)
+    if is_final(data, variable):
+        raise ValueError(
+            f"{variable} was taken once, after the last episode (final=), so it has no stopping "
+            "time. A sweep's measure= records a curve."
+        )
+    return data
+
+
+def accuracies(below: Any) -> np.ndarray:
+    levels = np.atleast_1d(np.asarray(below, object))
+    if not levels.size or not all(isinstance(x, Real) and math.isfinite(x) for x in levels):
+        raise ValueError(f"below must be a finite number, or a list of them, not {below!r}.")
+    return levels.astype(float)
+
+
+def stops(data: xr.Dataset, variable: str, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The time and the status of each run of a complete Dataset, as [env, agent, seed, level]."""
+    values, episodes, ends = data[variable].values, data.episode.values, played(data)
+    # The status of a run that has not stopped. The first reason that applies is given.
+    reasons = [broken(data), ends == 0, ends < episodes[-1], np.isnan(values[..., -1])]
+    otherwise = np.select(reasons, UNKNOWN, "never")[..., None]
+    # A Python float takes the records' precision, so that a stored 0.1 is at most 0.1.
+    hits = (values <= level for level in levels.tolist())
+    times = np.stack([np.where(x.any(-1), episodes[x.argmax(-1)], np.inf) for x in hits], -1)
+    status = np.where(np.isfinite(times), "stopped", otherwise)
+    return np.where(np.isin(status, UNKNOWN), np.nan, times), status
+
+
+def _unknown(data: xr.Dataset, status: np.ndarray) -> list[str]:
+    """For each agent and reason, how many runs lack a time."""
+    counts = {why: (status == why).any(-1).sum((0, 2)) for why in UNKNOWN}
+    return [
+        f"{counted(int(runs[i]), 'run')} of {printable(label)} ({why})"
+        for i, label in enumerate(labels_of(data, "agent"))
+        for why, runs in counts.items()
+        if runs[i]
+    ]

@@ -29,8 +29,10 @@ from .planning.exact import occupancy as occupancy
 from .planning.exact import solve as solve
 from .planning.induction import Plan as Plan
 from .planning.induction import backward_induction as backward_induction
+from .reports.complexity import plot_stopping as plot_stopping
 from .reports.curves import plot as plot
 from .reports.curves import plot_regret as plot_regret
+from .reports.finals import plot_distribution as plot_distribution
 from .reports.stopping import stopping_times as stopping_times
 from .reports.summary import summary as summary
 from .reports.tables import to_latex as to_latex

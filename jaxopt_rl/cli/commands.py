@@ -164,7 +164,7 @@ def report(
         Path | None, Option(help="Where to write. By default, the first folder.")
     ] = None,
     variable: Annotated[
-        list[str] | None, Option(help="A measure or diagnostic to show. By default, all.")
+        list[str] | None, Option(help="A variable to show beside regret. By default, all.")
     ] = None,
     over: Annotated[
         list[str] | None, Option(help="An option to tune. By default, all that were swept.")
@@ -179,6 +179,13 @@ def report(
         list[str] | None, Option(metavar="AGENT=TEXT", help="Its name, with any $mathematics$.")
     ] = None,
     width: Annotated[float | None, Option(help="Of each figure, in inches.")] = None,
+    no_title: Annotated[bool, Option("--no-title", help="Figures without headings.")] = False,
+    worst: Annotated[
+        float | None, Option(help="Add the mean of this share of the worst seeds, as 0.01.")
+    ] = None,
+    below: Annotated[
+        list[float] | None, Option(help="An accuracy to time. By default, a range of them.")
+    ] = None,
 ) -> None:
     """Write figures, tables and one HTML page into a results folder."""
     from jaxopt_rl.reports.names import read_pairs
@@ -190,6 +197,9 @@ def report(
     options: dict[str, Any] = {
         "variables": variable or (),
         "over": over or (),
+        "below": below or (),
+        "worst": worst,
+        "title": not no_title,
         "band": None if band.lower() == "none" else band,
         "colors": read_pairs("--color", color or (), data),
         "labels": read_pairs("--label", label or (), data),

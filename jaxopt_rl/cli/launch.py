@@ -86,11 +86,13 @@ def launch(options: dict[str, Any], shard: str | None, dry_run: bool) -> None:
     if part and part[1] > 1:
         print(f"Shard {shard} is done. Once all are, run: jaxopt-rl report {out}")
     elif leader:
-        from jaxopt_rl.reports.report import write_summary
+        from jaxopt_rl.reports.report import featured, write_summary
 
         print(write_summary(data, out))
         if out:
             print(f"\nThe results, summary.csv and regret.png are in {out}.")
+            if featured(data):
+                print(f"For figures of the other variables, run: jaxopt-rl report {out}")
         else:
             print("\nNothing was saved. Add --out FOLDER for a plot and the results.")
 

@@ -8,9 +8,10 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
 from . import panels
+from .displays import display
 from .estimates import Band, Spread, describe_band, ragged_spread
 from .finals import plot_setting
 from .looks import Looks, Style, plain
@@ -63,8 +64,9 @@ def plot(
             between the 5% and 95% quantiles, and None the mean alone. The figure says which.
         colors: matplotlib colours, by agent. A key may leave options out: `"ucbvi"` colours every
             `ucbvi:...`, in shades.
-        labels: legend texts, with keys as in `colors`. They may hold `$mathematics$`, whereas
-            labels from the data are shown as they are.
+        labels: legend texts, with keys as in `colors`. A text replaces the whole label. Agents
+            that share one keep the options in which they differ. It may hold `$mathematics$`,
+            whereas labels from the data are shown as they are.
         log: make both axes logarithmic. A curve starts at its first positive value, and the figure
             says what else is 0 or negative.
         title: a text in place of the heading, or False for none. On your own axes this is the
@@ -149,21 +151,23 @@ def draw(
     ends = extent(data).clip(max=data.episode.values[-1])
     caption = describe_band(band, ends == ends.max(-1, keepdims=True))
     envs, agents = labels_of(data, "env"), labels_of(data, "agent")
-    subject = "Regret" if variable == "regret" else variable
+    shown = display(variable)
+    subject = "Regret" if variable == "regret" else shown.name
     heading = heading or subject + (" under its bound" if bound else "")
     canvas = panels.Canvas(ax, envs, heading, caption, title)
     curves = _curves(data, variable, band, log)
     bounds = _curves(_with_bound(data), "bound", band, log) if bound else [[] for _ in envs]
-    entries = [
-        (looks.name(label, canvas.letters) + _remarks(curves, bounds, i), looks.style(label))
-        for i, label in enumerate(agents)
-    ]
+    entries = []
+    for i, label in enumerate(agents):
+        remarks = _remarks(curves, bounds, i, shown.absent)
+        name = canvas.remarked(looks.name(label, canvas.letters), remarks)
+        entries.append((name, looks.style(label)))
     for panel, own, above in zip(canvas.axes, curves, bounds, strict=True):
         _frame(panel, data, variable, log)
         _draw_curves(panel, own, entries, log)
         _draw_curves(panel, above, [("", style | _BOUND) for _, style in entries], log)
         omitted = Counter(why for curve in own for why in curve.omitted if why != "undefined")
-        notes = [f"{variable} is {why} for {counted(n, 'agent')}" for why, n in omitted.items()]
+        notes = [f"{shown.name} is {why} for {counted(n, 'agent')}" for why, n in omitted.items()]
         panels.alert(panel, [*map(plain, notes), *_shortfall_notes(own, agents, looks)])
     if bound:
         key = {"color": "0.4", "marker": "o", "markersize": 4.5} | _BOUND
@@ -257,20 +261,19 @@ def _frame(panel: Axes, data: xr.Dataset, variable: str, log: bool) -> None:
     axes, last = array_axes(data, variable), int(data.episode[-1])
     if axes:
         panel.set_xlabel(plain(", ".join(axes) + (" (flattened)" if axes[1:] else "")))
-        panel.set_ylabel(plain(f"{variable} at episode {last:,}"))
+        panel.set_ylabel(panels.at_episode(variable, last, panels.height_of(panel)))
     else:
         panel.set_xlabel("episode")
         # A user's axes may be too short for the longer label.
+        name = plain(display(variable).name, panels.letters(panels.height_of(panel) + 0.5))
         in_full = variable == "regret" and isinstance(panel.figure, panels.Sheet)
-        panel.set_ylabel("cumulative regret" if in_full else plain(variable))
+        panel.set_ylabel("cumulative regret" if in_full else name)
     if log:
         panel.set_yscale("log")
     if log and not axes:
         panel.set_xscale("log")
     elif panel.get_xscale() == "linear":
         panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-        if last >= 10_000 and not axes:
-            panel.xaxis.set_major_formatter(EngFormatter(sep=""))
         if variable == "regret" and panel.get_yscale() == "linear":
             panel.update_datalim([(0, 0)])
 
@@ -313,12 +316,14 @@ def _records_at(position: np.ndarray, fractions: np.ndarray) -> np.ndarray:
     return np.unique(np.searchsorted(position, targets).clip(max=len(position) - 1))
 
 
-def _remarks(curves: list[list[_Curve]], bounds: list[list[_Curve]], agent: int) -> str:
+def _remarks(
+    curves: list[list[_Curve]], bounds: list[list[_Curve]], agent: int, absent: str
+) -> list[str]:
     """What the legend adds to an agent's name, for curves that are missing."""
     found = []
     for why, count in Counter(why for env in curves for why in env[agent].omitted).items():
         if why not in ("0", "negative"):
-            found.append(why)
+            found.append(absent if why == "undefined" else why)
         elif count < len(curves):
             found.append(f"{why} in {count} of {len(curves)} panels")
         else:
@@ -334,4 +339,4 @@ def _remarks(curves: list[list[_Curve]], bounds: list[list[_Curve]], agent: int)
     found += [
         x for why, x in (("undefined", "no bound"), ("NaN", "NaN in bound")) if why in missing
     ]
-    return f" [{', '.join(found)}]" if found else ""
+    return found

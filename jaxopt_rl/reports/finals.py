@@ -1,6 +1,7 @@
 """The last record: against a swept option, and its distribution over seeds."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from . import panels
+from .displays import display
 from .estimates import Band, Spread, describe_band, describe_seeds, quantiles, ragged_spread
 from .looks import Looks, Style, plain, styled
 from .selections import (
     CELLS,
     broken,
+    complete,
     final,
     included,
     labels_of,
@@ -23,6 +26,7 @@ from .selections import (
 )
 from .settings import families, settings
 from .text import counted, not_run, suggestion
+from .ticks import tidy
 
 _WIDE = 30  # Values further apart than this factor get a logarithmic axis.
 
@@ -73,23 +77,26 @@ def plot_option(
         groups = {name: group for name, group in groups.items() if values[group[0]] is not None}
         titles, names, styles = list(groups), agents, [looks.style(label) for label in agents]
         cells = [[(group, agent) for agent in range(len(agents))] for group in groups.values()]
-    subject = f"Final {variable} against {option}"
+    shown = display(variable)
+    subject = f"Final {shown.name} against {option}"
     canvas = panels.Canvas(ax, titles, subject, describe_band(band, present), title)
     flaws, remarks = _flaws(data, variable), [set[str]() for _ in names]
+    words = {"NaN": "NaN", "undefined": shown.absent}
     for panel, lines in zip(canvas.axes, cells, strict=True):
         spreads = [ragged_spread(finals[line].T, present[line].T, band) for line in lines]
         points = [[values[i] for i in line[CELLS.index(dim)]] for line in lines]
         hidden = _draw_option(panel, points, spreads, styles, log)
-        episode = last_episode(data, variable)
-        panel.set(xlabel=plain(option), ylabel=plain(f"{variable} at episode {episode:,}"))
+        label = panels.at_episode(shown.name, last_episode(data, variable), panels.height_of(panel))
+        panel.set(xlabel=plain(option), ylabel=label)
         counts = Counter(flaw for line in lines for flaw in flaws[line] if flaw)
         counts["0 or negative"] = hidden
+        del counts["undefined"]  # That is no fault, and the legend says it.
         notes = [f"{why} at {counted(n, 'point')}" for why, n in counts.items() if n]
         panels.alert(panel, list(map(plain, notes)))
         for own, line in zip(remarks, lines, strict=True):
-            own.update(x if x in ("NaN", "undefined") else "incomplete" for x in flaws[line] if x)
+            own.update(words.get(flaw, "incomplete") for flaw in flaws[line] if flaw)
     texts = [
-        looks.name(name, canvas.letters) + (f" [{', '.join(sorted(own))}]" if own else "")
+        canvas.remarked(looks.name(name, canvas.letters, names), sorted(own))
         for name, own in zip(names, remarks, strict=True)
     ]
     return canvas.finish(list(zip(texts, styles, strict=True)))
@@ -171,23 +178,52 @@ def _option_axis(panel: Axes, ticks: list[Any], log: bool) -> None:
         else:
             panel.set_xscale("log")
     if len(ticks) <= 8:
-        panel.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+        panel.set_xticks(ticks)
         panel.set_xticks([], minor=True)
 
 
-def plot_distribution(data: xr.Dataset, looks: Looks) -> Figure:
-    """Each agent's final regret over seeds: a histogram, with its quantiles underneath."""
+def plot_distribution(
+    data: xr.Dataset,
+    variable: str = "regret",
+    *,
+    colors: Mapping[str, Any] | None = None,
+    labels: Mapping[str, str] | None = None,
+    title: str | bool = True,
+) -> Figure:
+    """Draw how a variable's last record is spread over seeds, with a row for each agent.
+
+    A row is a histogram above its median, quartiles, and 5% and 95% quantiles. Even a bin of one
+    seed shows. An agent with a NaN has a remark in place of its row.
+
+    Args:
+        data: the result of `rl.sweep` or `rl.best`, or a selection from it.
+        variable: any that is one number for each run, also one from `final=`.
+        colors, labels, title: as in `rl.plot`.
+
+    Returns:
+        A new matplotlib Figure, with a panel for each environment.
+
+    Example:
+        >>> rl.plot_distribution(data).get_suptitle()
+        'Final regret over 8 seeds (median, 25-75% and 5-95%)'
+    """
+    data = complete(data, variable)
+    require_scalar(data, variable)
+    panels.check_title(title)
+    looks, shown, flaws = Looks(data, colors, labels), display(variable), _flaws(data, variable)
     agents, room = labels_of(data, "agent"), min(3.5, 0.45 * styled("figure.figsize", [9])[0])
     names = [looks.name(label, panels.letters(room)) for label in agents]
-    lines, present = [name.split("\n") for name in names], included(data)
+    lines, present = [name.split("\n") for name in names], included(data, variable)
+    margin = min(room, 0.07 * max(len(line) for name in lines for line in name))
     figure, axes = panels.sheet(
         labels_of(data, "env"),
-        f"Final regret over {describe_seeds(present)} (median, 25-75% and 5-95%)",
+        f"Final {shown.name} over {describe_seeds(present)} (median, 25-75% and 5-95%)",
         height=0.9 + (0.2 + 0.14 * max(map(len, lines))) * len(names),
-        margin=min(room, 0.07 * max(len(line) for name in lines for line in name)),
+        margin=margin,
     )
+    figure.retitle(title)
     furthest = played(data).max(-1)
-    for env, (panel, finals) in enumerate(zip(axes, final(data), strict=True)):
+    for env, (panel, finals) in enumerate(zip(axes, final(data, variable), strict=True)):
         runs = [samples[seeds] for samples, seeds in zip(finals, present[env], strict=True)]
         medians = np.array([np.median(samples) for samples in runs if samples.size])
         log = _is_wide(medians) and not (finals <= 0).any()
@@ -196,6 +232,8 @@ def plot_distribution(data: xr.Dataset, looks: Looks) -> Figure:
         for row, (label, samples) in enumerate(zip(agents, runs, strict=True)):
             if not samples.size:
                 _note(panel, row, not_run(furthest[env, row]))
+            elif flaws[env, row] == "undefined":
+                _note(panel, row, shown.absent, color="0.4")
             elif failed := int((~np.isfinite(samples)).sum()):
                 _note(panel, row, f"NaN in {counted(failed, 'seed')}")
             else:
@@ -204,21 +242,24 @@ def plot_distribution(data: xr.Dataset, looks: Looks) -> Figure:
             if 0 < len(samples) < finals.shape[-1] and np.isfinite(samples).all():
                 words = f"{len(samples):,} of {finals.shape[-1]:,} seeds"
                 _note(panel, row, words, right=_lies_left(panel, np.median(samples)))
-        place = panel.get_subplotspec()
-        if place is not None and place.is_first_col():
+        place: Any = panel.get_subplotspec()
+        columns = place.get_gridspec().ncols
+        if place.is_first_col():
             panel.set_yticks(range(len(names)), names)
         else:
             panel.set_yticks([])
         panel.grid(False, axis="y")
         panel.set_ylim(len(names) - 0.5, -0.8)
-        panel.set_xlabel(f"regret at episode {int(data.episode[-1]):,}")
+        inches = (figure.get_figwidth() - margin) / columns - 0.3
+        panel.set_xlabel(panels.at_episode(shown.name, last_episode(data, variable), inches))
+        tidy(panel)
     return figure
 
 
-def _note(panel: Axes, row: int, words: str, *, right: bool = False) -> None:
+def _note(panel: Axes, row: int, words: str, *, right: bool = False, **style: Any) -> None:
     x, side = (0.98, "right") if right else (0.02, "left")
     where = panel.get_yaxis_transform()
-    panel.text(x, row, words, transform=where, ha=side, va="center", **panels.ALERT)
+    panel.text(x, row, words, transform=where, ha=side, va="center", **panels.ALERT | style)
 
 
 def _lies_left(panel: Axes, x: float) -> bool:
@@ -228,7 +269,7 @@ def _lies_left(panel: Axes, x: float) -> bool:
 
 def _draw_spread(panel: Axes, row: int, samples: np.ndarray, color: Any, log: bool) -> None:
     samples = samples.astype(np.float64)
-    if samples.min() < samples.max():
+    if np.ptp(samples) > 1e-9 * abs(samples).max():  # Mere rounding cannot be split into bins.
         # A box alone would hide two modes, such as seeds that found the reward and seeds that
         # never did.
         bins = int(np.clip(np.sqrt(len(samples)), 5, 40))

@@ -15,8 +15,9 @@ from jaxopt_rl.storage.disk import set_aside
 
 RECORD = ".report.json"
 _OUR_NAMES = re.compile(
-    r"(regret(_log|_tuned|_bound)?|distribution|(by_agent|by_env|measure)_.+)\.(png|pdf)"
-    r"|(summary|tuned|measures|tuned_measures)\.(csv|tex)|report\.html"
+    r"(regret(_log|_tuned|_bound)?|distribution"
+    r"|(by_agent|by_env|measure|distribution|stopping|tuned)_.+)\.(png|pdf)"
+    r"|(summary|tuned|measures|tuned_measures|stopping_.+)\.(csv|tex)|report\.html"
 )
 
 

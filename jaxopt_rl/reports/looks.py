@@ -49,8 +49,8 @@ class Looks:
         colors: Mapping[str, Any] | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> None:
-        self._members = tuning_of(data).members
-        agents = [*sweep_agents(data), *self._behind(labels_of(data, "agent"))]
+        self._members, self._shown = tuning_of(data).members, labels_of(data, "agent")
+        agents = [*sweep_agents(data), *self._behind(self._shown)]
         self._places = _places(dict.fromkeys(agents))
         self._colors = checked("colors", colors, known_agents(data))
         self._labels = checked("labels", labels, known_agents(data))
@@ -79,9 +79,9 @@ class Looks:
             "markeredgewidth": styled("lines.markeredgewidth", 0.6),
         }
 
-    def name(self, label: str, width: int = 48) -> str:
+    def name(self, label: str, width: int = 48, shown: Sequence[str] = ()) -> str:
         """The agent's text for matplotlib. Only what the user gave may hold mathematics."""
-        given, rest = renamed(label, self._labels)
+        given, rest = renamed(label, self._labels, shown or self._shown)
         if rcParams["text.usetex"]:
             given = text.for_latex_with_math(given)
         return given + plain(rest, width)

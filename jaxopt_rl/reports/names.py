@@ -45,13 +45,15 @@ def _covers(key: str, label: str) -> bool:
     return name == function and some.items() <= options.items()
 
 
-def renamed(label: str, labels: Mapping[str, str]) -> tuple[str, str]:
-    """The user's text for an agent, and what of its label that text does not stand for."""
+def renamed(label: str, labels: Mapping[str, str], shown: Iterable[str]) -> tuple[str, str]:
+    """The user's text for an agent, and any options that tell it from others `shown` under it."""
     key = closest_key(label, labels)
     if key is None:
         return "", label
-    covered, options = parse_label(key)[1], parse_label(label)[1]
-    return str(labels[key]), "".join(f", {k}={v}" for k, v in options.items() if k not in covered)
+    rivals = [parse_label(x)[1] for x in shown if closest_key(x, labels) == key]
+    options = parse_label(label)[1].items()
+    differing = [f", {k}={v}" for k, v in options if any(other.get(k) != v for other in rivals)]
+    return str(labels[key]), "".join(differing)
 
 
 def checked(option: str, given: Mapping[str, Any] | None, known: list[str]) -> Mapping[str, Any]:

@@ -18,11 +18,13 @@ from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 
 from .looks import plain, styled
-from .text import counted
+from .text import counted, wrapped
+from .ticks import tidy
 
 # A legend's texts, ready for matplotlib, each with the `Style` of a line or with a user's artist.
 Entries = Sequence[tuple[str, Any]]
 ALERT: dict[str, Any] = {"color": "#b00020", "fontsize": "small"}
+_LONGEST = 48  # Letters in a line.
 
 
 class Sheet(Figure):
@@ -69,8 +71,7 @@ class Canvas:
     def __init__(
         self, ax: Any, titles: Sequence[str], subject: str, caption: str, title: str | bool = True
     ) -> None:
-        if not isinstance(title, str | bool):
-            raise ValueError(f"title must be a text, or False for none, not {title!r}.")
+        check_title(title)
         self._sheet, self._caption = None, plain(caption) if title is True else title or ""
         if ax is None:
             self._sheet, self.axes = sheet(titles, f"{subject} ({caption})")
@@ -81,13 +82,30 @@ class Canvas:
         self._earlier = self.axes[0].get_legend_handles_labels()
         self.letters = letters(self._figure.get_figwidth() - 0.3)  # In a line of the legend.
 
+    def remarked(self, name: str, remarks: Sequence[str]) -> str:
+        """A legend's text. In a narrow figure, long remarks get lines of their own."""
+        if not remarks:
+            return name
+        words = f"[{', '.join(remarks)}]"
+        if self.letters == _LONGEST or len(name.split("\n")[-1] + words) < self.letters:
+            return f"{name} {words}"
+        return "\n".join([name, *wrapped(words, self.letters)])
+
     def finish(self, entries: Entries) -> Figure:
+        for panel in self.axes:
+            tidy(panel)
+            panel.xaxis.label.set_wrap(True)
         if self._sheet:
             self._sheet.add_legend(entries)
         else:
             embed_truetype(self._figure)
             legend_for(self.axes[0], entries, self._caption, self._earlier)
         return self._figure
+
+
+def check_title(title: Any) -> None:
+    if not isinstance(title, str | bool):
+        raise ValueError(f"title must be a text, or False for none, not {title!r}.")
 
 
 def _users_axes(ax: Any, envs: Sequence[str]) -> list[Axes]:
@@ -121,7 +139,7 @@ def sheet(
     panels = [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
     for panel, title in zip(panels, titles, strict=True):
         size = styled("axes.titlesize", "medium")
-        panel.set_title(plain(title, letters((width - margin) / columns - 0.5)), fontsize=size)
+        panel.set_title(plain(title, letters((width - margin) / columns - 1)), fontsize=size)
         for side in "top", "right":
             panel.spines[side].set_visible(styled(f"axes.spines.{side}", False))
         panel.tick_params(labelsize=styled("xtick.labelsize", "small"), which="both")
@@ -132,7 +150,18 @@ def sheet(
 
 def letters(inches: float) -> int:
     """About how many letters fit on a line."""
-    return max(8, min(48, int(inches * 72 / (0.52 * rcParams["font.size"]))))
+    return max(8, min(_LONGEST, int(inches * 72 / (0.52 * rcParams["font.size"]))))
+
+
+def at_episode(name: str, episode: int, inches: float) -> str:
+    """The label of an axis of this length, on more lines if it would stick out."""
+    when = f"at episode {episode:,}"
+    joint = " " if len(name) + len(when) < letters(inches) else "\n"
+    return plain(name, letters(inches + 0.5)) + joint + when
+
+
+def height_of(panel: Axes) -> float:
+    return panel.bbox.height / panel.figure.dpi
 
 
 def embed_truetype(figure: Any) -> None:

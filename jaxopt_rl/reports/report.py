@@ -10,14 +10,16 @@ from typing import Any
 import xarray as xr
 
 from . import tables
+from .displays import DIAGNOSTICS, display, in_order
 from .estimates import Band
 from .folder import digest, publish
 from .selections import array_axes, complete, final, is_final, recorded, require_scalar
-from .summary import summary
+from .stopping import accuracies
+from .summary import check_share, summary
 
 
 def write_summary(data: xr.Dataset, folder: Path | None) -> str:
-    """Returns the table for a terminal, and writes summary.csv and regret.png into any `folder`."""
+    """Returns tables for a terminal, and writes summary.csv and regret.png into any `folder`."""
     table = summary(data)
     if folder is not None:
         from .curves import plot_regret
@@ -25,7 +27,21 @@ def write_summary(data: xr.Dataset, folder: Path | None) -> str:
 
         files = {"summary.csv": tables.csv(table).encode(), "regret.png": as_png(plot_regret(data))}
         publish(folder, files, _identity(complete(data), files["summary.csv"]), whole=False)
-    return tables.terminal(tables.layout(table), tables.notes_for(table))
+    printed = tables.terminal(tables.layout(table), tables.notes_for(table))
+    return "\n\n".join([printed, *_means(data, featured(data))])
+
+
+def featured(data: xr.Dataset, named: Sequence[str] = ()) -> list[str]:
+    """The numbers beside regret that are printed. Diagnostics are too, if they are `named`."""
+    names = named or [x for x in recorded(data) if x not in DIAGNOSTICS]
+    found = [x for x in dict.fromkeys(names) if x != "regret" and not array_axes(data, x)]
+    return in_order(found)
+
+
+def _means(data: xr.Dataset, variables: list[str]) -> list[str]:
+    cells = tables.means_layout([summary(data, name) for name in variables])
+    notes = " ".join(filter(None, (display(name).note for name in variables)))
+    return [tables.terminal(cells, [notes] if notes else []).rstrip()] if cells else []
 
 
 def write_report(
@@ -40,31 +56,43 @@ def write_report(
     colors: Mapping[str, Any] | None = None,
     labels: Mapping[str, str] | None = None,
     width: float | None = None,
+    title: bool = True,
+    worst: float | None = None,
+    below: Sequence[float] = (),
 ) -> str:
     """Writes every figure and table and report.html, and returns the main tables for a terminal.
 
     `variables` are shown beside regret, and `over` is tuned. By default they are all that was
-    recorded, and all that was swept. `width` is that of each figure, in inches.
+    recorded, and all that was swept. `width` is that of each figure, in inches. `worst` is as in
+    `summary`, and `below` are the accuracies for the variables that have stopping times.
     """
-    from .sections import Report
+    from .sections import Options, Report
 
     for variable in (*variables, by):
         complete(data, variable)
     require_scalar(data, by)
     if width is not None and not 2 <= width <= 40:
         raise ValueError(f"width must be from 2 to 40 inches, not {width:g}.")
+    check_share(worst)
     data = complete(data)
     # An array from `final=` may be a whole Q-table, so it is tabulated only on request.
     usual = [x for x in recorded(data) if not (is_final(data, x) and array_axes(data, x))]
-    measures = [x for x in dict.fromkeys([*(variables or usual), by]) if x != "regret"]
-    report = Report(data, measures, band, colors or {}, labels or {})
-    document = report.document(list(over), by, maximize, width)
+    measures = in_order([x for x in dict.fromkeys([*(variables or usual), by]) if x != "regret"])
+    main = featured(data, variables)
+    timed = [
+        x for x in main if display(x).accuracy or (below and variables and not is_final(data, x))
+    ]
+    if below and not timed:
+        raise ValueError("--below needs a variable that has a curve. Name one with --variable.")
+    levels = accuracies(below) if below else None
+    options = Options(measures, main, timed, levels, band, by, maximize, worst, title)
+    report = Report(data, options, colors or {}, labels or {})
+    document = report.document(list(over), width)
     files = report.files | {"report.html": document.encode()}
     publish(folder, files, _identity(data, files["summary.csv"]), whole=True)
     printed = report.printed
-    return "\n\n".join(
-        [printed.pop("summary"), *(["Tuned agents"] if printed else []), *printed.values()]
-    )
+    first = [printed.pop("summary"), *_means(data, main)]
+    return "\n\n".join([*first, *(["Tuned agents"] if printed else []), *printed.values()])
 
 
 def _identity(data: xr.Dataset, table: bytes) -> str:

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import pandas as pd
@@ -11,7 +11,9 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from . import page, tables
+from .complexity import plot_stopping
 from .curves import draw
+from .displays import display
 from .estimates import Band, describe_band
 from .finals import plot_distribution, plot_option
 from .looks import Looks
@@ -19,6 +21,7 @@ from .names import parse_label
 from .releases import releases
 from .selections import array_axes, has_bound, included, is_final, labels_of, recorded
 from .settings import settings, swept
+from .stopping import stopping_table
 from .summary import summary
 from .text import counted
 from .tuning import tune
@@ -34,7 +37,23 @@ _MEASURES = (
     "Undefined means NaN in every seed: the agent does not define it, or it was not recorded for "
     "that cell. measures.csv has every entry of an array."
 )
+_STOPPING = (
+    "The median of the first recorded episodes at which the {} is at most each accuracy. In "
+    "brackets are the runs that never got there, which count as infinitely slow."
+)
 _RELEASES = "Several releases computed these results, and they may differ in draws and last bits."
+
+
+class Options(NamedTuple):
+    measures: list[str]  # What is shown beside regret.
+    featured: list[str]  # Those of them whose distribution is drawn.
+    timed: list[str]  # Those that have stopping times.
+    below: Any
+    band: Band
+    by: str
+    maximize: bool
+    worst: float | None
+    title: bool
 
 
 class Report:
@@ -43,37 +62,47 @@ class Report:
     def __init__(
         self,
         data: xr.Dataset,
-        measures: list[str],
-        band: Band,
+        options: Options,
         colors: Mapping[str, Any],
         labels: Mapping[str, str],
     ) -> None:
-        describe_band(band, included(data))
-        self.data, self.measures, self.band = data, measures, band
+        describe_band(options.band, included(data))
+        self.data, self.asked = data, options
+        self.measures, self.band = options.measures, options.band
         self.colors, self.labels, self.looks = colors, labels, Looks(data, colors, labels)
         self.files: dict[str, bytes] = {}
         self.printed: dict[str, str] = {}
 
-    def document(self, over: list[str], by: str, maximize: bool, width: float | None) -> str:
+    def document(self, over: list[str], width: float | None) -> str:
         """The whole page."""
-        data = self.data
+        data, by = self.data, self.asked.by
         with rc_context({} if width is None else {"figure.figsize": (width, width)}):
             # Tuning comes first, since it can still refuse the options.
-            tuned = self.tuned(over, by, maximize)
+            tuned = self.tuned(over, by, self.asked.maximize)
+            measured = self.measured()
+            others = measured.pop("Measures")
             sections = {
-                "Final regret": self.table(summary(data), "summary", printed=True),
+                "Final regret": self.table(self.summary(data), "summary", printed=True),
+                **measured,
                 "Regret curves": self.curves(),
                 "Swept options": self.options(by),
                 "Tuned agents": tuned,
-                "Spread over seeds": [
-                    self.figure(plot_distribution(data, self.looks), "distribution")
-                ],
+                "Spread over seeds": [self.distribution("regret", "distribution")],
                 "Regret bound": self.bound(),
-                "Measures": self.measured(),
+                "Measures": others,
                 "Releases": self.provenance(),
                 "Setup": [page.facts(name, part) for name, part in _setup(data).items() if part],
             }
         return page.page(_sizes(data), {name: part for name, part in sections.items() if part})
+
+    def summary(self, data: xr.Dataset, variable: str = "regret") -> pd.DataFrame:
+        asked = self.asked
+        gain = asked.worst is not None and asked.maximize and variable == asked.by
+        return summary(data, variable, worst=asked.worst, maximize=gain)
+
+    def distribution(self, variable: str, name: str) -> str:
+        figure = plot_distribution(self.data, variable, colors=self.colors, labels=self.labels)
+        return self.figure(figure, name)
 
     def curves(self) -> list[str]:
         return [
@@ -103,11 +132,16 @@ class Report:
         )
         looks = Looks(best, self.colors, self.labels)
         figure = draw(best, "regret", looks, self.band, heading="Regret after tuning")
-        pieces = self.table(summary(best), "tuned", [method, *notices], printed=True)
+        pieces = self.table(self.summary(best), "tuned", [method, *notices], printed=True)
         pieces.append(self.figure(figure, "regret_tuned"))
         if self.measures:
-            table = pd.concat(summary(best, name) for name in self.measures)
+            table = pd.concat(self.summary(best, name) for name in self.measures)
             pieces += self.table(table, "tuned_measures", shown=[by], printed=by != "regret")
+        if by != "regret" and not is_final(best, by):
+            shown = display(by)
+            heading = f"{shown.name} after tuning"
+            figure = draw(best, by, looks, self.band, log=shown.log, heading=heading)
+            pieces.append(self.figure(figure, f"tuned_{by}"))
         return pieces
 
     def bound(self) -> list[str]:
@@ -117,27 +151,52 @@ class Report:
         audit = tables.html(tables.audit_layout(summary(self.data)))
         return [page.paragraph(_BOUND), audit, self.figure(figure, "regret_bound")]
 
-    def measured(self) -> list[str]:
+    def measured(self) -> dict[str, list[str]]:
+        """The variables beside regret, by their sections."""
         data = self.data
-        arrays = [x for x in recorded(data) if is_final(data, x) and array_axes(data, x)]
-        omitted = ", ".join(x for x in arrays if x not in self.measures)
-        note = f"Final arrays that are not shown: {omitted}. --variable adds one to measures.csv."
-        pieces = [page.paragraph(note)] if omitted else []
-        if not self.measures:
-            return pieces
-        parts = {name: summary(data, name) for name in self.measures}
-        self.table(pd.concat(parts.values()), "measures", shown=[])
-        pieces.insert(0, page.paragraph(f"{tables.key(parts[self.measures[0]])} {_MEASURES}"))
+        parts = {name: self.summary(data, name) for name in self.measures}
+        sections: dict[str, list[str]] = {"Measures": []}
+        if parts:
+            self.table(pd.concat(parts.values()), "measures", shown=[])
         for name, table in parts.items():
-            pieces.append(page.heading(name))
-            if not is_final(data, name):
-                figure = draw(data, name, self.looks, self.band)
-                pieces.append(self.figure(figure, f"measure_{name}"))
-            elif name in arrays:
-                pieces.append(page.paragraph("This final array is in measures.csv."))
-            if not array_axes(data, name):
-                pieces.append(tables.html(tables.layout(table)))
-        return pieces
+            pieces = sections.setdefault(section := display(name).section, [])
+            if not pieces:
+                key = tables.key(table) + f" {_MEASURES}" * (section == "Measures")
+                pieces.append(page.paragraph(key))
+            pieces += self.measure(name, table)
+        arrays = [x for x in recorded(data) if is_final(data, x) and array_axes(data, x)]
+        if omitted := ", ".join(x for x in arrays if x not in self.measures):
+            note = (
+                f"Final arrays that are not shown: {omitted}. --variable adds one to measures.csv."
+            )
+            sections["Measures"].insert(0, page.paragraph(note))
+        return sections
+
+    def measure(self, name: str, table: pd.DataFrame) -> list[str]:
+        data, shown = self.data, display(name)
+        pieces = [page.heading(shown.name), *([page.paragraph(shown.note)] if shown.note else [])]
+        # If no agent has it, the table says so, and a figure would be empty.
+        drawn = shown.absent == "undefined" or bool(data[name].notnull().any())
+        if drawn and not is_final(data, name):
+            figure = draw(data, name, self.looks, self.band, log=shown.log)
+            pieces.append(self.figure(figure, f"measure_{name}"))
+        if not array_axes(data, name):
+            pieces.append(tables.html(tables.layout(table)))
+        elif is_final(data, name):
+            pieces.append(page.paragraph("This final array is in measures.csv."))
+        if drawn and name in self.asked.featured:
+            pieces.append(self.distribution(name, f"distribution_{name}"))
+        return pieces + (self.stopping(name) if drawn and name in self.asked.timed else [])
+
+    def stopping(self, name: str) -> list[str]:
+        data, below = self.data, self.asked.below
+        figure = plot_stopping(data, name, below, colors=self.colors, labels=self.labels)
+        table = stopping_table(data, name, below, count=5)
+        cells, note = tables.stopping_layout(table), _STOPPING.format(display(name).name)
+        stem = quote(f"stopping_{name}", safe="")
+        self.files[f"{stem}.csv"] = tables.csv(table).encode()
+        self.files[f"{stem}.tex"] = tables.latex(cells, [note], self.labels).encode()
+        return [self.figure(figure, f"stopping_{name}"), page.paragraph(note), tables.html(cells)]
 
     def provenance(self) -> list[str]:
         cells = releases(self.data)
@@ -165,15 +224,18 @@ class Report:
             self.printed[name] = tables.terminal(cells, notes)
         return [*map(page.paragraph, notes), tables.html(cells)] if cells else []
 
-    def figure(self, figure: Figure, name: str) -> str:
+    def figure(self, figure: Any, name: str) -> str:
         """Adds PNG and PDF, and returns the image for the page."""
         name = quote(name, safe="")  # A measure or an option may have any name.
+        heading = figure.get_suptitle()
+        figure.retitle(self.asked.title)
         self.files[f"{name}.png"] = png = as_png(figure)
         # Laying out is slow, and the PDF can keep the layout of the PNG.
         figure.set_layout_engine("none")
         figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
         self.files[f"{name}.pdf"] = pdf.getvalue()
-        return page.image(png, figure.get_suptitle(), round(100 * figure.get_figwidth()))
+        image = page.image(png, heading, round(100 * figure.get_figwidth()))
+        return image if self.asked.title else page.paragraph(heading) + image
 
 
 def as_png(figure: Figure) -> bytes:

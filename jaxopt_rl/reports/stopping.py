@@ -7,10 +7,21 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
-from .selections import RUNS, broken, complete, is_final, labels_of, played, require_scalar
-from .text import counted, printable
+from .displays import display
+from .selections import (
+    RUNS,
+    broken,
+    complete,
+    included,
+    is_final,
+    labels_of,
+    played,
+    require_scalar,
+)
+from .text import counted, not_run, printable
 
 UNKNOWN = ("broken", "not run", "unfinished", "undefined")  # Why a stopping time is NaN.
 
@@ -89,6 +100,59 @@ def stops(data: xr.Dataset, variable: str, levels: np.ndarray) -> tuple[np.ndarr
     times = np.stack([np.where(x.any(-1), episodes[x.argmax(-1)], np.inf) for x in hits], -1)
     status = np.where(np.isfinite(times), "stopped", otherwise)
     return np.where(np.isin(status, UNKNOWN), np.nan, times), status
+
+
+def stopping_table(data: xr.Dataset, variable: str, below: Any, count: int) -> pd.DataFrame:
+    """A row for each cell and accuracy. Without `below`, each environment gets up to `count`.
+
+    A row is over the runs that reached the last record, as in a summary: to count those that
+    stopped before they were interrupted would favour the quick ones. If it has no statistics, its
+    `remark` says why.
+    """
+    rows = []
+    for i, env in enumerate(labels_of(data, "env")):
+        own = data.isel(env=[i])
+        levels = _spanning(own[variable].values, count) if below is None else accuracies(below)
+        levels = np.unique(levels)[::-1]
+        (times,), (status,) = stops(own, variable, levels)
+        for j, (agent, present) in enumerate(
+            zip(labels_of(own, "agent"), included(own, variable)[0], strict=True)
+        ):
+            for k, level in enumerate(levels):
+                row = _row(times[j, present, k], status[j, present, k], variable)
+                if not present.any():
+                    row["remark"] = not_run(played(own)[0, j].max())
+                rows.append(
+                    {"env": env, "agent": agent, "variable": variable, "below": level, **row}
+                )
+    return pd.DataFrame(rows)
+
+
+def _row(times: np.ndarray, status: np.ndarray, variable: str) -> dict[str, Any]:
+    unknown, shares = int(np.isnan(times).sum()), {"q05": 0.05, "median": 0.5, "q95": 0.95}
+    row: dict[str, Any] = {"seeds": len(times), "never": int(np.isinf(times).sum())}
+    row |= {"nan_seeds": unknown, **dict.fromkeys(shares, np.nan), "remark": ""}
+    if (status == "undefined").all():
+        return row | {"nan_seeds": 0, "remark": display(variable).absent}
+    if unknown:
+        return row | {"remark": f"NaN in {counted(unknown, 'seed')}"}
+    # Each quantile is some run's time, since nothing lies between a number and infinity.
+    return row | {name: np.quantile(times, q, method="inverted_cdf") for name, q in shares.items()}
+
+
+def _spanning(values: np.ndarray, count: int) -> np.ndarray:
+    """Accuracies over the range of the agents' median curves, from [1, agent, seed, episode]."""
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of a cell that is NaN
+        medians = np.nanmedian(values, 2)
+    curves = [x[np.isfinite(x) & (x > 0)].astype(float) for x in medians[0]]
+    if not (curves := [x for x in curves if x.size]):
+        return np.ones(1)
+    # One agent's values may be so far above the others' that no one would ask for that accuracy.
+    start = np.quantile([x.max() for x in curves], 0.5, method="lower")
+    levels = np.geomspace(min(x.min() for x in curves), start, count)
+    # Rounding up, to two digits, lets some agent reach the finest.
+    unit = 10 ** (np.floor(np.log10(levels)) - 1)
+    return np.array([float(f"{level:.2g}") for level in np.ceil(levels / unit) * unit])
 
 
 def _unknown(data: xr.Dataset, status: np.ndarray) -> list[str]:

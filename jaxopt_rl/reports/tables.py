@@ -15,6 +15,7 @@ from rich.text import Text
 
 from . import text
 from .caveats import caveats
+from .displays import display
 from .estimates import LEVELS
 from .names import checked, renamed
 
@@ -89,6 +90,38 @@ def audit_layout(summary: pd.DataFrame) -> list[Table]:
     return [_table(part, columns) for part in _parts(summary)]
 
 
+def means_layout(summaries: list[pd.DataFrame]) -> list[Table]:
+    """The means of several variables side by side, a few to a table."""
+    found: dict[tuple[str, int], pd.DataFrame] = {}
+    for i, summary in enumerate(summaries):
+        heading = f"mean {display(summary['variable'].iloc[0]).name}"
+        for part in _parts(summary):
+            title, cells = _table(part, [(heading, _mean)])
+            if (place := (title, i // 3)) in found:
+                cells = pd.concat([found[place], cells.iloc[:, 1:]], axis=1)
+            found[place] = cells
+    return [Table(title, cells) for (title, _), cells in found.items()]
+
+
+def stopping_layout(stopping: pd.DataFrame) -> list[Table]:
+    """The median stopping time of each agent, with a column for each accuracy."""
+
+    def cell(row: Row) -> str:
+        if row["remark"]:
+            return row["remark"]
+        time = "never" if math.isinf(row["median"]) else f"{row['median']:,.0f}"
+        return time + (f" ({row['never']:,} of {row['seeds']:,})" if row["never"] else "")
+
+    found = []
+    for env, part in stopping.groupby("env", sort=False):
+        columns = {"agent": list(part["agent"].unique())}
+        for level in part["below"].unique():
+            rows = part[part["below"] == level]
+            columns[f"to {text.short(level)}"] = list(map(cell, rows.to_dict("records")))
+        found.append(Table(str(env), pd.DataFrame(columns)))
+    return found
+
+
 def _parts(summary: pd.DataFrame) -> list[pd.DataFrame]:
     keys = [_swept_seeds(summary) if x == "seeds" else summary[x] for x in _KEYS if x in summary]
     return [part for _, part in summary.groupby(keys, sort=False)] if keys else [summary]
@@ -131,7 +164,7 @@ def _columns(part: pd.DataFrame) -> list[Column]:
         **{f"agent_{x}": (x, shown(f"agent_{x}", "g")) for x in _tuned(part)},
         **({"entry": ("entry", shown("entry", "g"))} if _filled(part, "entry") else {}),
         **({"seeds": ("seeds", shown("seeds", ","))} if _uneven(part) else {}),
-        "mean": (f"mean {variable}".strip(), _mean),
+        "mean": (f"mean {display(variable).name}".strip(), _mean),
         **{name: (heading, level(name)) for name, heading in _PERCENTS.items()},
     }
     if _filled(part, "worst_mean"):
@@ -168,7 +201,7 @@ def _undefined(row: Row) -> bool:
 
 def _mean(row: Row) -> str:
     if _undefined(row):
-        return _not_run(row) or "undefined"
+        return _not_run(row) or display(row.get("variable", "")).absent
     if row.get("nan_seeds"):
         return f"NaN in {text.counted(row['nan_seeds'], 'seed')}"
     return text.with_margin(row["mean"], row.get("mean_margin", math.nan))
@@ -276,6 +309,7 @@ def _tabular(table: Table, labels: Mapping[str, str]) -> str:
         )
 
     header, *body = _rows(table)
+    shown = [row[0] for row in body]
     title = rf"\multicolumn{{{len(header)}}}{{l}}{{{text.for_latex(table.title)}}} \\"
     return "\n".join(
         [
@@ -284,7 +318,7 @@ def _tabular(table: Table, labels: Mapping[str, str]) -> str:
             *([title] if table.title else []),
             line("", *header),
             r"\midrule",
-            *(line(*renamed(label, labels), *others) for label, *others in body),
+            *(line(*renamed(label, labels, shown), *others) for label, *others in body),
             r"\bottomrule",
             r"\end{tabular}",
         ]

@@ -94,6 +94,15 @@ def number(value: float) -> str:
     return f"{value:,.{max(0, 2 - _magnitude(value))}f}"
 
 
+def short(value: float) -> str:
+    """A tick's number, in full but with k, M or G for its thousands."""
+    value = float(f"{value:.10g}")
+    for unit, size in ("G", 1e9), ("M", 1e6), ("k", 1e3):
+        if size <= abs(value) < 1000 * size:
+            return f"{value / size:.10g}{unit}"
+    return re.sub(r"e\+?(-?)0*", r"e\1", f"{value:z.10g}")
+
+
 def with_margin(mean: float, margin: float) -> str:
     """`mean ± margin`, rounded to two digits of the margin."""
     if not math.isfinite(mean) or not math.isfinite(margin):

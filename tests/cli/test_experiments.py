@@ -61,3 +61,19 @@ def test_all_errors_come_at_once_with_their_keys(cli):
 
 def test_the_example_experiment_is_valid(cli):
     assert "runs          3,584 " in cli(f"sweep {ROOT / 'examples' / 'experiment.toml'} --dry-run")
+
+
+def test_recommendations_and_tallies_reach_the_terminal_and_the_report(cli):
+    Path("counting.py").write_text(
+        "def steps(outcome, mdp):\n    return {'steps': (outcome.trajectory.actions >= 0).sum()}\n"
+    )
+    Path("e.toml").write_text(
+        'seeds = 2\nepisodes = 10\ntally = "counting.steps"\nagents = ["rf_ucrl", "ucbvi"]\n'
+        'envs = ["double_chain:num_states=3,horizon=3"]'
+    )
+    row = [line for line in cli("sweep e.toml --out o").splitlines() if "ucbvi" in line][-1]
+    assert " ".join(row.split()) == "ucbvi does not recommend gives no bound 30.0 ± 0"
+    printed = cli("report o --variable error_bound --below 1e9 --below 0 --worst 0.5 --no-title")
+    assert "highest 50%" in printed
+    table = Path("o/stopping_error_bound.tex").read_text(encoding="utf-8")
+    assert r"rf\_ucrl & 1 & never (2 of 2)" in table

@@ -21,10 +21,6 @@ SIX = [f"{name}:scale=0.1" for name in ("ucbvi", "ucrl2", "ucrl2b", "chi2_ucrl")
 SIX += ["kl_ucrl:scale=0.1,bonus=bound", "forward_kl_ucrl:scale=0.1,bonus=bound"]
 
 
-def plot_distribution(data):
-    return final_figures.plot_distribution(data, Looks(data))
-
-
 def plot_option(data, dim, option):
     return final_figures.plot_option(data, dim, option, "regret", Looks(data), "mean")
 
@@ -132,7 +128,7 @@ def test_what_cannot_be_drawn_is_named():
     assert "regret is 0" in notes(figure.axes[0]) and "NaN" not in notes(figure.axes[0])
     assert "NaN for 1 agent" in notes(figure.axes[1])
     assert (figure.axes[0].get_xscale(), figure.axes[0].get_yscale()) == ("log", "log")
-    assert notes(plot_distribution(data).axes[1]) == "NaN in 1 seed"
+    assert notes(rl.plot_distribution(data).axes[1]) == "NaN in 1 seed"
 
 
 @pytest.mark.parametrize("log", [False, True])
@@ -279,7 +275,7 @@ def test_labels_stay_text():
     shared = {"agents": AWKWARD, "envs": [r"$\nope$"], "agent_word": AWKWARD}
     data = noisy(1, len(AWKWARD), 3, 2, **shared)
     curves = rl.plot_regret(data)
-    for figure in (curves, plot_distribution(data), plot_option(data, "agent", "word")):
+    for figure in (curves, rl.plot_distribution(data), plot_option(data, "agent", "word")):
         figure.draw_without_rendering()
     assert [x.replace(r"\$", "$") for x in legend(curves)] == list(map(printable, AWKWARD))
     # A legend that the user makes from the lines is as safe, and as complete.
@@ -308,7 +304,7 @@ def test_final_regret_is_drawn_against_sorted_values():
 
 
 def test_the_distribution_shows_two_modes():
-    panel = plot_distribution(finals([[[1] * 15 + [9] * 10]])).axes[0]
+    panel = rl.plot_distribution(finals([[[1] * 15 + [9] * 10]])).axes[0]
     heights, edges, baseline = panel.patches[0].get_data()
     assert (baseline - heights) / (baseline - heights[0]) == pytest.approx([1, 0, 0, 0, 2 / 3])
     assert edges[[0, -1]].tolist() == [1, 9]

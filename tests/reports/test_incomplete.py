@@ -128,7 +128,7 @@ def test_figures_of_the_last_record_say_what_did_not_run():
     np.testing.assert_array_equal(figure.axes[0].lines[0].get_ydata(), [2, 7, np.nan])
     assert notes(figure.axes[0]) == ["2 of 3 seeds at 1 point\nnot run at 1 point"]
     assert legend(figure) == ["a [incomplete]"] and not notes(figure.axes[1])
-    assert notes(plot_distribution(data, Looks(data)).axes[0]) == ["not run", "2 of 3 seeds"]
+    assert notes(plot_distribution(data).axes[0]) == ["not run", "2 of 3 seeds"]
     figure = rl.plot(data, labels={"a:scale=1": "$A$"})
     assert legend(figure)[2] == "a:scale=3 [not run in 1 of 2 panels]"
     assert notes(figure.axes[0]) == ["$A$: 2 of 3 seeds\na:scale=3: not run"]

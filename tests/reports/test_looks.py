@@ -64,14 +64,14 @@ def test_the_closest_key_gives_the_colour_and_the_name():
     data = noisy(1, 6, 2, 2, **GRID).isel(agent=[1, 2, 3, 5])
     found = {name: look[0] for name, look in drawn(data, colors=colors, labels=labels).items()}
     assert list(found) == [
-        "A, bonus=x, scale=0.01",
-        "A, bonus=x, scale=0.1",
+        "A, scale=0.01",
+        "A, scale=0.1",
         "$c=1$",
-        "Y, scale=0.1",
+        "Y",
     ]
-    assert found["$c=1$"] == "k" and found["A, bonus=x, scale=0.01"] == "#ff8c8c"
+    assert found["$c=1$"] == "k" and found["A, scale=0.01"] == "#ff8c8c"
     # A key may name an agent that this selection leaves out.
-    assert list(drawn(data.isel(agent=0), labels=labels)) == ["A, bonus=x, scale=0.01"]
+    assert list(drawn(data.isel(agent=0), labels=labels)) == ["A"]
 
 
 def test_a_flag_splits_after_the_longest_agent():

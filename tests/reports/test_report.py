@@ -31,7 +31,7 @@ from tests.reports.datasets import (
 
 RELEASED = Path(__file__).parents[1] / "released"
 FIGURES = ["regret", "regret_log", "regret_tuned", "regret_bound", "distribution", "by_agent_scale"]
-FIGURES += ["measure_widths", "measure_..%2F%3Cb%3E%24x%24"]
+FIGURES += ["measure_widths", "distribution_widths", "measure_..%2F%3Cb%3E%24x%24"]
 TABLES = ["summary", "tuned", "measures", "tuned_measures"]
 
 
@@ -214,7 +214,7 @@ def test_latex_worked_by_hand():
         r"agent & mean regret & median & above best \\",
         r"\midrule",
         r"a\_1 & 22 $\pm$ 27 & 22.0 & 2.0 $\pm$ 2.5 \\",
-        r"$\chi^2$ \& co, k=1\% & 20 $\pm$ 25 & 20.0 & best \\",
+        r"$\chi^2$ \& co & 20 $\pm$ 25 & 20.0 & best \\",
         r"\bottomrule",
         r"\end{tabular}",
     ]

@@ -1,10 +1,12 @@
 """The mean of the worst seeds."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxopt_rl as rl
-from tests.reports.datasets import cut_short, finals, with_array
+from jaxopt_rl.reports.report import write_report
+from tests.reports.datasets import cut_short, finals, with_array, with_finals
 
 
 @pytest.mark.parametrize(
@@ -40,3 +42,10 @@ def test_refusals():
             rl.summary(finals([[[1, 2]]]), worst=share)
     with pytest.raises(ValueError, match="Add worst="):
         rl.summary(finals([[[1, 2]]]), maximize=True)
+
+
+def test_the_report_takes_the_lowest_only_of_what_is_maximized(tmp_path, figures):
+    data = with_finals(finals([[[1, 2, 3, 4]]]))
+    write_report(data.assign(cost=data.regret), tmp_path, by="gain", maximize=True, worst=0.5)
+    assert pd.read_csv(tmp_path / "summary.csv")["worst_mean"].tolist() == [3.5]
+    assert pd.read_csv(tmp_path / "measures.csv")["worst_mean"].tolist() == [-3.5, 3.5]

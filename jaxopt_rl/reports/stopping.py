@@ -120,6 +120,7 @@ def stopping_table(data: xr.Dataset, variable: str, below: Any, count: int) -> p
         ):
             for k, level in enumerate(levels):
                 row = _row(times[j, present, k], status[j, present, k], variable)
+                row["missing_seeds"] = int((~present).sum())
                 if not present.any():
                     row["remark"] = not_run(played(own)[0, j].max())
                 rows.append(

@@ -110,7 +110,8 @@ def stopping_layout(stopping: pd.DataFrame) -> list[Table]:
         if row["remark"]:
             return row["remark"]
         time = "never" if math.isinf(row["median"]) else f"{row['median']:,.0f}"
-        return time + (f" ({row['never']:,} of {row['seeds']:,})" if row["never"] else "")
+        count = f" ({row['never']:,} of {row['seeds']:,})"
+        return time + (count if row["never"] or row["missing_seeds"] else "")
 
     found = []
     for env, part in stopping.groupby("env", sort=False):

@@ -138,6 +138,11 @@ def test_the_report_times_the_bound(recommending, tmp_path, figures):
     }
 
 
+def test_the_table_counts_only_runs_that_reached_the_last_record(recommending, tmp_path, figures):
+    write_report(cut_short(recommending, [20, 80, 80]), tmp_path, below=[3])
+    assert "agent0 & 20 (0 of 2)" in (tmp_path / "stopping_error_bound.tex").read_text("utf-8")
+
+
 def test_without_any_bound_there_is_nothing_to_time(recommending, tmp_path, figures):
     write_report(recommending.isel(agent=[1, 2]), tmp_path)
     assert not [name for name in figures if "error_bound" in name]

@@ -289,7 +289,7 @@ def _gather(equation: Any, operands: list[Value], width: int) -> Array | None:
     return lax.select(inside, found, lax.full_like(found, fill))
 
 
-def _scatter_add(equation: Any, operands: list[Value], width: int) -> Array | None:
+def _scatter(write: Any, equation: Any, operands: list[Value], width: int) -> Array | None:
     table, index, amounts = operands
     if not (points := _points(equation, index, width)):
         return None
@@ -297,7 +297,7 @@ def _scatter_add(equation: Any, operands: list[Value], width: int) -> Array | No
     if equation.params["mode"] != lax.GatherScatterMode.CLIP:
         flat = jnp.where(points[1], flat, -1)
     entries = table.spread(width).ravel()
-    entries = lax.scatter_add(entries, flat[..., None], amounts.spread(width), axes, mode="drop")
+    entries = write(entries, flat[..., None], amounts.spread(width), axes, mode="drop")
     return entries.reshape(_shape(equation, width))
 
 
@@ -321,6 +321,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update_slice,
     "gather": _gather,
-    "scatter-add": _scatter_add,
+    "scatter": functools.partial(_scatter, lax.scatter),
+    "scatter-add": functools.partial(_scatter, lax.scatter_add),
     **_FOLDS,
 }

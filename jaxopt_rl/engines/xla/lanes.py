@@ -197,19 +197,29 @@ def _while(equation: Any, operands: list[Value], width: int) -> list[Value] | No
     start, end = equation.params["cond_nconsts"], len(operands) - len(equation.outvars)
     for_test, fixed, first = operands[:start], operands[start:end], operands[end:]
     carried = _settle(body, fixed, first, [])
-    if _depends(test, [x.batched for x in for_test] + carried)[0]:
-        return None
+    apart = _depends(test, [x.batched for x in for_test] + carried)[0]  # runs end one by one
+    carried = [True] * len(first) if apart else carried
     known = _hoist(body, fixed, width)
 
-    def step(carry: list[Array]) -> list[Array]:
-        return _unwrap(_call(body, [*fixed, *_wrap(carry, carried)], width, known), carried, width)
+    def going(carry: list[Array]) -> Array:
+        return _call(test, [*for_test, *_wrap(carry, carried)], width)[0].array
 
-    last = lax.while_loop(
-        lambda carry: _call(test, [*for_test, *_wrap(carry, carried)], width)[0].array,
-        step,
-        _unwrap(first, carried, width),
-    )
+    def step(carry: list[Array]) -> list[Array]:
+        new = _unwrap(_call(body, [*fixed, *_wrap(carry, carried)], width, known), carried, width)
+        if not (apart or opened(test)[0].outvars[0].aval.ndim):
+            return new
+        # Under `vmap` the test has an entry for each row, and a row that is done keeps its carry.
+        rows = Value(going(carry), apart)
+        return [_where(rows, *x, width) for x in zip(new, carry, carried, strict=True)]
+
+    last = lax.while_loop(lambda carry: jnp.any(going(carry)), step, _unwrap(first, carried, width))
     return _wrap(last, carried)
+
+
+def _where(rows: Value, new: Array, old: Array, batched: bool, width: int) -> Array:
+    mask = rows.spread(width) if batched else rows.array
+    axes = [*range(mask.ndim - batched), *[new.ndim - 1] * batched]
+    return lax.select(lax.broadcast_in_dim(mask, new.shape, axes), new, old)
 
 
 def _cond(equation: Any, operands: list[Value], width: int) -> list[Value] | None:

@@ -64,11 +64,10 @@ class Counts(struct.PyTreeNode, Slotted):
         rewards: Any,
         next_states: Any,
         stages: Any = None,
+        *,
+        terminated: Any = None,
     ) -> Self:
         """The counts of a log, from its columns. A row that is wrong is refused by its number.
-
-        A step that ends an episode leads to an absorbing state of your own. A step after which time
-        ran out is an ordinary one.
 
         Args:
             spec: the agent's.
@@ -77,6 +76,9 @@ class Counts(struct.PyTreeNode, Slotted):
             rewards: mapped to [0, 1].
             next_states: where each step led.
             stages: each step's, to keep counts for each stage. Without them all are pooled.
+            terminated: true where a step ended its episode, and false if time merely ran out. Such
+                a step leads to the spec's last state, which must be one more than the log has. A
+                pessimist takes that state to pay 0 for good, so a reward of 0 should map to 0.
 
         Returns:
             Counts for `rl.pessimistic_plan` and `rl.value_bounds`.
@@ -85,16 +87,15 @@ class Counts(struct.PyTreeNode, Slotted):
         if stages is None and not spec.stationary:
             raise ValueError("This spec's stages differ, so the log needs its column of stages.")
         columns = {"states": states, "actions": actions, "rewards": rewards}
-        steps = read_log(spec, **columns, next_states=next_states, stages=stages)
-        return cls.create(spec, pooled=stages is None)._with(*steps)  # noqa: SLF001
-
-    def _with(self, rows: tuple[np.ndarray, ...], slots: np.ndarray, rewards: np.ndarray) -> Self:
-        seen, totals = np.zeros(self._slots.shape, np.int32), np.zeros(self.visits.shape)
+        optional = {"stages": stages, "terminated": terminated}
+        columns |= {name: x for name, x in optional.items() if x is not None}
+        rows, slots, paid = read_log(spec, columns | {"next_states": next_states})
+        shape = cls.create(spec, pooled=stages is None).sparse().shape
+        seen, totals = np.zeros(shape, np.int32), np.zeros(shape[:-1])
         np.add.at(seen, (*rows, slots), 1)
-        np.add.at(totals, rows, rewards)  # in float64, since a log may be long
-        return self.replace(
-            _slots=self._slots + seen, _rewards=self._rewards.add(jnp.asarray(totals, float))
-        )
+        np.add.at(totals, rows, paid)  # in float64, since a log may be long
+        sums = Sum.zeros(totals.shape).add(jnp.asarray(totals, float))
+        return cls(jnp.asarray(seen), sums, spec.successors)
 
     def update(self, trajectory: Trajectory) -> Self:
         """The counts after an episode, whose rewards are mapped to [0, 1]."""

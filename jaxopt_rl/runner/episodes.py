@@ -119,12 +119,9 @@ class Learner(struct.PyTreeNode):
         fault = jnp.where((fault == 0) & jnp.isnan(regret), UNAVAILABLE, fault)
         path = rollout(subkey(key, episode, _PLAY), mdp, plan.policy)
         path = path.replace(rewards=mdp.to_unit(path.rewards))
-        wanted = (
-            {"plan": plan} if "plan" in list(inspect.signature(agent.update).parameters)[5:] else {}
-        )
-        updated = agent.update(
-            subkey(key, episode, _UPDATE), state, self.spec, episode, path, **wanted
-        )
+        given = subkey(key, episode, _UPDATE), state, self.spec, episode, path
+        wants_plan = "plan" in list(inspect.signature(agent.update).parameters)[len(given) :]
+        updated = agent.update(*given, **{"plan": plan} if wants_plan else {})
         outcome = Outcome(plan, path, jnp.where(fault == 0, regret, jnp.nan), fault)
         return _like(state, updated, agent), outcome
 

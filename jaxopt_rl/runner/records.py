@@ -30,7 +30,7 @@ class Progress(struct.PyTreeNode):
     state: Any  # the agent's
     regret: Sum
     ledger: Ledger | None  # with diagnostics
-    tallies: dict[str, Sum]
+    tallies: dict[str, Sum] = struct.field(default_factory=dict)
 
     @classmethod
     def create(cls, key: Array, learner: Learner, diagnostics: bool, tally: Tally | None) -> Self:
@@ -98,14 +98,15 @@ def play(
         cause = jnp.where(breaks, BAD_RECOMMENDATION, cause)
         total = jnp.where(breaks, jnp.nan, progress.regret.total)
         progress = progress.replace(regret=progress.regret.replace(total=total))
-        extras = {name: jnp.where(jnp.isnan(total), jnp.nan, x) for name, x in extras.items()}
+    sums = {name: x.total for name, x in progress.tallies.items()}
+    broken = jnp.isnan(progress.regret.total)
+    extras, sums = jax.tree.map(lambda x: jnp.where(broken, jnp.nan, x), (extras, sums))
     measures = measured(key, learner, progress.state, span[1], measure) if measure else {}
-    if both := measures.keys() & progress.tallies.keys():
+    if both := measures.keys() & sums.keys():
         raise ValueError(f"measure and tally both return the name '{min(both)}'.")
-    measures |= {name: total.total for name, total in progress.tallies.items()}
     diagnostics = progress.ledger.read() if progress.ledger else None
     fault = jnp.stack([broke_in, cause])
-    return progress, Record(progress.regret.total, diagnostics, extras, measures, fault)
+    return progress, Record(progress.regret.total, diagnostics, extras, measures | sums, fault)
 
 
 def _recommended(key: Array, learner: Learner, state: Any, episode: Array) -> dict[str, Array]:

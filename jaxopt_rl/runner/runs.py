@@ -91,7 +91,7 @@ def run(
             which are kept at each record. It gets the keywords that it names: `episode` counts the
             episodes played, and `plan` is what the agent would play next.
         tally: `tally(outcome, mdp)` returns such a dict for every episode, and its sums are kept
-            among the measures. An outcome is as from `rl.learner`.
+            among the measures. An outcome is as from `rl.learner`, with rewards mapped to [0, 1].
 
     Returns:
         A record with `episodes`, `regret`, `state`, `diagnostics` and `measures`.
@@ -125,6 +125,8 @@ def run(
     if resume is not None:
         if resume.measures.keys() != new.measures.keys():
             raise ValueError(f"The earlier run measured {list(resume.measures)}; so must this one.")
+        if resume._extras().keys() != new.extras.keys():  # noqa: SLF001
+            raise ValueError("Only one of this agent and the earlier run's recommends a policy.")
         kept = np.isin(resume.schedule, episodes)
         old = resume.regret, resume.diagnostics, resume.measures, resume._extras()  # noqa: SLF001
         curves = jax.tree.map(lambda a, b: jnp.concatenate([a[kept], b]), old, curves)
@@ -149,8 +151,8 @@ def _run(
     def one(mdp: MDP, key: Array, agent: Agent, progress: Progress | None, edges: Array) -> Any:
         loop = learner(agent, mdp, budget=budget)
         fresh = Progress.create(key, loop, diagnostics, tally)
-        if progress and progress.tallies.keys() != fresh.tallies.keys():
-            raise ValueError(f"The earlier run summed {list(progress.tallies)}; so must this one.")
+        if progress and _summed(progress) != _summed(fresh):
+            raise ValueError(f"The earlier run summed {_summed(progress)}; so must this one.")
         step = functools.partial(play, key, loop, measure=measure, tally=tally)
         return lax.scan(step, progress or fresh, (edges[:-1], edges[1:]))
 
@@ -160,6 +162,10 @@ def _run(
     for name, values in records.measures.items():
         check_size(f"The records of the measure '{name}'", *values.shape)
     return progress, records
+
+
+def _summed(progress: Progress) -> list[str]:
+    return [f"{name}{list(x.total.shape) or ''}" for name, x in sorted(progress.tallies.items())]
 
 
 def _check_key(key: Array) -> None:

@@ -33,10 +33,8 @@ def hand_case():
 
 
 def test_the_pessimist_prefers_the_action_that_the_optimist_does_not():
-    (spec, counts), agent = (
-        hand_case(),
-        A.optimistic(C.L1(lambda *_, **__: 0.4), known_rewards=True),
-    )
+    spec, counts = hand_case()
+    agent = A.optimistic(C.L1(lambda *_, **__: 0.4), known_rewards=True)
     plan = rl.pessimistic_plan(agent, counts, spec)
     assert agent.plan(jax.random.key(0), counts, spec, 0).policy[0, 0] == 0
     assert plan.policy[0, 0] == 1
@@ -48,6 +46,30 @@ def test_a_users_set_is_turned_round_too():
     spec, counts = hand_case()
     plan = rl.pessimistic_plan(A.optimistic(Mixture(), known_rewards=True), counts, spec)
     np.testing.assert_allclose(plan.q_values[0, 0], [0.8 * 0.75, 0.8 * 0.775], 1e-6)
+
+
+@pytest.mark.parametrize(
+    "confidence", [*oracles.SETS.values(), Mixture(), C.L1(lambda *_, scale, **__: 0.4)], ids=repr
+)
+def test_scale_0_is_the_plug_in_baseline(confidence):
+    spec, counts = hand_case()
+    agent = A.optimistic(confidence, scale=0, known_rewards=True)
+    plan = rl.pessimistic_plan(agent, counts, spec)
+    np.testing.assert_allclose(plan.q_values[0, 0], [0.75, 0.775], 1e-6)
+
+
+def test_traced_counts_beyond_the_budget_give_no_policy():
+    spec, counts = hand_case()
+    plan = jax.jit(rl.pessimistic_plan)(A.ucrl2(), counts, spec.replace(num_episodes=3))
+    assert (plan.policy == -1).all() and jnp.isnan(plan.q_values).all()
+
+
+def test_noise_does_not_hide_rewards_in_other_units():
+    spec, zeros = rl.Spec.create(1, 2, 1, 200, reward_std=0.1), [0] * 200
+    noise = np.random.default_rng(0).normal(0, 0.1, 200)
+    rl.Counts.from_transitions(spec, zeros, [0, 1] * 100, noise + [0, 1] * 100, zeros)
+    with pytest.raises(ValueError, match=r"Row 1 .* mean reward is [12]\.\d+\. Map"):
+        rl.Counts.from_transitions(spec, zeros, [0, 1] * 100, noise + [0, 2] * 100, zeros)
 
 
 def test_ends_and_time_outs():
@@ -66,9 +88,8 @@ def test_a_log_gives_the_counts_of_its_episodes():
         jax.random.split(jax.random.key(0), 40)
     )
     paths = paths.replace(rewards=mdp.to_unit(paths.rewards))
-    expected = jax.lax.scan(lambda x, path: (x.update(path), None), rl.Counts.create(spec), paths)[
-        0
-    ]
+    empty = rl.Counts.create(spec)
+    expected, _ = jax.lax.scan(lambda counts, path: (counts.update(path), None), empty, paths)
     columns = (
         paths.states[:, :-1],
         paths.actions,
@@ -99,6 +120,8 @@ def test_a_log_gives_the_counts_of_its_episodes():
         ({"stages": [0, 1, 20]}, "Row 2 .* has 20 in stages"),
         ({"next_states": [0, 5, 0]}, "Row 1 .* leads to state 5"),
         ({"states": [[0, 0, 1]]}, "states must be one column"),
+        ({"rewards": None}, "rewards must be one column"),
+        ({"terminated": [0, 2, 1]}, "Row 1 .* neither true nor false"),
     ],
 )
 def test_a_bad_log_is_refused_by_its_row(change, message):
@@ -156,6 +179,12 @@ def test_which_sets_let_mass_leave_the_support():
         assert rl.worst_case(mdp, confidence, 0.2).value < 0
     for confidence in C.ForwardKL(), C.ChiSquared():
         assert rl.worst_case(mdp, confidence, 99.0).value == pytest.approx(0.5, abs=1e-5)
+
+
+def test_a_linear_mdp_is_refused_before_its_rows_are_built():
+    mdp = rl.MDP.from_factors(np.ones((2**14, 1)), np.full((1, 1, 2**14), 2**-14), [[1]], horizon=1)
+    with pytest.raises(ValueError, match="the limit is"):
+        rl.worst_case(mdp, C.L1(), 0.1)
 
 
 def test_the_robust_policy_is_the_best_in_the_worst_case():

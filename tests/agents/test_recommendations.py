@@ -57,6 +57,14 @@ def test_reward_free_play_never_depends_on_rewards(name):
     assert not np.array_equal(*data.regret)
 
 
+def test_the_scale_changes_no_reward_free_choice_and_errors_are_no_optimistic_values():
+    agents = rl.grid(A.rf_ucrl, scale=[0, 0.3, 1])
+    data = rl.sweep(agents, {"e": CHAIN}, seeds=4, num_episodes=50, diagnostics=True).squeeze()
+    assert (data.regret == data.regret[2]).all()
+    np.testing.assert_allclose(data.error_bound[1], 0.3 * data.error_bound[2], 1e-6)
+    assert data.optimistic_value.isnull().all() and data.optimism.isnull().all()
+
+
 @pytest.mark.parametrize("name", ["bpi_ucrl", *slow("rf_ucrl", "rf_express", "offline")])
 def test_the_error_stays_within_its_bound(name):
     mdp = rl.envs.garnet(4, 2, 2, 3, reward_noise="bernoulli")
@@ -114,10 +122,11 @@ def test_a_broken_recommendation_is_a_fault(engine, monkeypatch):
     """One between two records is never asked for, wherever the chunks end."""
     monkeypatch.setattr(workers, "_CHUNK_SECONDS", 0)
     agents = {"late": Fickle(sound=12), "between": Fickle(only=3)}
+    options = {"seeds": 2, "num_episodes": 30, "records": 3, "tally": at_the_left_end}
     with pytest.warns(UserWarning, match="'late' is broken.*episode 20: it recommended") as caught:
-        data = rl.sweep(agents, {"e": CHAIN}, seeds=2, num_episodes=30, records=3, engine=engine)
+        data = rl.sweep(agents, {"e": CHAIN}, engine=engine, **options)
     assert len(caught) == 1
-    for name in "regret", "simple_regret":
+    for name in "regret", "simple_regret", "left":
         assert data[name][0, :, 0].isnull().values.tolist() == [[False, True, True], [False] * 3]
     assert data.error_bound.isnull().all()
 
@@ -172,3 +181,8 @@ def test_a_run_resumes_with_its_tallies_and_recommendations():
     np.testing.assert_allclose(resumed.error_bound, whole.error_bound, 1e-6)
     with pytest.raises(ValueError, match="The earlier run summed"):
         rl.run(KEY, A.rf_ucrl(), CHAIN, num_episodes=20, records=4, resume=half)
+    with pytest.raises(ValueError, match="Only one of this agent and the earlier"):
+        rl.run(KEY, A.ucrl2(), CHAIN, num_episodes=20, resume=half, **options)
+    options["tally"] = lambda outcome, mdp: at_the_left_end(outcome, mdp) | {"seen": 1}
+    with pytest.raises(ValueError, match=r"The earlier run summed .*seen\[5\]"):
+        rl.run(KEY, A.rf_ucrl(), CHAIN, num_episodes=20, resume=half, **options)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -16,6 +17,7 @@ from jaxopt_rl.confidence.base import ConfidenceSet
 from jaxopt_rl.core.tables import dot
 from jaxopt_rl.mdp.interface import Spec
 from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.mdp.simulation import valid_rows
 from jaxopt_rl.planning.induction import Plan, values_of
 
 _L1, _REVERSE_KL = L1(), ReverseKL()
@@ -37,9 +39,26 @@ class Offline(BPIUCRL, trusted=True):
     def plan(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Plan:
         return Plan(fixed_policy("behavior", self.behavior, spec))
 
+    def terms(self, here: Counts, spec: Spec, values: Array, stage: Array) -> optimism.Terms:
+        """At scale 0 the plug-in estimate, though the set's center may be smoothed."""
+        terms, plug_in = super().terms(here, spec, values, stage), self.scale == 0
+        return terms._replace(
+            mean=jnp.where(plug_in, here.expect(values, stage), terms.mean),
+            bonus=jnp.where(plug_in, 0, terms.bonus),
+            counted=jnp.where(plug_in, here.visits > 0, terms.counted),
+        )
+
     def caveats(self, mdp: MDP) -> list[str]:
-        fixed_policy("behavior", self.behavior, mdp.spec(1))  # here it can be refused
+        # Here it can be refused. A sweep asks for every seed's MDP, so a sound one must be quick.
+        if self.behavior is not None and not _allowed(np.asarray(self.behavior), mdp):
+            fixed_policy("behavior", self.behavior, mdp.spec(1))
         return []
+
+
+def _allowed(policy: np.ndarray, mdp: MDP) -> bool:
+    shape = mdp.horizon, mdp.num_states, mdp.num_actions
+    available = np.broadcast_to(mdp.available, shape)
+    return policy.shape == shape[: policy.ndim] and valid_rows(policy, available).all()
 
 
 def bpi_ucrl(
@@ -92,8 +111,8 @@ def offline(
         behavior: actions [H, S], probabilities [H, S, A], or one action for every state. By
             default, uniform over the available actions.
         confidence: a set from `rl.confidence`, or your own.
-        scale: multiplies the penalty's leading term. Below 1 it voids the bound. 0 plans in the
-            set's center, where only a row without visits is still taken at its worst.
+        scale: multiplies the penalty's leading term. Below 1 it voids the bound. 0 is the plug-in
+            baseline with any set: only a row without visits is still taken at its worst.
         bonus: "exact", "bound" or "leading", as for `optimistic`. The last gives no bound.
         delta: the probability with which the bound may fail.
         known_rewards: plan with the true mean rewards.

@@ -24,7 +24,7 @@ class RewardFree(CountingAgent):
     delta: ArrayLike
 
     def error(self, visits: Array, ahead: Array, spec: Spec, stage: Array) -> Array:
-        """Each row's bound, given the mean of the next stage's."""
+        """Each row's bound at scale 1, given the mean of the next stage's."""
         raise NotImplementedError
 
     def error_bound(self, start: Array) -> Array:
@@ -38,34 +38,36 @@ class RewardFree(CountingAgent):
         rewards, future, _ = self.model(here, spec, values, stage)
         return rewards, jnp.where(here.visits > 0, future, values.mean())
 
-    def plan(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Plan:
+    def _errors(self, key: Array | None, state: Counts, spec: Spec) -> Plan:
         blind = spec.replace(rewards=jnp.zeros((spec.num_states, spec.num_actions)))
 
         def backup(counts: Counts, next_errors: Array, stage: Array) -> Array:
-            nothing, ahead = self._estimates(counts.at(stage), blind, next_errors, stage)
+            here = counts.at(stage)
+            nothing, ahead = self._estimates(here, blind, next_errors, stage)
             # `nothing` is 0, or NaN where a step was miscounted.
-            return nothing + self.error(counts.at(stage).visits.astype(float), ahead, spec, stage)
+            return nothing + self.error(here.visits.astype(float), ahead, spec, stage)
 
-        return backward_induction(tie_key(key, self.ties), spec, backup, state)
+        return backward_induction(key, spec, backup, state)
+
+    def plan(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Plan:
+        # Without the errors, which diagnostics would take for optimistic values.
+        return Plan(self._errors(tie_key(key, self.ties), state, spec).policy)
 
     def recommend(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Recommendation:
         def backup(counts: Counts, next_values: Array, stage: Array) -> Array:
             rewards, future = self._estimates(counts.at(stage), spec, next_values, stage)
             return rewards + future
 
-        start = dot(spec.initial, values_of(self.plan(key, state, spec, episode), spec)[0])
+        start = dot(spec.initial, values_of(self._errors(None, state, spec), spec)[0])
         policy = backward_induction(tie_key(key, self.ties), spec, backup, state).policy
-        return Recommendation(policy, self.error_bound(start))
+        return Recommendation(policy, self.error_bound(self.scale * start))
 
 
 class RFUCRL(RewardFree, trusted=True):
     def error(self, visits: Array, ahead: Array, spec: Spec, stage: Array) -> Array:
         others = max(spec.num_states - 1, 1)
         beta = _log_rows(2, spec, self.delta) + others * (1 + jnp.log1p(visits * (1 / others)))
-        return (
-            self.scale * (spec.horizon - stage) * jnp.sqrt(beta * (1 / jnp.maximum(visits, 1)))
-            + ahead
-        )
+        return (spec.horizon - stage) * jnp.sqrt(beta * (1 / jnp.maximum(visits, 1))) + ahead
 
     def error_bound(self, start: Array) -> Array:
         return 2 * start
@@ -74,7 +76,7 @@ class RFUCRL(RewardFree, trusted=True):
 class RFExpress(RewardFree, trusted=True):
     def error(self, visits: Array, ahead: Array, spec: Spec, stage: Array) -> Array:
         beta = _log_rows(3, spec, self.delta) + spec.num_states * (1 + jnp.log(8 * (visits + 1)))
-        width = 15 * spec.horizon**2.0 * self.scale * beta * (1 / jnp.maximum(visits, 1))
+        width = 15 * spec.horizon**2.0 * beta * (1 / jnp.maximum(visits, 1))
         return width + (1 + 1 / spec.horizon) * ahead
 
     def error_bound(self, start: Array) -> Array:

@@ -14,7 +14,7 @@ from jaxopt_rl.confidence.base import ConfidenceSet, defines
 from jaxopt_rl.confidence.rows import Rows
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.tables import at_stage, dot
-from jaxopt_rl.mdp.dynamics import at_slots, to_states
+from jaxopt_rl.mdp.dynamics import Factored, at_slots, to_states
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.mdp.simulation import as_policy
@@ -29,8 +29,8 @@ def worst_case(
 
     The backup is `Q = r + p.V - conjugate(-V)`. Mean rewards stay as they are, even those that
     depended on the next state. `L1`, `Bernstein` and `ReverseKL` let mass leave a row's support,
-    for any state of the MDP. `ForwardKL` and `ChiSquared` do not. It composes with `jit` and
-    `vmap`.
+    for any state of the MDP. `ForwardKL` and `ChiSquared` do not. An absorbing state's rows move
+    too, unless their radius is 0. It composes with `jit` and `vmap`.
 
     Args:
         mdp: one MDP.
@@ -56,9 +56,11 @@ def worst_case(
     if radii.shape not in ((), shape[1:], shape) or not (checks.traced(radii) or radii.min() >= 0):
         raise ValueError(f"radius must be at least 0, and a number, [S, A] or [H, S, A] = {shape}.")
     radii = jnp.asarray(radii, float) if radii.ndim else jnp.full(shape[1:], radii, float)
-    return _worst_case(
-        mdp, copy.copy(confidence), radii, None if policy is None else as_policy(mdp, policy)
-    )
+    if isinstance(mdp.dynamics, Factored):
+        stages = () if mdp.dynamics.stationary else (mdp.horizon,)
+        check_size("worst_case needs a linear MDP's rows, and", *stages, *shape[1:], shape[1])
+    policy = None if policy is None else as_policy(mdp, policy)
+    return _worst_case(mdp, copy.copy(confidence), radii, policy)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -74,17 +76,11 @@ def _worst_case(
             loss = confidence.conjugate_rows(Rows(listed, mass, -next_values), radius)
         else:
             check_size("worst_case, in a set of your own,", *radius.shape, mdp.num_states)
-            centers = to_states(
-                mass, None if successors is None else at_stage(successors, stage, 3), mdp.num_states
-            )
+            states = None if successors is None else at_stage(successors, stage, 3)
             one_row = jnp.vectorize(confidence.conjugate, excluded={0}, signature="(s),()->()")
-            loss = one_row(-next_values, centers, radius)
-        return (
-            at_stage(mdp.rewards, stage, 2)
-            - dot(mass, listed)
-            - jnp.where(radius >= 0, loss, jnp.nan)
-        )
+            loss = one_row(-next_values, to_states(mass, states, mdp.num_states), radius)
+        nominal = at_stage(mdp.rewards, stage, 2) - dot(mass, listed)
+        return jnp.where(radius >= 0, nominal - loss, jnp.nan)  # a traced radius went unchecked
 
-    return solution_of(
-        mdp, backward_induction(None, mdp.spec(1), backup, None, policy=policy), policy is None
-    )
+    plan = backward_induction(None, mdp.spec(1), backup, None, policy=policy)
+    return solution_of(mdp, plan, greedy=policy is None)

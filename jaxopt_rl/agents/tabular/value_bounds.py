@@ -1,5 +1,6 @@
 """The conjugate, turned round: certified values, and the policy that has the highest."""
 
+import dataclasses
 import warnings
 from typing import Any
 
@@ -13,6 +14,7 @@ from jaxtyping import Float
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.counts import Counts
 from jaxopt_rl.agents.tabular import optimism
+from jaxopt_rl.agents.tabular.best_policy import Offline
 from jaxopt_rl.agents.tabular.certificate import check_counts, check_has_set
 from jaxopt_rl.agents.tabular.posteriors import Posterior
 from jaxopt_rl.agents.tabular.ucrl import Optimistic
@@ -86,9 +88,10 @@ def pessimistic_plan(agent: Agent, counts: Any, spec: Spec) -> Plan:
 
     Args:
         agent: gives the confidence sets, as for `rl.value_bounds`. Its Q-values are certified only
-            if its `scale` is at least 1; 0 plans in the estimated model.
+            if its `scale` is at least 1; 0 plans in the observed frequencies, with any set.
         counts: an `rl.Counts`, as from `Counts.from_transitions`, or the state of `psrl`.
-        spec: its `num_episodes` must be at least the number of episodes counted.
+        spec: its `num_episodes` must be at least the number of episodes counted. Traced counts
+            that exceed it give NaN, and the action -1.
 
     Returns:
         An `rl.Plan` that prefers the first of equal actions, with Q-values for rewards in [0, 1].
@@ -100,7 +103,9 @@ def pessimistic_plan(agent: Agent, counts: Any, spec: Spec) -> Plan:
         >>> print(rl.pessimistic_plan(rl.agents.ucrl2(), counts, spec).policy)
         [[1]]
     """
-    return _pessimistic(*_checked("pessimistic_plan", agent, counts, spec), spec)
+    agent, counts = _checked("pessimistic_plan", agent, counts, spec)
+    options = {field.name: getattr(agent, field.name) for field in dataclasses.fields(Optimistic)}
+    return _pessimistic(Offline(**options, behavior=None), counts, spec)
 
 
 def _checked(what: str, agent: Agent, state: Any, spec: Spec) -> tuple[Optimistic, Counts]:
@@ -128,9 +133,9 @@ def _beyond_budget(counts: Counts, spec: Spec) -> Array:
 
 @jax.jit
 def _pessimistic(agent: Optimistic, counts: Counts, spec: Spec) -> Plan:
-    plan = agent.lower_plan(None, counts, spec)
+    plan, beyond = agent.lower_plan(None, counts, spec), _beyond_budget(counts, spec)
     assert plan.q_values is not None
-    return plan.replace(q_values=jnp.where(_beyond_budget(counts, spec), jnp.nan, plan.q_values))
+    return Plan(jnp.where(beyond, -1, plan.policy), jnp.where(beyond, jnp.nan, plan.q_values))
 
 
 @jax.jit

@@ -121,7 +121,8 @@ class Learner(struct.PyTreeNode):
         path = path.replace(rewards=mdp.to_unit(path.rewards))
         given = subkey(key, episode, _UPDATE), state, self.spec, episode, path
         wants_plan = "plan" in list(inspect.signature(agent.update).parameters)[len(given) :]
-        updated = agent.update(*given, **{"plan": plan} if wants_plan else {})
+        keywords: dict[str, Any] = {"plan": plan} if wants_plan else {}
+        updated = agent.update(*given, **keywords)
         outcome = Outcome(plan, path, jnp.where(fault == 0, regret, jnp.nan), fault)
         return _like(state, updated, agent), outcome
 

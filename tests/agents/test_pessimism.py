@@ -81,6 +81,7 @@ def test_ends_and_time_outs():
     )
 
 
+@pytest.mark.slow
 def test_a_log_gives_the_counts_of_its_episodes():
     mdp = awkward_mdp()
     spec, policy = mdp.spec(40), A.offline().plan(None, None, mdp.spec(40), 0).policy
@@ -169,6 +170,7 @@ def test_the_worst_case_agrees_with_cvxpy(name):
         assert found.q_values[1, 0, state, action] == pytest.approx(worst, abs=1e-5 * span)
 
 
+@pytest.mark.slow
 def test_which_sets_let_mass_leave_the_support():
     """The row (0.6, 0.4, 0) leads to states that pay 1, 0.5 and -10."""
     rows = np.tile([0, 0.6, 0.4, 0], (4, 1, 1))

@@ -55,7 +55,7 @@ def test_agent(name):
     compiled = traced.lower().compile()
     result = compiled(keys(5), agent, mdp)
     assert_sound_regret(result, mdp)  # an unavailable action would make it NaN
-    assert len(np.unique(result.regret[:, -1])) > 1
+    assert (len(np.unique(result.regret[:, -1])) > 1) == (name != "offline")  # its play is fixed
     # A run depends on its key alone.
     np.testing.assert_array_equal(compiled(keys(5)[::-1], agent, mdp).regret[::-1], result.regret)
     first = jax.eval_shape(lambda key: agent.init(key, mdp.spec(40)), jax.random.key(0))

@@ -54,7 +54,17 @@ def test_the_readmes_code(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", ["agents", "linear", "sweeps", "theory", "your-agent", "your-divergence", "your-mdp"]
+    "page",
+    [
+        "agents",
+        "linear",
+        "settings",
+        "sweeps",
+        "theory",
+        "your-agent",
+        "your-divergence",
+        "your-mdp",
+    ],
 )
 def test_the_manuals_code(page, tmp_path, monkeypatch, capsys):
     """It runs, and prints each number that ends a comment on a `print`."""

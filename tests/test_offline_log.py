@@ -5,7 +5,6 @@ import runpy
 import pytest
 
 import jaxopt_rl as rl
-from tests import test_examples
 from tests.support import ROOT
 
 EXAMPLE = runpy.run_path(str(ROOT / "examples" / "offline_log.py"))
@@ -42,11 +41,6 @@ def fitted_value(text, folder):
 )
 def test_an_end_is_not_a_time_out(text, tmp_path):
     assert fitted_value(text, tmp_path) == pytest.approx(19 / 9)
-
-
-@pytest.mark.slow
-def test_the_manuals_page(tmp_path, monkeypatch, capsys):
-    test_examples.test_the_manuals_code("settings", tmp_path, monkeypatch, capsys)
 
 
 @pytest.mark.parametrize(

@@ -176,7 +176,7 @@ class Program:
             key, loop, self._unpack(state, loop), (span[0], end), *functions, kept
         )
         curves = record.variables()
-        _check_names("measure", record.measures, [*curves])
+        _check_names("measure or tally", record.measures, [*curves])
         curves |= record.measures
         self._variables = {name: x.shape for name, x in curves.items()}
         return self._pack(progress), [*curves.values(), record.fault]

@@ -83,11 +83,15 @@ def _merge(x: Array, outer: bool, inner: bool, size: int, width: int) -> Array:
     return jnp.broadcast_to(x, (size, width, *x.shape[2:])).reshape(size * width, *x.shape[2:])
 
 
-def _replay(jaxpr: Any, inputs: Sequence[Value], width: int, known: Known) -> list[Value]:
+def _replay(
+    jaxpr: Any, inputs: Sequence[Value], width: int, known: Known, store_sums: bool = False
+) -> list[Value]:
     known = known | dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
     for equation in jaxpr.eqns:
         if not (equation.outvars and equation.outvars[0] in known):
             _evaluate(equation, known, width)
+            if store_sums and equation.primitive.name == "reduce_sum":
+                known[equation.outvars[0]].store()
     return [_read(name, known) for name in jaxpr.outvars]
 
 
@@ -107,10 +111,11 @@ def _evaluate(equation: Any, known: Known, width: int) -> None:
 
 
 def _call(
-    closed: Jaxpr, inputs: Sequence[Value], width: int, known: Known | None = None
+    closed: Jaxpr, inputs: Sequence[Value], width: int, known: Known | None = None, **options: bool
 ) -> list[Value]:
     jaxpr, consts, _ = opened(closed)
-    return _replay(jaxpr, [*(Value(x, False) for x in consts), *inputs], width, known or {})
+    inputs = [*(Value(x, False) for x in consts), *inputs]
+    return _replay(jaxpr, inputs, width, known or {}, **options)
 
 
 def _hoist(body: Jaxpr, fixed: Sequence[Value], width: int) -> Known:
@@ -205,7 +210,9 @@ def _while(equation: Any, operands: list[Value], width: int) -> list[Value] | No
         return _call(test, [*for_test, *_wrap(carry, carried)], width)[0].array
 
     def step(carry: list[Array]) -> list[Array]:
-        new = _unwrap(_call(body, [*fixed, *_wrap(carry, carried)], width, known), carried, width)
+        # In a search, XLA would repeat the body's sums for each part of the carry.
+        outputs = _call(body, [*fixed, *_wrap(carry, carried)], width, known, store_sums=apart)
+        new = _unwrap(outputs, carried, width)
         if not (apart or opened(test)[0].outvars[0].aval.ndim):
             return new
         # Under `vmap` the test has an entry for each row, and a row that is done keeps its carry.

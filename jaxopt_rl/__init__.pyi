@@ -9,6 +9,7 @@ from .agents.base import Audit as Audit
 from .agents.base import Recommendation as Recommendation
 from .agents.base import bonuses as bonuses
 from .agents.counts import Counts as Counts
+from .agents.epochs import Epochs as Epochs
 from .agents.tabular.certificate import certify as certify
 from .agents.tabular.robust import worst_case as worst_case
 from .agents.tabular.value_bounds import pessimistic_plan as pessimistic_plan
@@ -23,12 +24,14 @@ from .mdp.model import MDP as MDP
 from .mdp.simulation import rollout as rollout
 from .mdp.stacking import align_mdps as align_mdps
 from .mdp.stacking import stack_mdps as stack_mdps
+from .planning.constrained import constrained_plan as constrained_plan
 from .planning.description import describe as describe
-from .planning.exact import evaluate as evaluate
-from .planning.exact import occupancy as occupancy
-from .planning.exact import solve as solve
 from .planning.induction import Plan as Plan
 from .planning.induction import backward_induction as backward_induction
+from .planning.relative import relative_value_iteration as relative_value_iteration
+from .planning.solutions import evaluate as evaluate
+from .planning.solutions import occupancy as occupancy
+from .planning.solutions import solve as solve
 from .reports.complexity import plot_stopping as plot_stopping
 from .reports.curves import plot as plot
 from .reports.curves import plot_regret as plot_regret

@@ -5,6 +5,7 @@ from jaxopt_rl.agents.linear.lsvi_phe import lsvi_phe
 from jaxopt_rl.agents.linear.lsvi_ucb import lsvi_ucb
 from jaxopt_rl.agents.linear.neural_lsvi_ucb import neural_lsvi_ucb
 from jaxopt_rl.agents.tabular.best_policy import bpi_ucrl, offline
+from jaxopt_rl.agents.tabular.constrained import dope, opt_cmdp
 from jaxopt_rl.agents.tabular.epsilon_greedy import epsilon_greedy
 from jaxopt_rl.agents.tabular.greedy_ucbvi import greedy_ucbvi
 from jaxopt_rl.agents.tabular.opsrl import opsrl
@@ -27,6 +28,7 @@ from jaxopt_rl.agents.tabular.ucrl import (
 __all__ = [
     "bpi_ucrl",
     "chi2_ucrl",
+    "dope",
     "eleanor",
     "epsilon_greedy",
     "forward_kl_ucrl",
@@ -37,6 +39,7 @@ __all__ = [
     "neural_lsvi_ucb",
     "offline",
     "opsrl",
+    "opt_cmdp",
     "optimistic",
     "psrl",
     "randql",

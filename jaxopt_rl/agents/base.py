@@ -148,6 +148,15 @@ class Agent(struct.PyTreeNode):
         """
         raise NotImplementedError(f"{type(self).__name__} does not recommend a policy.")
 
+    def continuing(self) -> "Agent | None":
+        """The agent that runs in this one's place in a continuing MDP, where an episode is a step.
+
+        Returns:
+            `rl.Epochs(self)` to be asked for a plan only when a count has doubled, `self` to be
+            asked at every step, or None if the agent has no meaning there.
+        """
+        return None
+
     def audit(self, state: Any, spec: Spec, values: Array, mdp: MDP) -> Audit | None:
         """The terms of the agent's regret bound, for the diagnostics `covered` and `widths`.
 
@@ -214,6 +223,16 @@ def recommends(agent: Agent) -> bool:
     return True
 
 
+def updated(
+    agent: Agent, key: Array, state: Any, spec: Spec, episode: Array, path: Trajectory, plan: Plan
+) -> Any:
+    """`agent.update`, with the plan if it names it."""
+    given = key, state, spec, episode, path
+    wants_plan = "plan" in list(inspect.signature(agent.update).parameters)[len(given) :]
+    keywords: dict[str, Any] = {"plan": plan} if wants_plan else {}
+    return agent.update(*given, **keywords)
+
+
 def is_trusted(agent: Agent) -> bool:
     return type(agent) in _TRUSTED
 
@@ -275,6 +294,8 @@ def bonuses(agent: Agent, state: Any, spec: Spec, plan: Plan) -> Float[Array, "H
 def check_plan(spec: Spec, plan: Plan) -> None:
     """Refuse a plan without Q-values, or one of another MDP or of a batch of runs."""
     check_spec(spec)
+    if spec.continuing:
+        raise ValueError("This reads a plan stage by stage, and a continuing MDP has no stages.")
     shape = spec.horizon, spec.num_states, spec.num_actions
     if (
         not isinstance(plan, Plan)

@@ -40,6 +40,9 @@ class Sum(struct.PyTreeNode):
         """Add each term of a path to its entry. The first index is the stage, as for `take`."""
         if self.total.ndim == len(indices):  # no two steps share an entry
             return self.put(self.take(*indices).add(terms), *indices)
+        if len(terms) == 1:  # nor does a single step, which then leaves the table alone
+            with revised("0.3.0"):
+                return self.put(self.take(*indices).add(terms), *indices)
 
         def add_block(sums: Self, block: tuple[Array, ...]) -> Self:
             return sums.add(add_at(jnp.zeros_like(sums.total), *block))

@@ -1,6 +1,12 @@
 """Environments. Each function returns an `rl.MDP`; a random one takes a `seed` of its own."""
 
-from jaxopt_rl.envs.chains import combination_lock, deep_sea, double_chain, river_swim
+from jaxopt_rl.envs.chains import (
+    combination_lock,
+    deep_sea,
+    double_chain,
+    river_swim,
+    streaming_queue,
+)
 from jaxopt_rl.envs.grids import grid_world
 from jaxopt_rl.envs.linear_mdps import linear_lock, linear_mdp
 from jaxopt_rl.envs.observed import observed_lock
@@ -18,4 +24,5 @@ __all__ = [
     "linear_mdp",
     "observed_lock",
     "river_swim",
+    "streaming_queue",
 ]

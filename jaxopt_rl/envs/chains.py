@@ -146,3 +146,34 @@ def double_chain(num_states: int = 31, slip: float = 0.05, horizon: int = 20) ->
     chances = np.array([[1 - slip, slip], [slip, 1 - slip]])
     options = {"horizon": horizon, "initial": num_states // 2, "action_names": ["left", "right"]}
     return from_lists(moves, chances, rewards, **options)
+
+
+def streaming_queue(num_states: int = 10, horizon: int = 10, limit: float = 5.0) -> MDP:
+    """A media player's buffer, with a constraint on the use of a fast but costly connection.
+
+    A packet arrives with probability 0.9 under action 0, which costs 1, and 0.1 under action 1,
+    which is free. One is played with probability 0.8. A step pays 1 unless the buffer is empty.
+    After Bura et al. (2022).
+
+    Args:
+        num_states: one more than the packets that the buffer holds.
+        horizon: the number of steps in an episode.
+        limit: on the expected number of fast steps in an episode.
+
+    Returns:
+        An MDP with a constraint, whose buffer starts empty.
+
+    Example:
+        >>> print(f"{rl.solve(rl.envs.streaming_queue()).value:.4f}")
+        3.2533
+    """
+    num_states = checks.integer("num_states", num_states, 2)
+    check_size("streaming_queue", num_states, 2, 3)
+    moves = np.clip(np.arange(num_states)[:, None, None] + np.array([-1, 0, 1]), 0, num_states - 1)
+    arrives, played = np.array([0.9, 0.1]), 0.8
+    up, down = arrives * (1 - played), (1 - arrives) * played
+    chances = np.column_stack([down, 1 - up - down, up])
+    rewards = np.ones((num_states, 2))
+    rewards[0] = 0
+    mdp = from_lists(moves, chances, rewards, horizon=horizon, action_names=("fast", "slow"))
+    return mdp.with_constraint(np.tile([1, 0], (num_states, 1)), limit)

@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float, Int
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.tables import take
 from jaxopt_rl.mdp import parts
+from jaxopt_rl.mdp.constraint import constraint_tables
 from jaxopt_rl.mdp.limits import MAX_HORIZON, check_size
 
 _ROUNDING = 1e-5  # by which a reward that was mapped to [0, 1] may miss it
@@ -43,6 +44,9 @@ class Spec(struct.PyTreeNode):
         successors: the layout of sparse counts, or None. It hints at which transitions are
             possible, so do not plan with it.
         noisy_rewards: whether noise may take an observed reward out of [0, 1].
+        costs: those of a constraint, in their own unit, or None.
+        limit: on an episode's expected cost, or None.
+        continuing: whether there is no reset. An episode is then one step, and H is 1.
     """
 
     num_states: int = struct.field(pytree_node=False)
@@ -58,6 +62,9 @@ class Spec(struct.PyTreeNode):
     reward_spread: Float[Array, ""]
     successors: Int[Array, "... S A G"] | None
     noisy_rewards: bool = struct.field(pytree_node=False, default=True)
+    costs: Float[Array, "... S A"] | None = None
+    limit: Float[Array, ""] | None = None
+    continuing: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod
     def create(
@@ -74,6 +81,9 @@ class Spec(struct.PyTreeNode):
         observations: Any = None,
         rewards: Any = None,
         reward_std: float = 0.0,
+        costs: Any = None,
+        limit: float | None = None,
+        continuing: bool = False,
     ) -> Self:
         """The spec of a simulator or a log that has no `rl.MDP`.
 
@@ -89,6 +99,9 @@ class Spec(struct.PyTreeNode):
             observations: an array for each state.
             rewards: the means in [0, 1], as [S, A] or [H, S, A], if they are known.
             reward_std: of any Gaussian noise on top of rewards in [0, 1].
+            costs: of a constraint, [S, A] or [H, S, A].
+            limit: on an episode's expected cost.
+            continuing: whether there is no reset. The horizon must then be 1.
 
         Returns:
             A spec for `agent.init`, `agent.plan` and `agent.update`.
@@ -109,6 +122,11 @@ class Spec(struct.PyTreeNode):
             observations = jnp.asarray(parts.observation_table(observations, shape[0]), float)
         if rewards is not None:
             rewards = _mean_rewards(rewards, [shape] if stationary else [shape, (horizon, *shape)])
+        constraint: Any = None, None
+        if costs is not None or limit is not None:
+            constraint = constraint_tables(costs, limit, (horizon, *shape))
+        if checks.flag("continuing", continuing) and (horizon != 1 or not stationary):
+            raise ValueError("A continuing spec is stationary, and its horizon is 1.")
         return cls(
             *shape,
             horizon=horizon,
@@ -122,6 +140,9 @@ class Spec(struct.PyTreeNode):
             reward_spread=jnp.asarray(math.hypot(reward_std, 0.5), float),
             successors=None,
             noisy_rewards=reward_std > 0,
+            costs=constraint[0],
+            limit=constraint[1],
+            continuing=bool(continuing),
         )
 
 
@@ -301,7 +322,7 @@ def _locate(xp: Any, successors: Array | None, states: Any, actions: Any) -> tup
 
 
 def _check_steps(spec: Spec, states: Any, actions: Any, possible: Any) -> None:
-    if np.asarray(spec.initial)[states[0]] == 0:
+    if np.asarray(spec.initial)[states[0]] == 0 and not spec.continuing:
         raise ValueError(
             f"The episode starts in state {states[0]}, where spec.initial is 0, so values at the "
             "start would be those of other states. Give the start state or its distribution as "

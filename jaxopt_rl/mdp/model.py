@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from jaxtyping import Bool, Float
 from jaxopt_rl.core import checks, threefry
 from jaxopt_rl.core.tables import inverse_cdf, take
 from jaxopt_rl.mdp import conventions, layouts, parts
+from jaxopt_rl.mdp.constraint import check_limit, constraint_tables
+from jaxopt_rl.mdp.continuing import bias_gaps
 from jaxopt_rl.mdp.dynamics import Factored, Sparse, cumulate
 from jaxopt_rl.mdp.factors import read_factors
 from jaxopt_rl.mdp.interface import Spec
@@ -22,10 +24,12 @@ from jaxopt_rl.mdp.limits import MAX_HORIZON, check_size
 from jaxopt_rl.mdp.outcomes import Outcomes
 
 _PAYING = {"rewards", "available", "reward_range", "reward_noise", "reward_std"}  # set what is paid
+_OUTWARD = {"features", "observations", "state_names", "action_names"}  # change no value
+M = TypeVar("M", bound="MDP")
 
 
 class MDP(struct.PyTreeNode):
-    """A finite-horizon MDP. Build one with `from_arrays`, `rl.load_mdp` or `rl.envs`.
+    """A finite MDP. Build one with `from_arrays`, `rl.load_mdp` or `rl.envs`.
 
     Tables that depend on the stage have a leading axis H.
 
@@ -37,6 +41,8 @@ class MDP(struct.PyTreeNode):
         horizon: the number of steps in an episode.
         state_names: labels in the order of the indices, or None if they are just the indices.
         action_names: the same for actions.
+        costs: those of its constraint, [S, A] or [H, S, A], or None.
+        limit: on an episode's expected cost, or None.
     """
 
     dynamics: Sparse | Factored  # storage; `to_arrays` gives the transitions
@@ -52,6 +58,9 @@ class MDP(struct.PyTreeNode):
     reward_noise: str | None = struct.field(pytree_node=False)  # "bernoulli" or "gaussian"
     state_names: tuple[str, ...] | None = struct.field(pytree_node=False)
     action_names: tuple[str, ...] | None = struct.field(pytree_node=False)
+    costs: Float[Array, "... S A"] | None = None
+    limit: Float[Array, ""] | None = None
+    bias_gaps: Float[Array, "S A"] | None = None  # if it is continuing; they follow from the rest
 
     @classmethod
     def from_arrays(
@@ -231,6 +240,49 @@ class MDP(struct.PyTreeNode):
         """Whether transitions and rewards are the same at every stage."""
         return self.dynamics.stationary and self.rewards.ndim == 2
 
+    @property
+    def is_continuing(self) -> bool:
+        """Whether it never resets, as after `continuing`."""
+        return self.bias_gaps is not None
+
+    def with_constraint(self, costs: Any, limit: ArrayLike) -> Self:
+        """The same MDP, in which an episode's expected cost must be at most `limit`.
+
+        A limit that no policy meets is refused. If it is traced, values and regret are then NaN.
+
+        Args:
+            costs: of each step, [S, A] or [H, S, A], in any unit. Agents know them.
+            limit: a number in that unit.
+
+        Returns:
+            The new MDP. Its regret is measured against the best policy that meets the limit.
+
+        Example:
+            >>> mdp = rl.MDP.from_arrays([[0, 0]], [[0.1, 1]], horizon=1)
+            >>> best = rl.solve(mdp.with_constraint([[0.2, 1]], 0.4))
+            >>> print(f"{best.value:.3f} {best.cost:.1f} {best.policy[0, 0, 1]:.2f}")
+            0.325 0.4 0.25
+        """
+        _check_single(self, "with_constraint")
+        return self.replace(costs=checks.numbers("costs", costs), limit=limit)
+
+    def continuing(self) -> Self:
+        """The same dynamics with no reset: the average-reward setting.
+
+        An episode is then one step, which starts where the last one ended, so `num_episodes` counts
+        steps. Nothing may depend on the stage, and all states that can be reached must have the
+        same optimal gain. If the MDP is traced and they do not, regret is NaN.
+
+        Returns:
+            The new MDP, whose horizon is 1. It may have up to 2,048 states.
+
+        Example:
+            >>> print(f"{rl.solve(rl.envs.river_swim().continuing()).value:.4f}")
+            0.4286
+        """
+        _check_single(self, "continuing")
+        return _with_setting(dataclasses.replace(self, horizon=1), continuing=True)
+
     def with_features(self, features: Any) -> Self:
         """The same MDP with features for linear agents. Nothing checks that it is linear in them.
 
@@ -279,6 +331,9 @@ class MDP(struct.PyTreeNode):
             reward_spread=jnp.hypot(noise, 0.5) if random_mean else jnp.maximum(noise, 0.5),
             successors=self.dynamics.successors,
             noisy_rewards=self.reward_noise == "gaussian",
+            costs=self.costs,
+            limit=self.limit,
+            continuing=self.is_continuing,
         )
 
     def reset(self, key: Array) -> Array:
@@ -425,6 +480,30 @@ def _extremes(dynamics: Sparse | Factored, rewards: Any, available: Any) -> tupl
     return parts.extremes(dynamics.payoffs, possible)
 
 
+def _check_single(mdp: MDP, method: str) -> None:
+    if mdp.initial.ndim != 1:
+        raise ValueError(f"This is a stack of MDPs: call {method} on each before stacking them.")
+
+
+@jax.ensure_compile_time_eval()
+def _with_setting(mdp: M, continuing: bool) -> M:
+    """Check the constraint, or work out the bias gaps, for the MDP's present tables."""
+    constrained = mdp.costs is not None or mdp.limit is not None
+    if continuing:
+        if constrained:
+            raise ValueError("A constraint is on an episode's cost, so a continuing MDP has none.")
+        if mdp.horizon != 1:
+            raise ValueError("A continuing MDP has no horizon to change.")
+        gaps = bias_gaps(mdp.dynamics, mdp.rewards, mdp.available, mdp.initial, mdp.state_names)
+        return dataclasses.replace(mdp, bias_gaps=gaps)
+    if constrained:
+        shape = mdp.horizon, mdp.num_states, mdp.num_actions
+        costs, limit = constraint_tables(mdp.costs, mdp.limit, shape)
+        check_limit(mdp.dynamics, mdp.initial, mdp.available, mdp.horizon, costs, limit)
+        return dataclasses.replace(mdp, costs=costs, limit=limit)
+    return mdp
+
+
 @jax.ensure_compile_time_eval()
 def _replace(self: MDP, **changes: Any) -> MDP:
     """A copy with other parts, which the planner and the simulator both follow.
@@ -487,7 +566,8 @@ def _replace(self: MDP, **changes: Any) -> MDP:
     if changes.get("features") is not None:
         new["features"] = parts.feature_table(mdp.features, *shape)
     new = {name: jnp.asarray(x, float) for name, x in new.items()}
-    return dataclasses.replace(mdp, **new)
+    mdp = dataclasses.replace(mdp, **new)
+    return _with_setting(mdp, mdp.is_continuing) if changes.keys() - _OUTWARD else mdp
 
 
 MDP.replace = _replace  # type: ignore[method-assign,assignment]  # flax overwrites a class's own

@@ -29,6 +29,9 @@ def as_policy(mdp: MDP | Spec, policy: Array) -> Array:
     """Check a policy's shape and type, and its entries too unless they are traced."""
     shape = mdp.horizon, mdp.num_states
     policy = jnp.asarray(policy)
+    continuing = mdp.continuing if isinstance(mdp, Spec) else mdp.is_continuing
+    if continuing and policy.ndim == (1 if jnp.issubdtype(policy.dtype, jnp.integer) else 2):
+        policy = policy[None]
     if policy.shape == shape and jnp.issubdtype(policy.dtype, jnp.integer):
         policy = policy.astype(jnp.int32)
     elif policy.shape == (*shape, mdp.num_actions):
@@ -77,6 +80,15 @@ def rollout(key: Array, mdp: MDP, policy: Array) -> Trajectory:
     states, actions, slots = path
     rewards = draw_rewards(mdp, key, stages, states, actions, slots)
     return Trajectory(jnp.append(states, last), actions, rewards, slots)
+
+
+def step_from(key: Array, mdp: MDP, policy: Array, state: Array) -> Trajectory:
+    """One step of a continuing MDP. `policy` is that state's: [1, 1] or [1, 1, A]."""
+    uniforms = threefry.uniform(key, (2,))
+    action = (_draw_actions(policy, uniforms[None, 1:]) if policy.ndim == 3 else policy)[0, 0]
+    next_state, slot = mdp.dynamics.sample(uniforms[0], 0, state, action)
+    reward = draw_rewards(mdp, key, 0, state, action, slot)
+    return Trajectory(jnp.stack([state, next_state]), action[None], reward[None], slot[None])
 
 
 def _draw_actions(chances: Array, uniforms: Array) -> Array:

@@ -1,5 +1,6 @@
 """Many MDPs as one pytree, for `vmap`, or with one layout of successors."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ def stack_mdps(mdps: Sequence[MDP]) -> MDP:
     """MDPs of one size as one pytree with a leading axis, for `jax.vmap`.
 
     Args:
-        mdps: they must agree in their sizes, horizon and kind of noise.
+        mdps: they must agree in their sizes, horizon, kind of noise and setting.
 
     Returns:
         The stack, whose successor lists are padded alike. Names are dropped unless all agree.
@@ -51,8 +52,9 @@ def stack_mdps(mdps: Sequence[MDP]) -> MDP:
 
 def _traits(mdp: MDP) -> dict[str, Any]:
     kernel = mdp.dynamics
-    tables = "rewards", "available", "features", "observations"
+    tables = "rewards", "available", "features", "observations", "costs"
     return {
+        "being continuing": mdp.is_continuing,
         "horizon": mdp.horizon,
         "reward noise": mdp.reward_noise,
         **{f"the shape of {name}": getattr(getattr(mdp, name), "shape", None) for name in tables},
@@ -131,4 +133,4 @@ def _laid_out(mdp: MDP, cells: np.ndarray, width: int, payoffs: bool) -> MDP:
     entries = [np.where(old[places] == cells, np.ravel(x)[places], 0) for x in columns]
     successors, tables = pad(shape[:-1], *np.divmod(cells, mdp.num_states), entries, width)
     paid_table = tables[1] if len(tables) > 1 else None
-    return mdp.replace(dynamics=Sparse.create(successors, tables[0], paid_table))
+    return dataclasses.replace(mdp, dynamics=Sparse.create(successors, tables[0], paid_table))

@@ -1,1 +1,1 @@
-"""Dynamic programming: the one backward induction, and exact values in a known MDP."""
+"""Dynamic programming: the planners that take a backup, and exact values in a known MDP."""

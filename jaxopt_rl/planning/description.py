@@ -1,6 +1,7 @@
 """What follows from an MDP: its solution, where episodes can go, and how hard it is."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -10,11 +11,15 @@ from jax import Array, lax
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.tables import at_stage
+from jaxopt_rl.mdp import long_run
+from jaxopt_rl.mdp.continuing import UNSETTLED
 from jaxopt_rl.mdp.dynamics import Factored, Sparse
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.planning.exact import action_gaps, evaluate, solve
+from jaxopt_rl.planning.exact import Solution, action_gaps
+from jaxopt_rl.planning.solutions import evaluate, solve
 
 _TIE = 16  # a gap within this many roundings of the stage's largest value may be a tie
+MAX_DIAMETER_STATES = 300  # a diameter takes S^4 operations
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +62,18 @@ class Description:
         states: all labels, in the order of the indices.
         actions: the same for actions.
         values: V* of each state at stage 0.
-        policy: `policy[stage][i]` is an optimal action in `states[i]`.
+        policy: `policy[stage][i]` is an optimal action in `states[i]`. Under a constraint it is
+            the most likely one.
+        limit: under a constraint, else None. The optimal value and the values are then those of the
+            best policy that meets it, but the gaps are the unconstrained ones.
+        cost: that policy's expected cost.
+        probabilities: `probabilities[stage][i][j]` is its chance of `actions[j]` in `states[i]`.
+        continuing: whether the MDP never resets. Values are then gains, gaps are those of the
+            bias, and there is one stage.
+        bias: of each state in a continuing MDP, else None.
+        bias_span: over the reachable states.
+        diameter: the most expected steps that the quickest policy needs from one reachable state to
+            another. It may be infinite. If it is finite and there are over 300 states, it is None.
     """
 
     num_states: int
@@ -77,6 +93,13 @@ class Description:
     actions: list[str] = dataclasses.field(repr=False)
     values: list[float] = dataclasses.field(repr=False)
     policy: list[list[str]] = dataclasses.field(repr=False)
+    limit: float | None = None
+    cost: float | None = None
+    probabilities: list[list[list[float]]] | None = dataclasses.field(default=None, repr=False)
+    continuing: bool = False
+    bias: list[float] | None = dataclasses.field(default=None, repr=False)
+    bias_span: float | None = None
+    diameter: float | None = None
 
 
 def describe(mdp: MDP) -> Description:
@@ -101,7 +124,25 @@ def describe(mdp: MDP) -> Description:
     states = list(mdp.state_names or map(str, range(mdp.num_states)))
     actions = list(mdp.action_names or map(str, range(mdp.num_actions)))
     reached, start = _reachable(mdp), np.asarray(mdp.initial)
-    optimal, random, values, gaps = _solve_precisely(mdp)
+    best, random, gaps = _solve_precisely(mdp)
+    values, policy, setting = best.values, best.policy, dict[str, Any]()
+    if best.gains is not None and best.bias is not None:
+        values = jnp.stack([best.gains] * 2)
+        setting = {
+            "continuing": True,
+            "bias": [_number(value) for value in best.bias],
+            "bias_span": _number(np.ptp(best.bias[reached[0]])),
+            "diameter": _diameter(mdp, reached[0]),
+        }
+    elif best.cost is not None:
+        chances, policy = np.vectorize(_number)(policy).tolist(), policy.argmax(-1)
+        setting = {
+            "limit": _number(mdp.limit),
+            "cost": _number(best.cost),
+            "probabilities": chances,
+        }
+    else:
+        policy = solve(mdp).policy
     low, high = np.asarray(mdp.reward_range)
     return Description(
         num_states=mdp.num_states,
@@ -112,20 +153,21 @@ def describe(mdp: MDP) -> Description:
         terminal_states=[states[i] for i in np.flatnonzero(_terminal(mdp))],
         reward_range=(_number(low), _number(high)),
         reward_noise=mdp.reward_noise,
-        optimal_value=_number(optimal),
+        optimal_value=_number(best.value),
         random_value=_number(random),
-        smallest_gap=_smallest_gap(gaps, values, reached, states, actions),
+        smallest_gap=_smallest_gap(gaps, np.asarray(values), reached, states, actions),
         branching=_branching(mdp),
         reachable_states=[states[i] for i in np.flatnonzero(reached.any(axis=0))],
         states=states,
         actions=actions,
         values=[_number(value) for value in values[0]],
-        policy=np.array(actions, object)[np.asarray(solve(mdp).policy)].tolist(),
+        policy=np.array(actions, object)[np.asarray(policy)].tolist(),
+        **setting,
     )
 
 
-def _solve_precisely(mdp: MDP) -> list[np.ndarray]:
-    """V*, the random policy's value, the values and the gaps, rounded only at the end.
+def _solve_precisely(mdp: MDP) -> tuple[Solution, np.ndarray, np.ndarray]:
+    """The solution, the random policy's value and the gaps, rounded only at the end.
 
     In float32 three thirds exceed 1, which over 100 stages spoils the last digit that we print.
     """
@@ -134,16 +176,36 @@ def _solve_precisely(mdp: MDP) -> list[np.ndarray]:
         mdp = jax.tree.map(
             lambda x: x.astype(float) if x.dtype == dtype else x, jax.device_put(mdp)
         )
-        mdp = mdp.replace(initial=_normalized(mdp.initial))
         if isinstance(kernel := mdp.dynamics, Sparse):
             kernel = kernel.replace(probabilities=_normalized(kernel.probabilities))
-        mdp = mdp.replace(dynamics=kernel)
+        mdp = dataclasses.replace(mdp, initial=_normalized(mdp.initial), dynamics=kernel)
+        if mdp.limit is not None:  # the stored tables may put the least cost just above the limit
+            cheapest = dataclasses.replace(mdp, rewards=-mdp.costs, costs=None, limit=None)  # type: ignore[operator]
+            mdp = dataclasses.replace(mdp, limit=jnp.maximum(mdp.limit, -solve(cheapest).value))
         best = solve(mdp)
         if jnp.abs(best.values).max() > np.finfo(dtype).max:
             raise ValueError(f"The MDP's values overflow {dtype}. Scale its rewards down.")
         uniform = jnp.broadcast_to(_normalized(mdp.available.astype(float)), best.q_values.shape)
-        results = best.value, evaluate(mdp, uniform).value, best.values, action_gaps(mdp)
-        return [np.asarray(result, dtype) for result in results]
+        results = best, evaluate(mdp, uniform).value, action_gaps(mdp)
+        return jax.tree.map(lambda x: np.asarray(x, dtype if x.dtype == float else None), results)
+
+
+def _diameter(mdp: MDP, reached: np.ndarray) -> float | None:
+    states = np.flatnonzero(reached)
+    with jax.enable_x64(True):
+        moves = jnp.where(mdp.available[..., None], long_run.moves_of(mdp.dynamics), 0)
+        first = jnp.arange(mdp.num_states) == states[0]
+        onward = long_run.reachable(moves, mdp.available, first)
+        back = long_run.reachable(moves.transpose(2, 1, 0), jnp.ones_like(mdp.available), first)
+        if not np.asarray(onward & back)[states].all():
+            return math.inf
+        if mdp.num_states > MAX_DIAMETER_STATES:
+            return None
+        times = [long_run.hitting_times(mdp.dynamics, mdp.available, target) for target in states]
+        longest = np.max(np.asarray(times)[:, states])
+    if np.isnan(longest):
+        raise ValueError(UNSETTLED.format(dtype="float64"))
+    return _number(longest.astype(mdp.rewards.dtype) if longest < 1e38 else longest)
 
 
 def _normalized(weights: Array) -> Array:
@@ -157,6 +219,9 @@ def _number(value: Any) -> float:
 
 def _reachable(mdp: MDP) -> np.ndarray:
     """Where some policy can be at each stage, [H, S]. Masks, unlike chances, cannot underflow."""
+    if mdp.is_continuing:
+        moves = long_run.moves_of(mdp.dynamics)
+        return np.asarray(long_run.reachable(moves, mdp.available, mdp.initial > 0))[None]
 
     def stage(reached: Array, index: Array) -> tuple[Array, Array]:
         pairs = reached[:, None] & at_stage(mdp.available, index, 2)

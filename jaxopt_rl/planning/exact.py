@@ -1,4 +1,4 @@
-"""Exact dynamic programming in a known MDP, in its own reward units."""
+"""Exact dynamic programming over a known MDP's horizon, in its own units and unconstrained."""
 
 import dataclasses
 
@@ -12,7 +12,6 @@ from jaxopt_rl.core.releases import revised
 from jaxopt_rl.core.sums import LONG, Sum
 from jaxopt_rl.core.tables import at_stage
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.mdp.simulation import as_policy
 from jaxopt_rl.planning.greedy import ties_with
 from jaxopt_rl.planning.induction import (
     Plan,
@@ -30,6 +29,9 @@ class Solution(struct.PyTreeNode):
     values: Float[Array, "H+1 S"]  # the last row is 0
     q_values: Float[Array, "H S A"]  # -inf where an action is unavailable
     policy: Int[Array, "H S"] | Float[Array, "H S A"]
+    cost: Float[Array, ""] | None = None  # of an episode, under a constraint
+    gains: Float[Array, " S"] | None = None  # from each state, in a continuing MDP
+    bias: Float[Array, " S"] | None = None
 
 
 def _backup(mdp: MDP, next_values: Array, stage: Array) -> Array:
@@ -81,23 +83,8 @@ def solution_of(mdp: MDP, plan: Plan, greedy: bool) -> Solution:
 
 
 @jax.jit
-def solve(mdp: MDP) -> Solution:
-    """The optimal values, and the optimal policy that prefers the first action.
-
-    Backward induction on `Q_h = r + P V_{h+1}`. Above 256 stages its sums are compensated, so that
-    it keeps float32's accuracy at any horizon. It composes with `jit`, `vmap` and `grad`.
-
-    Args:
-        mdp: one MDP.
-
-    Returns:
-        A record in the MDP's reward units: the start `value`; `values` [H + 1, S]; `q_values`
-        [H, S, A], which are -inf where an action is unavailable; and the `policy` [H, S].
-
-    Example:
-        >>> print(f"{rl.solve(rl.envs.river_swim()).value:.4f}")
-        3.3973
-    """
+def best_solution(mdp: MDP) -> Solution:
+    """The optimal values, and the optimal policy that prefers the first action."""
     if mdp.horizon > LONG:
         values, q_values, gaps = _compensated(mdp, None)
         return _solution(mdp, values, q_values, greedy_plan(None, mdp.spec(1), -gaps).policy)
@@ -130,18 +117,7 @@ def follow(mdp: MDP, rewards: Array, policy: Array) -> tuple[Array, Array]:
     return start.total, q_values
 
 
-def evaluate(mdp: MDP, policy: Array) -> Solution:
-    """The exact values of a policy.
-
-    Args:
-        mdp: one MDP.
-        policy: actions [H, S] or probabilities [H, S, A]. One that is no distribution over the
-            available actions is refused or, if it is traced, has NaN values.
-
-    Returns:
-        A record like that of `rl.solve`.
-    """
-    policy = as_policy(mdp, policy)
+def policy_solution(mdp: MDP, policy: Array) -> Solution:
     if mdp.horizon > LONG:
         values, q_values, _ = _compensated(mdp, policy)
         return _solution(mdp, values, q_values, policy)
@@ -150,17 +126,7 @@ def evaluate(mdp: MDP, policy: Array) -> Solution:
     )
 
 
-def occupancy(mdp: MDP, policy: Array) -> Float[Array, "H S A"]:
-    """The probability of each state and action at each stage.
-
-    Args:
-        mdp: one MDP.
-        policy: actions [H, S] or probabilities [H, S, A].
-
-    Returns:
-        An array [H, S, A], in which each stage sums to 1.
-    """
-    policy = as_policy(mdp, policy)
+def stage_occupancy(mdp: MDP, policy: Array) -> Float[Array, "H S A"]:
     chances = jax.nn.one_hot(policy, mdp.num_actions) if policy.ndim == 2 else policy
 
     def stage(states: Array, index: Array) -> tuple[Array, Array]:
@@ -178,13 +144,15 @@ def action_gaps(mdp: MDP) -> Float[Array, "H S A"]:
     A policy's value for these as rewards is its regret. Unlike `V* - V^pi` it is never negative,
     and small regrets are not lost in the rounding of large values.
     """
+    if mdp.bias_gaps is not None:
+        return mdp.bias_gaps[None]
     # Shifting rewards changes no gap, and values near 0 round the least.
     shift = jnp.clip(0, mdp.reward_range[0], mdp.reward_range[1])
     mdp = dataclasses.replace(mdp, rewards=mdp.rewards - shift)
     if mdp.horizon > LONG:
         _, q_values, gaps = _compensated(mdp, None)
     else:
-        q_values = solve(mdp).q_values
+        q_values = best_solution(mdp).q_values
         best = q_values.max(-1, keepdims=True)
         gaps = jnp.where(ties_with(q_values, best), 0, best - q_values)
     return jnp.where(jnp.isneginf(q_values), jnp.nan, gaps)

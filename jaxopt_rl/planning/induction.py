@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxopt_rl.core.tables import at_stage, choose, take
 from jaxopt_rl.mdp.interface import Spec
 from jaxopt_rl.mdp.simulation import as_policy, valid_rows
 from jaxopt_rl.planning.greedy import greedy
 
-Backup = Callable[[Any, Array, Array], Array]
+Backup = Callable[[Any, Array, Array], Any]
 
 
 class Plan(struct.PyTreeNode):
@@ -25,11 +25,13 @@ class Plan(struct.PyTreeNode):
         q_values: for rewards in [0, 1], and -inf where an action is unavailable. Diagnostics and
             `rl.bonuses` read them.
         info: any pytree.
+        converged: false if a search for the plan reached its limit of steps, which is a fault.
     """
 
     policy: Int[Array, "H S"] | Float[Array, "H S A"]
     q_values: Float[Array, "H S A"] | None = None
     info: Any = None
+    converged: Bool[Array, ""] | None = None
 
 
 def mask(spec: Spec, q_values: Float[Array, "H S A"]) -> Float[Array, "H S A"]:
@@ -86,7 +88,8 @@ def backward_induction(
     Args:
         key: breaks ties at random. None breaks them towards the first action.
         spec: the agent's.
-        backup: a function of `(arrays, next_values, stage)` that returns Q [S, A].
+        backup: a function of `(arrays, next_values, stage)` that returns Q [S, A]. If it returns
+            a pair, the second parts are stacked over the stages as the plan's `info`.
         arrays: any pytree, such as the agent's counts.
         policy: actions [H, S] or probabilities [H, S, A] to evaluate. `V_h` is then the mean of
             `Q_h` under them, in place of the maximum.
@@ -101,20 +104,26 @@ def backward_induction(
         >>> print(rl.backward_induction(None, spec, backup, jnp.array([[0.0, 1.0]])).q_values[0])
         [[2. 3.]]
     """
+    if spec.continuing:
+        raise ValueError(
+            "This needs backward induction over a horizon, and a continuing MDP has none. An agent "
+            "plans there with rl.relative_value_iteration."
+        )
     given = None if policy is None else as_policy(spec, policy)
     shape = spec.num_states, spec.num_actions
     best_actions = greedy(key, shape)
 
     def stage(next_values: Array, index: Array) -> tuple[Array, Plan]:
-        q_values = backup(arrays, next_values, index)
+        found = backup(arrays, next_values, index)
+        q_values, info = found if isinstance(found, tuple) else (found, None)
         if q_values.shape != shape:
             raise ValueError(f"backup must return [S, A] = {shape}, not {q_values.shape}.")
         available = at_stage(spec.available, index, 2)
         q_values = jnp.where(available, q_values, -jnp.inf)
         if given is None:
-            return q_values.max(-1), Plan(best_actions(q_values), q_values)
+            return q_values.max(-1), Plan(best_actions(q_values), q_values, info)
         played = at_stage(given, index, given.ndim - 1)
-        return policy_values(q_values, played, available), Plan(played, q_values)
+        return policy_values(q_values, played, available), Plan(played, q_values, info)
 
     stages = jnp.arange(spec.horizon, dtype=jnp.int32)
     return lax.scan(stage, jnp.zeros(spec.num_states), stages, reverse=True)[1]

@@ -67,6 +67,8 @@ def check_mdp(mdp: MDP) -> None:
         raise ValueError(f"mdp must be an rl.MDP, not {type(mdp).__name__}.")
     if mdp.initial.ndim != 1:
         raise ValueError("This is a stack of MDPs: pass one at a time.")
+    if mdp.costs is not None or mdp.is_continuing:
+        raise ValueError("These programs are for episodic MDPs with no constraint. Use rl.solve.")
 
 
 def distributions(table: Any) -> np.ndarray:

@@ -12,8 +12,9 @@ from jaxopt_rl.core.sums import Sum, sum_of
 from jaxopt_rl.core.tables import take
 from jaxopt_rl.mdp.interface import Spec, Trajectory, true_rewards
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.planning.exact import follow, solve
+from jaxopt_rl.planning.exact import follow
 from jaxopt_rl.planning.induction import Plan, under_policy, values_of
+from jaxopt_rl.planning.solutions import solve
 
 _ROUNDING = 1e-5  # for each stage, in the agent's reward units
 

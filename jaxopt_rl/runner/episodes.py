@@ -1,6 +1,5 @@
 """`learner`: one episode of one agent in one MDP."""
 
-import inspect
 import warnings
 from typing import Any
 
@@ -12,21 +11,24 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
-from jaxopt_rl.agents.base import Agent, Recommendation, recommends
+from jaxopt_rl.agents.base import Agent, Recommendation, recommends, updated
+from jaxopt_rl.agents.catalog import KINDS, name_of, settings_of
 from jaxopt_rl.agents.slots import check_layout
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.sums import LONG
+from jaxopt_rl.core.tables import take
 from jaxopt_rl.core.threefry import subkey
 from jaxopt_rl.mdp.interface import Spec, Trajectory
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.mdp.simulation import as_policy, rollout
-from jaxopt_rl.planning.exact import action_gaps, follow, solve
+from jaxopt_rl.mdp.simulation import as_policy, rollout, step_from
+from jaxopt_rl.planning.constrained import Search, constrained_optimum, relative_rounding
+from jaxopt_rl.planning.exact import action_gaps, best_solution, follow
 from jaxopt_rl.planning.greedy import ties_with
 from jaxopt_rl.planning.induction import Plan
-from jaxopt_rl.runner.faults import FOREIGN_STATE, UNAVAILABLE, fault_of
+from jaxopt_rl.runner.faults import CAUSES, FOREIGN_STATE, UNAVAILABLE, UNCONVERGED, fault_of
 
 # Each use of randomness has its own key, a function of the run's key and the episode alone.
-_INIT, _PLAN, _PLAY, _UPDATE, _RECOMMEND = range(5)
+_INIT, _PLAN, _PLAY, _UPDATE, _RECOMMEND, _START = range(6)
 _NOTICEABLE = 0.01  # a loss in one episode, in units of the rewards' range
 
 
@@ -38,14 +40,23 @@ class Outcome(struct.PyTreeNode):
         trajectory: as the agent saw it, with rewards mapped to [0, 1].
         regret: of this episode alone, exact, in the MDP's reward units. NaN if there is a fault.
         fault: 0, or why the plan is broken: 1 for NaN Q-values, 2 for an action out of range, 3 for
-            probabilities that are no distribution, 4 for an unavailable action, and 5 for a state
-            from an MDP with other possible transitions.
+            probabilities that are no distribution, 4 for an unavailable action, 5 for a state
+            from an MDP with other possible transitions, and 7 for a search that did not converge.
+        excess: under a constraint, the policy's exact expected cost less the limit; else None.
     """
 
     plan: Plan
     trajectory: Trajectory
     regret: Float[Array, ""]
     fault: Int[Array, ""]
+    excess: Float[Array, ""] | None = None
+
+
+class Located(struct.PyTreeNode):
+    """What `Learner.step` carries in a continuing MDP."""
+
+    agent: Any  # its state
+    position: Int[Array, ""]  # the MDP's, where the next step starts
 
 
 class Learner(struct.PyTreeNode):
@@ -56,24 +67,37 @@ class Learner(struct.PyTreeNode):
         mdp: the true model.
         spec: what the agent is told of it.
         gaps: `V* - Q*`, against which policies are evaluated.
+        optimum: under a constraint, what the search in the true model found.
     """
 
     agent: Agent
     mdp: MDP
     spec: Spec
     gaps: Float[Array, "H S A"]
+    optimum: Search | None = None
+
+    def start(self, key: Array) -> tuple[Any, Array | None]:
+        """The agent's first state and, in a continuing MDP, the first position."""
+        state = jax.tree.map(_strongly_typed, self.agent.init(subkey(key, 0, _INIT), self.spec))
+        return state, self.mdp.reset(subkey(key, 0, _START)) if self.spec.continuing else None
 
     def init(self, key: Array) -> Any:
-        """The agent's state before any episode, for the run of `key`."""
-        return jax.tree.map(_strongly_typed, self.agent.init(subkey(key, 0, _INIT), self.spec))
+        """The state before any episode, for the run of `key`.
+
+        It is the agent's. In a continuing MDP it has that as `agent`, and the MDP's as `position`.
+        """
+        state, position = self.start(key)
+        return state if position is None else Located(state, position)
 
     def plan(self, key: Array, state: Any, episode: ArrayLike) -> Plan:
         """The plan that `step` would play."""
-        episode = jnp.asarray(episode, jnp.int32)
+        episode, name = jnp.asarray(episode, jnp.int32), type(self.agent).__name__
+        state = state.agent if isinstance(state, Located) else state
         plan = self.agent.plan(subkey(key, episode, _PLAN), state, self.spec, episode)
         if not isinstance(plan, Plan):
-            name = type(self.agent).__name__
             raise ValueError(f"{name}.plan must return an rl.Plan, not {type(plan).__name__}.")
+        if not (plan.converged is None or checks.traced(plan.converged) or plan.converged):
+            raise ValueError(f"{name} is broken: {CAUSES[UNCONVERGED]}.")
         return plan.replace(policy=as_policy(self.mdp, plan.policy))
 
     def recommend(self, key: Array, state: Any, episode: ArrayLike) -> Recommendation:
@@ -90,8 +114,22 @@ class Learner(struct.PyTreeNode):
         )
 
     def error(self, policy: Array) -> Float[Array, ""]:
-        """`V* - V^policy` at the start."""
-        return (self.mdp.initial * follow(self.mdp, self.gaps, policy)[0]).sum()
+        """`V* - V^policy` at the start. Under a constraint, V* is the best that meets it."""
+        loss = self._expected(self.gaps, policy)
+        if self.optimum is None:
+            return loss
+        error = loss + self.optimum.value
+        return jnp.where(jnp.abs(error) <= relative_rounding(self.mdp.horizon) * loss, 0, error)
+
+    def excess(self, policy: Array) -> Float[Array, ""] | None:
+        """The policy's expected cost less the limit. Within rounding of it, that is exactly 0."""
+        if self.optimum is None or self.mdp.costs is None:
+            return None
+        excess = self._expected(self.mdp.costs, policy) - self.mdp.limit
+        return jnp.where(jnp.abs(excess) <= 2 * self.optimum.rounding, 0, excess)
+
+    def _expected(self, table: Array, policy: Array) -> Float[Array, ""]:
+        return (self.mdp.initial * follow(self.mdp, table, policy)[0]).sum()
 
     def step(self, key: Array, state: Any, episode: ArrayLike) -> tuple[Any, Outcome]:
         """Plan, evaluate the policy, play it, and update the agent.
@@ -102,29 +140,55 @@ class Learner(struct.PyTreeNode):
             episode: counts from 0.
 
         Returns:
-            The agent's new state, and an outcome with `plan`, `trajectory`, `regret` and `fault`.
+            The new state, and an outcome with `plan`, `trajectory`, `regret` and `fault`.
         """
         foreign = check_layout(state, self.init(key))
-        state, outcome = self.play(key, state, episode)
+        if self.spec.continuing:
+            own, outcome = self.play(key, state.agent, episode, state.position)
+            state = Located(own, outcome.trajectory.states[-1])
+        else:
+            state, outcome = self.play(key, state, episode)
         regret = jnp.where(foreign, jnp.nan, outcome.regret)
         fault = jnp.where(foreign, FOREIGN_STATE, outcome.fault)
         return state, outcome.replace(regret=regret, fault=fault)
 
-    def play(self, key: Array, state: Any, episode: ArrayLike) -> tuple[Any, Outcome]:
-        """`step`, for a state that is known to be of this MDP."""
+    def play(
+        self, key: Array, state: Any, episode: ArrayLike, position: Array | None = None
+    ) -> tuple[Any, Outcome]:
+        """`step`, for an agent's state that is known to be of this MDP."""
         agent, mdp, episode = self.agent, self.mdp, jnp.asarray(episode, jnp.int32)
         plan = self.plan(key, state, episode)
-        regret = self.error(plan.policy)
-        fault = fault_of(agent, mdp, plan)
-        fault = jnp.where((fault == 0) & jnp.isnan(regret), UNAVAILABLE, fault)
-        path = rollout(subkey(key, episode, _PLAY), mdp, plan.policy)
+        if position is None:
+            regret, fault = self.error(plan.policy), fault_of(agent, mdp.available, plan)
+            fault = jnp.where((fault == 0) & jnp.isnan(regret), UNAVAILABLE, fault)
+            path = rollout(subkey(key, episode, _PLAY), mdp, plan.policy)
+        else:
+            regret, fault, path = self._one_step(subkey(key, episode, _PLAY), plan, position)
         path = path.replace(rewards=mdp.to_unit(path.rewards))
-        given = subkey(key, episode, _UPDATE), state, self.spec, episode, path
-        wants_plan = "plan" in list(inspect.signature(agent.update).parameters)[len(given) :]
-        keywords: dict[str, Any] = {"plan": plan} if wants_plan else {}
-        updated = agent.update(*given, **keywords)
-        outcome = Outcome(plan, path, jnp.where(fault == 0, regret, jnp.nan), fault)
-        return _like(state, updated, agent), outcome
+        after = updated(agent, subkey(key, episode, _UPDATE), state, self.spec, episode, path, plan)
+        regret = jnp.where(fault == 0, regret, jnp.nan)
+        return _like(state, after, agent), Outcome(
+            plan, path, regret, fault, self.excess(plan.policy)
+        )
+
+    def _one_step(self, key: Array, plan: Plan, position: Array) -> tuple[Array, Array, Trajectory]:
+        """It reads the plan at this position only, so that its cost does not grow with S."""
+        actions = jnp.arange(self.mdp.num_actions, dtype=jnp.int32)
+
+        def row(table: Array) -> Array:
+            return take(table, 0, position, actions)[None, None]
+
+        policy = (
+            row(plan.policy)
+            if plan.policy.ndim == 3
+            else take(plan.policy, 0, position)[None, None]
+        )
+        q_values = plan.q_values
+        readable = q_values is not None and jnp.shape(q_values) == self.gaps.shape
+        here = plan.replace(policy=policy, q_values=row(q_values) if readable else None)  # type: ignore[arg-type]
+        path = step_from(key, self.mdp, policy, position)
+        regret = take(self.gaps, 0, position, path.actions[0])
+        return regret, fault_of(self.agent, row(self.mdp.available), here), path
 
 
 def learner(agent: Agent, mdp: MDP, *, budget: int) -> Learner:
@@ -150,7 +214,24 @@ def learner(agent: Agent, mdp: MDP, *, budget: int) -> Learner:
     """
     agent, mdp = check_agent(agent), check_mdp(mdp)
     warn_of_caveats(agent, mdp)
-    return Learner(agent, mdp, mdp.spec(checks.integer("budget", budget)), action_gaps(mdp))
+    spec = mdp.spec(checks.integer("budget", budget))
+    optimum = None if mdp.costs is None else constrained_optimum(mdp).info
+    return Learner(agent_for(agent, mdp), mdp, spec, action_gaps(mdp), optimum)
+
+
+def agent_for(agent: Agent, mdp: MDP) -> Agent:
+    """The agent that runs in the MDP's setting. One that has no meaning there is refused."""
+    if not mdp.is_continuing:
+        return agent
+    if (stand_in := agent.continuing()) is None:
+        served = ", ".join(name for name in KINDS if "average reward" in settings_of(name))
+        raise ValueError(
+            f"{name_of(agent)} has no meaning in a continuing MDP. These have: {served}. An agent "
+            "of your own says so by its method `continuing`."
+        )
+    if recommends(agent):
+        raise ValueError(f"{name_of(agent)}.recommend cannot be scored in a continuing MDP.")
+    return check_agent(stand_in)
 
 
 def check_agent(agent: Any) -> Agent:
@@ -174,6 +255,7 @@ def check_mdp(mdp: Any) -> MDP:
 
 
 def warn_of_caveats(agent: Agent, mdp: MDP) -> None:
+    agent_for(agent, mdp)
     if type(agent).recommend is not Agent.recommend and not recommends(agent):
         name = type(agent).__name__
         warnings.warn(
@@ -191,7 +273,7 @@ def _lost_in_rounding(mdp: MDP) -> list[str]:
         return []
     unit = mdp.reward_range[1] - mdp.reward_range[0]
     left = jnp.arange(mdp.horizon, 0, -1)[:, None, None]
-    best = (solve(mdp).values[:-1, :, None] - left * mdp.reward_range[0]) / unit
+    best = (best_solution(mdp).values[:-1, :, None] - left * mdp.reward_range[0]) / unit
     gaps = action_gaps(mdp) / unit
     lost = float(jnp.where(ties_with(best - gaps, best), gaps, 0).max((1, 2)).sum())
     if lost < _NOTICEABLE:

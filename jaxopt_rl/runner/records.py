@@ -31,16 +31,32 @@ class Progress(struct.PyTreeNode):
     regret: Sum
     ledger: Ledger | None  # with diagnostics
     tallies: dict[str, Sum] = struct.field(default_factory=dict)
+    violations: dict[str, Sum] = struct.field(default_factory=dict)  # under a constraint
+    position: Int[Array, ""] | None = None  # in a continuing MDP
 
     @classmethod
     def create(cls, key: Array, learner: Learner, diagnostics: bool, tally: Tally | None) -> Self:
-        state, tallies = learner.init(key), {}
+        if diagnostics and learner.spec.continuing:
+            raise ValueError(
+                "Diagnostics are the terms of an episodic bound, so a continuing MDP has none."
+            )
+        (state, position), tallies = learner.start(key), {}
         if tally:
             shapes = jax.eval_shape(
-                lambda: _tallied(learner.play(key, state, 0)[1], learner, tally)
+                lambda: _tallied(learner.play(key, state, 0, position)[1], learner, tally)
             )
             tallies = {name: Sum.zeros(x.shape) for name, x in shapes.items()}
-        return cls(state, Sum.zeros(), Ledger.create() if diagnostics else None, tallies)
+        violations = {name: Sum.zeros() for name in _violations(learner.spec.limit)}
+        ledger = Ledger.create() if diagnostics else None
+        return cls(state, Sum.zeros(), ledger, tallies, violations, position)
+
+
+def _violations(excess: Array | None) -> dict[str, Array]:
+    return {} if excess is None else {"violation": jnp.maximum(excess, 0), "net_violation": excess}
+
+
+def _added(sums: dict[str, Sum], terms: dict[str, Array]) -> dict[str, Sum]:
+    return {name: total.add(terms[name]) for name, total in sums.items()}
 
 
 class Record(struct.PyTreeNode):
@@ -72,27 +88,30 @@ def play(
 
     def episode(number: Array, carried: tuple[Progress, Array, Array]) -> tuple[Any, ...]:
         before, broke_in, cause = carried
-        state, outcome = learner.play(key, before.state, number)
+        state, outcome = learner.play(key, before.state, number, before.position)
         ledger = before.ledger
         if ledger is not None:
             # A second plan, so that the one played compiles, and rounds, as it does without this.
             plan = learner.plan(key, before.state, number).replace(policy=outcome.plan.policy)
             given = learner.agent, before.state, learner.spec, learner.mdp
             ledger = ledger.add(*given, plan, outcome.trajectory)
-        terms = _tallied(outcome, learner, tally) if tally else {}
-        tallies = {name: total.add(terms[name]) for name, total in before.tallies.items()}
+        tallies = _added(before.tallies, _tallied(outcome, learner, tally) if tally else {})
+        violations = _added(before.violations, _violations(outcome.excess))
+        position = None if before.position is None else outcome.trajectory.states[-1]
         sound = ~jnp.isnan(before.regret.total)
         return (
-            Progress(state, before.regret.add(outcome.regret), ledger, tallies),
+            Progress(
+                state, before.regret.add(outcome.regret), ledger, tallies, violations, position
+            ),
             jnp.where(sound, number + 1, broke_in),
             jnp.where(sound, outcome.fault, cause),
         )
 
     start = progress, jnp.int32(0), jnp.int32(0)
     progress, broke_in, cause = lax.fori_loop(span[0], span[1], episode, start)
-    extras = {}
+    extras = {name: x.total for name, x in progress.violations.items()}
     if recommends(learner.agent):
-        extras = _recommended(key, learner, progress.state, span[1])
+        extras |= _recommended(key, learner, progress.state, span[1])
         breaks = kept & jnp.isnan(extras["simple_regret"]) & ~jnp.isnan(progress.regret.total)
         broke_in = jnp.where(breaks, span[1], broke_in)
         cause = jnp.where(breaks, BAD_RECOMMENDATION, cause)

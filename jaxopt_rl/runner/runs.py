@@ -18,7 +18,7 @@ from jaxopt_rl.engines.xla.lanes import runs_last
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.runner.diagnostics import Diagnostics
-from jaxopt_rl.runner.episodes import check_agent, check_mdp, learner, warn_of_caveats
+from jaxopt_rl.runner.episodes import agent_for, check_agent, check_mdp, learner, warn_of_caveats
 from jaxopt_rl.runner.records import Measure, Progress, Record, Tally, check_measure, play
 from jaxopt_rl.runner.schedule import Records, check_length, schedule
 
@@ -29,11 +29,14 @@ class Result(struct.PyTreeNode):
     Attributes:
         episodes: those recorded, counted from 1.
         regret: cumulative and exact, in the MDP's reward units. It is NaN from a broken policy on.
+            Under a constraint it may be negative. In a continuing MDP it sums the bias gaps.
         state: the agent's, after the last episode.
         diagnostics: the terms of the regret bound, if they were asked for.
         measures: for each name that the measure or the tally returned, an array [R, ...].
         simple_regret: if the agent recommends a policy, its exact `V* - V^policy`; else None.
         error_bound: the agent's own bound on that, also in the MDP's reward units.
+        violation: under a constraint, the exact sum of `max(0, cost - limit)`; else None.
+        net_violation: that of `cost - limit`, in which cheap episodes make up for costly ones.
         sums: the running sums, which `resume` goes on from.
         schedule: `episodes`, as Python's numbers.
         budget: the K in the agent's widths.
@@ -49,6 +52,8 @@ class Result(struct.PyTreeNode):
     budget: int = struct.field(pytree_node=False)
     simple_regret: Float[Array, " R"] | None = None
     error_bound: Float[Array, " R"] | None = None
+    violation: Float[Array, " R"] | None = None
+    net_violation: Float[Array, " R"] | None = None
 
     def _extras(self) -> dict[str, Array]:
         optional = (field.name for field in dataclasses.fields(self) if field.default is None)
@@ -80,6 +85,7 @@ def run(
         agent: any `rl.Agent`.
         mdp: one MDP.
         num_episodes: counted from the start, also with `resume`. A run has under 2^31 steps.
+            In a continuing MDP, an episode is one step.
         records: how many episodes to record, spread evenly over the budget; or which ones,
             counted from 1. The last is always `num_episodes`.
         budget: the K in the agent's widths, and the most episodes that the run can ever have. By
@@ -116,9 +122,14 @@ def run(
     if resume is not None:
         _check_resume(resume, episodes, budget, diagnostics)
         (regret, *others), done = resume.sums, resume.schedule[-1]
-        foreign = check_layout(resume.state, agent.init(key, mdp.spec(budget)))
+        foreign = check_layout(resume.state, agent_for(agent, mdp).init(key, mdp.spec(budget)))
         regret = regret.replace(total=jnp.where(foreign, jnp.nan, regret.total))
         progress = Progress(resume.state, regret, *others)
+        setting = bool(progress.violations), progress.position is not None
+        if setting != (mdp.costs is not None, mdp.is_continuing):
+            raise ValueError(
+                "Only one of this MDP and the earlier run's is constrained, or continuing."
+            )
     edges = np.insert(episodes[episodes > done], 0, done)
     progress, new = _run(key, agent, mdp, progress, edges, budget, diagnostics, measure, tally)
     curves = new.regret, new.diagnostics, new.measures, new.extras
@@ -130,7 +141,14 @@ def run(
         kept = np.isin(resume.schedule, episodes)
         old = resume.regret, resume.diagnostics, resume.measures, resume._extras()  # noqa: SLF001
         curves = jax.tree.map(lambda a, b: jnp.concatenate([a[kept], b]), old, curves)
-    sums, listed = (progress.regret, progress.ledger, progress.tallies), tuple(episodes.tolist())
+    sums = (
+        progress.regret,
+        progress.ledger,
+        progress.tallies,
+        progress.violations,
+        progress.position,
+    )
+    listed = tuple(episodes.tolist())
     return Result(
         jnp.asarray(episodes), *curves[:3], progress.state, sums, listed, budget, **curves[3]
     )

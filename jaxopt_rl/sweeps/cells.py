@@ -15,7 +15,7 @@ from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.core.digests import digest
 from jaxopt_rl.engines.contract import Leaves
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.planning.exact import solve
+from jaxopt_rl.planning.solutions import solve
 from jaxopt_rl.runner.episodes import check_agent, check_mdp, warn_of_caveats
 from jaxopt_rl.runner.schedule import check_length
 from jaxopt_rl.storage.manifests import Described, Entry, Labels, Manifest
@@ -36,6 +36,8 @@ class Model:
 
     @functools.cached_property
     def digest(self) -> str:
+        if self.mdp.is_continuing:  # its gaps come last, and their rounding may change
+            return digest(["continuing", self.mdp.reward_noise, *self.tables[:-1]])
         return digest([self.mdp.horizon, self.mdp.reward_noise, *self.tables])
 
     @functools.cached_property
@@ -46,7 +48,8 @@ class Model:
 
     @functools.cached_property
     def optimal_value(self) -> float:
-        return float(solve(self.mdp).value)
+        with jax.enable_x64(self.mdp.is_continuing or jax.enable_x64.value):  # as its gaps were
+            return float(solve(self.mdp).value)
 
 
 class Models:

@@ -159,7 +159,7 @@ class Program:
         # A copy for each run of the spec's successor lists would be slow, and a waste to store.
         self._borrowed = [x is loop.spec.successors for x in leaves]
         if any(self._borrowed):
-            after = jax.tree.leaves(loop.play(key, first.state, 0)[0])
+            after = jax.tree.leaves(loop.play(key, first.state, 0, first.position)[0])
             for k, x in enumerate(after):
                 self._borrowed[k] &= x is loop.spec.successors
         self._added = self._stored(releases.additions(first))

@@ -24,6 +24,8 @@ _L1, _REVERSE_KL = L1(), ReverseKL()
 
 
 class BPIUCRL(Optimistic, trusted=True):
+    continuing = Agent.continuing  # it has no meaning there
+
     def recommend(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Recommendation:
         upper = optimism.plan(None, self.terms, state, spec)
         lower = self.lower_plan(tie_key(key, self.ties), state, spec)

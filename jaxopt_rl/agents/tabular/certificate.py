@@ -11,7 +11,6 @@ from jaxopt_rl.agents.counts import Counts
 from jaxopt_rl.agents.tabular import optimism, sets
 from jaxopt_rl.agents.tabular.ucrl import Optimistic
 from jaxopt_rl.confidence.base import defines
-from jaxopt_rl.confidence.rows import Rows
 from jaxopt_rl.core.tables import dot, einsum
 from jaxopt_rl.mdp.interface import Spec
 from jaxopt_rl.mdp.limits import check_size
@@ -130,9 +129,7 @@ def _best_rows(
     """One stage's model, its optimistic rewards, and each row's slack and feasibility."""
     confidence, seen = agent.confidence, here.visits > 0
     center, radius = sets.centers(confidence, here), agent.radius(here, spec)
-    best = jax.vmap(jax.vmap(lambda p, size: confidence.maximizer(values, p, size)))(center, radius)
-    anywhere = Rows(values, center, values).best_vertex()
-    model = jnp.where(seen[..., None], best, anywhere[None, None])
+    model = sets.maximizers(confidence, here, values, radius)
     spent = jax.vmap(jax.vmap(confidence.divergence))(model, center)
     slack = jnp.where(seen, radius - spent, jnp.inf)
     distribution = (model.min(-1) >= 0) & (jnp.abs(model.sum(-1) - 1) <= 1e-5)

@@ -5,12 +5,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.counts import Counts
+from jaxopt_rl.agents.epochs import Epochs
 from jaxopt_rl.agents.options import shared_options, tie_key
 from jaxopt_rl.agents.tabular.base import CountingAgent
 from jaxopt_rl.core import checks
 from jaxopt_rl.mdp.interface import Spec
-from jaxopt_rl.planning.induction import Plan, backward_induction
+from jaxopt_rl.planning.induction import Plan
+from jaxopt_rl.planning.relative import plan_by
 
 
 class EpsilonGreedy(CountingAgent, trusted=True):
@@ -20,11 +23,14 @@ class EpsilonGreedy(CountingAgent, trusted=True):
         def backup(counts: Counts, next_values: Array, stage: Array) -> Array:
             return self.rewards(counts.at(stage), spec, stage) + counts.expect(next_values, stage)
 
-        plan = backward_induction(tie_key(key, self.ties), spec, backup, state)
+        plan = plan_by(tie_key(key, self.ties), spec, backup, state, episode)
         greedy = jax.nn.one_hot(plan.policy, spec.num_actions)
         uniform = jnp.broadcast_to(spec.available / spec.available.sum(-1)[..., None], greedy.shape)
         chances = (1 - self.epsilon) * greedy + self.epsilon * uniform
         return plan.replace(policy=jnp.where(plan.policy[..., None] < 0, jnp.nan, chances))
+
+    def continuing(self) -> Agent | None:
+        return Epochs(self)
 
 
 def epsilon_greedy(
@@ -36,7 +42,8 @@ def epsilon_greedy(
 ) -> EpsilonGreedy:
     """Greedy in the estimated model, but uniformly random with probability `epsilon`.
 
-    Its regret is that of the randomized policy. Rows without visits pay 0 and lead nowhere.
+    Its regret is that of the randomized policy. Rows without visits pay 0 and lead nowhere or,
+    in a continuing MDP, to the worst state.
 
     Args:
         epsilon: the chance, at each step, of a random available action.

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.counts import Counts
+from jaxopt_rl.agents.epochs import Epochs
 from jaxopt_rl.agents.options import shared_options, tie_key
 from jaxopt_rl.agents.tabular.base import known_means
 from jaxopt_rl.agents.tabular.posteriors import PRIORS, Posterior, clipped_noise
@@ -19,7 +20,10 @@ from jaxopt_rl.core.gamma import log_gamma
 from jaxopt_rl.core.tables import at_stage, dot
 from jaxopt_rl.mdp.interface import Spec, Trajectory, stage_axis, true_rewards
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.planning.induction import Plan, backward_induction
+from jaxopt_rl.planning.induction import Plan
+from jaxopt_rl.planning.relative import plan_by
+
+_SWEEPS = 100  # about as many as a continuing MDP's plan takes
 
 
 class PSRL(Agent, trusted=True):
@@ -47,14 +51,17 @@ class PSRL(Agent, trusted=True):
                 )
             return drawn_rewards(stage) + future
 
-        return backward_induction(tie_key(key, self.ties), spec, backup, state.counts)
+        return plan_by(tie_key(key, self.ties), spec, backup, state.counts, episode)
+
+    def continuing(self) -> Agent | None:
+        return Epochs(self)
 
     def _draw_transitions(
         self, key: Array, state: Posterior, spec: Spec
     ) -> Callable[[Array, Array], Array]:
         """A model, as the function from a stage's next values to their mean in each row."""
         uses = spec.horizon if state.counts.visits.ndim == 2 else 1
-        if self.prior is None and sticks_pay(spec.num_states, uses):
+        if self.prior is None and sticks_pay(spec.num_states, _SWEEPS if spec.continuing else uses):
             rows = state.drawn(key, lambda key, x: SparseDraw.create(key, x.counts))
             return lambda values, stage: rows(stage).expect(state.counts.at(stage), values)
         model = jax.nn.softmax(log_gamma(key, self._concentrations(state.counts.dense())))

@@ -48,6 +48,10 @@ def worst_case(
     """
     if not isinstance(mdp, MDP) or mdp.initial.ndim != 1:
         raise ValueError("worst_case takes one rl.MDP. Map it over a stack with jax.vmap.")
+    if mdp.costs is not None:
+        raise ValueError(
+            "worst_case knows no constraint. To drop it, pass mdp.replace(costs=None, limit=None)."
+        )
     if not (isinstance(confidence, ConfidenceSet) and defines(confidence, "conjugate")):
         raise ValueError(
             f"confidence must be a set such as rl.confidence.L1(), not {confidence!r}."

@@ -45,6 +45,20 @@ def apply(
     return rows.mean, bonus, counted
 
 
+def maximizers(
+    confidence: ConfidenceSet, here: Counts, values: Array, radius: Array
+) -> Float[Array, "S A S"]:
+    """Each row's best model. Without visits it leads to the best state."""
+    rows = Rows(values[None, None], centers(confidence, here), values)
+    if overrides(confidence, "maximizer", after="maximizer_rows"):
+        one_row = jnp.vectorize(confidence.maximizer, excluded={0}, signature="(s),()->(s)")
+        best = one_row(values, rows.mass, radius)
+    else:
+        best = confidence.maximizer_rows(rows, radius)
+    best = jnp.where(here.visits[..., None] > 0, best, rows.best_vertex())
+    return best if confidence in BUILT_IN else jnp.where(radius[..., None] >= 0, best, jnp.nan)
+
+
 def _rows(confidence: ConfidenceSet, method: str, here: Counts, values: Array) -> Rows:
     """Each row's center. It lists all S states only if the method cannot do with fewer."""
     if method == "leading":

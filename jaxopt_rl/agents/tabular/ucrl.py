@@ -13,8 +13,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from jaxopt_rl.agents.base import Audit
+from jaxopt_rl.agents.base import Agent, Audit
 from jaxopt_rl.agents.counts import Counts
+from jaxopt_rl.agents.epochs import Epochs
 from jaxopt_rl.agents.options import log_term, shared_options, tie_key
 from jaxopt_rl.agents.tabular import optimism, sets
 from jaxopt_rl.agents.tabular.base import CountingAgent
@@ -25,6 +26,7 @@ from jaxopt_rl.core.tables import at_stage
 from jaxopt_rl.mdp.interface import Spec, true_rewards
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.planning.induction import Plan, backward_induction
+from jaxopt_rl.planning.relative import plan_by
 
 _METHODS = {"exact": "conjugate", "bound": "bound", "leading": "leading"}
 
@@ -36,7 +38,17 @@ class Optimistic(CountingAgent, trusted=True):
     bonus: str = struct.field(pytree_node=False)
 
     def plan(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Plan:
-        return optimism.plan(tie_key(key, self.ties), self.terms, state, spec)
+        if not spec.continuing:
+            return optimism.plan(tie_key(key, self.ties), self.terms, state, spec)
+
+        def backup(counts: Counts, values: Array, stage: Array) -> Array:
+            terms = self.terms(counts.at(stage), spec, values, stage)
+            return terms.upper_rewards + terms.future(values)
+
+        return plan_by(tie_key(key, self.ties), spec, backup, state, episode)
+
+    def continuing(self) -> Agent | None:
+        return Epochs(self)
 
     def bonuses(self, state: Counts, spec: Spec, plan: Plan) -> Array:
         return optimism.bonuses(self.terms, state, spec, plan)
@@ -108,6 +120,19 @@ class Optimistic(CountingAgent, trusted=True):
 T = TypeVar("T", bound=Optimistic)
 
 
+def checked_set(confidence: ConfidenceSet, method: str, user: str) -> ConfidenceSet:
+    """A copy of a set that has this method. Compiled programs keep it, so it must not change."""
+    if not isinstance(confidence, ConfidenceSet):
+        raise ValueError(
+            f"confidence must be a set such as rl.confidence.L1(), not {confidence!r}."
+        )
+    if method != "leading" and not defines(confidence, method):
+        raise ValueError(
+            f"{user} needs {type(confidence).__name__} to define {method}(values, center, radius)."
+        )
+    return copy.copy(confidence)
+
+
 def with_set(
     kind: type[T],
     confidence: ConfidenceSet,
@@ -120,19 +145,10 @@ def with_set(
     **fields: Any,
 ) -> T:
     """An agent of this kind, once its options are checked."""
-    if not isinstance(confidence, ConfidenceSet):
-        raise ValueError(
-            f"confidence must be a set such as rl.confidence.L1(), not {confidence!r}."
-        )
     method = _METHODS[checks.choice("bonus", bonus, _METHODS)]
-    if bonus != "leading" and not defines(confidence, method):
-        raise ValueError(
-            f'bonus="{bonus}" needs {type(confidence).__name__} to define '
-            f"{method}(values, center, radius)."
-        )
     return kind(
         **fields,
-        confidence=copy.copy(confidence),  # compiled programs keep it, so it must not change
+        confidence=checked_set(confidence, method, f'bonus="{bonus}"'),
         bonus=bonus,
         **shared_options(
             scale=scale, delta=delta, known_rewards=known_rewards, pooled=pooled, ties=ties

@@ -1,0 +1,27 @@
+"""The built-in agents by name, and the settings that each serves."""
+
+import inspect
+
+from jaxopt_rl import agents
+from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.agents.tabular.constrained import Constrained
+
+KINDS: dict[str, type[Agent]] = {
+    name: inspect.signature(getattr(agents, name)).return_annotation for name in agents.__all__
+}
+
+
+def name_of(agent: Agent) -> str:
+    """As a user would know it: by its one function in `rl.agents`, or else by its class."""
+    names = [name for name, kind in KINDS.items() if kind is type(agent)]
+    return names[0] if len(names) == 1 else type(agent).__name__
+
+
+def settings_of(name: str) -> list[str]:
+    """The questions that a built-in agent is made for."""
+    kind = KINDS[name]
+    if issubclass(kind, Constrained):
+        return ["constraint"]
+    if kind.recommend is not Agent.recommend:
+        return ["offline" if name == "offline" else "best policy"]
+    return ["regret"] if kind.continuing is Agent.continuing else ["regret", "average reward"]

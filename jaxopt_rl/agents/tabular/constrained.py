@@ -1,0 +1,232 @@
+"""Optimism under a constraint: OptCMDP, and DOPE, which is also pessimistic about costs."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float
+
+from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.agents.counts import Counts
+from jaxopt_rl.agents.options import fixed_policy, policy_option, shared_options, tie_key
+from jaxopt_rl.agents.tabular import optimism, sets
+from jaxopt_rl.agents.tabular.base import CountingAgent
+from jaxopt_rl.agents.tabular.ucrl import Optimistic, checked_set
+from jaxopt_rl.confidence import L1
+from jaxopt_rl.confidence.base import ConfidenceSet
+from jaxopt_rl.confidence.search import fill
+from jaxopt_rl.core import checks
+from jaxopt_rl.core.tables import at_stage
+from jaxopt_rl.mdp.interface import Spec, Trajectory
+from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.planning.constrained import (
+    MAX_PASSES,
+    constrained_plan,
+    constraint_of,
+    relative_rounding,
+)
+from jaxopt_rl.planning.induction import Plan
+from jaxopt_rl.planning.solutions import evaluate
+
+_L1 = L1()
+
+
+class PricedCounts(Counts):
+    """Counts, and the last plan's lambda, from which the next search starts."""
+
+    multiplier: Any = 0.0
+
+
+class Constrained(CountingAgent):
+    max_passes: int = struct.field(pytree_node=False)
+
+    def init(self, key: Array, spec: Spec) -> PricedCounts:
+        return PricedCounts.create(spec, self.pooled).replace(multiplier=jnp.zeros(()))
+
+    def update(
+        self,
+        key: Array,
+        state: Counts,
+        spec: Spec,
+        episode: Array,
+        trajectory: Trajectory,
+        *,
+        plan: Plan | None = None,
+    ) -> Counts:
+        counts = state.update(trajectory)
+        return counts if plan is None else counts.replace(multiplier=plan.info.multiplier)
+
+    def search(self, key: Array, counts: Counts, spec: Spec, backup: Any, costs: Array) -> Plan:
+        start = getattr(counts, "multiplier", 0.0)
+        options = {"costs": costs, "start": start, "max_passes": self.max_passes}
+        return constrained_plan(tie_key(key, self.ties), spec, backup, counts, **options)
+
+
+class OptCMDP(Constrained, Optimistic, trusted=True):
+    # Its values are those of `r - lambda c`, and it needs episodes.
+    audit, bonuses, continuing = Agent.audit, Agent.bonuses, Agent.continuing
+
+    def plan(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Plan:
+        def backup(counts: Counts, next_values: Array, stage: Array) -> tuple[Array, Array]:
+            here = counts.at(stage)
+            rewards = optimism.reward_bound(self, here, spec, stage, self.reward_width(here, spec))
+            return rewards, sets.maximizers(
+                self.confidence, here, next_values, self.radius(here, spec)
+            )
+
+        return self.search(key, state, spec, backup, constraint_of(spec, "opt_cmdp")[0])
+
+
+class DOPE(Constrained, trusted=True):
+    baseline: Array
+    baseline_cost: Array | float
+    scale: Array | float
+    delta: ArrayLike
+
+    def box(self, counts: Counts, spec: Spec) -> tuple[Array, Float[Array, "... S A S"]]:
+        """Its center and its widths."""
+        events = 6 * spec.num_states**2 * spec.horizon * spec.num_episodes
+        visits = counts.visits[..., None]
+        radius = self.scale**2 * (math.log(events) - jnp.log(self.delta)) / jnp.maximum(visits, 1)
+        center = ConfidenceSet().center(counts.dense())
+        widths = jnp.minimum(2 * jnp.sqrt(radius * center * (1 - center)) + 14 / 3 * radius, 1)
+        return center, jnp.where(visits > 0, widths, 1)
+
+    def plan(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Plan:
+        costs, limit = constraint_of(spec, "dope")
+        centers, widths = self.box(state, spec)
+        # The paper's costs lie in [0, 1]. Others enter through their span.
+        listed, used = jnp.broadcast_arrays(costs, spec.available)
+        unit = listed.max(where=used, initial=-jnp.inf) - listed.min(where=used, initial=jnp.inf)
+        caution, slack = spec.horizon * unit * widths.sum(-1), limit - self.baseline_cost
+
+        def backup(counts: Counts, next_values: Array, stage: Array) -> tuple[Array, Array]:
+            here, center, width = (
+                counts.at(stage),
+                at_stage(centers, stage, 3),
+                at_stage(widths, stage, 3),
+            )
+            shift = optimism.hoeffding(here.visits, spec, self.scale, self.delta)
+            rewards = optimism.reward_bound(self, here, spec, stage, shift)
+            down = jnp.minimum(width, center)
+            best = (
+                center
+                - down
+                + fill(next_values[None, None], next_values, down + width, down.sum(-1))
+            )
+            return rewards + spec.horizon / slack * at_stage(caution, stage, 2), best
+
+        plan = self.search(key, state, spec, backup, jnp.add(*jnp.broadcast_arrays(costs, caution)))
+        warm_up = (
+            float(spec.num_states**2 * spec.num_actions * spec.horizon**3) * (unit / slack) ** 2
+        )
+        trusted = (episode >= warm_up) & plan.info.feasible
+        policy = jnp.where(trusted, plan.policy, fixed_policy("baseline", self.baseline, spec))
+        broken = jnp.isnan(plan.policy).any() | ~(slack > 0)
+        return plan.replace(policy=jnp.where(broken, jnp.nan, policy))
+
+    def caveats(self, mdp: MDP) -> list[str]:
+        spec = mdp.spec(1)
+        limit = float(constraint_of(spec, "dope")[1])
+        if not jnp.asarray(self.baseline_cost, float) < limit:
+            raise ValueError(
+                f"baseline_cost={self.baseline_cost:g} must be below the limit {limit:g}: dope "
+                "explores with the difference."
+            )
+        cost = evaluate(mdp, fixed_policy("baseline", self.baseline, spec)).cost
+        assert cost is not None
+        rounding = relative_rounding(mdp.horizon) * abs(cost)
+        if cost - rounding > limit:
+            return [
+                f"The baseline of dope is not safe: its expected cost is {cost:.6g}, above the "
+                f"limit {limit:g}. Every episode that plays it violates the constraint."
+            ]
+        if cost - rounding > self.baseline_cost:
+            return [
+                f"The baseline of dope has an expected cost of {cost:.6g}, above baseline_cost="
+                f"{self.baseline_cost:g}. It is safe, but dope's regret bound does not hold."
+            ]
+        return []
+
+
+def opt_cmdp(
+    confidence: ConfidenceSet = _L1,
+    *,
+    scale: ArrayLike = 1.0,
+    delta: ArrayLike = 0.05,
+    known_rewards: bool = False,
+    pooled: bool | None = None,
+    ties: str = "random",
+    max_passes: int = MAX_PASSES,
+) -> OptCMDP:
+    """OptCMDP: the best policy and model in the sets, among those that meet the limit.
+
+    After Efroni, Mannor & Pirotta (2020), who solve a linear program where we call
+    `rl.constrained_plan`. It is optimistic about costs too, so it violates the constraint while it
+    learns. If no model in the sets meets the limit, it plays the cheapest policy.
+
+    Args:
+        confidence: a set from `rl.confidence`, or your own with a `maximizer`.
+        scale: multiplies the bonus's leading term. Below 1 it voids the guarantee.
+        delta: the probability with which the guarantee may fail.
+        known_rewards: plan with the true mean rewards.
+        pooled: share statistics among stages. By default, if the MDP is stationary.
+        ties: "random", or "first" for the lowest action.
+        max_passes: of one search. To reach it is a fault.
+
+    Returns:
+        An agent whose state is an `rl.Counts` with the last lambda as `multiplier`.
+    """
+    return OptCMDP(
+        confidence=checked_set(confidence, "maximizer", "opt_cmdp"),
+        bonus="exact",
+        max_passes=checks.integer("max_passes", max_passes),
+        **shared_options(
+            scale=scale, delta=delta, known_rewards=known_rewards, pooled=pooled, ties=ties
+        ),
+    )
+
+
+def dope(
+    baseline: Any,
+    baseline_cost: ArrayLike,
+    *,
+    scale: ArrayLike = 1.0,
+    delta: ArrayLike = 0.05,
+    known_rewards: bool = False,
+    pooled: bool | None = None,
+    ties: str = "random",
+    max_passes: int = MAX_PASSES,
+) -> DOPE:
+    """DOPE: explore without ever violating the constraint, from a policy that is known to be safe.
+
+    After Bura et al. (2022). It plans in a Bernstein box. With B the sum of a row's widths, a cost
+    gains `H B`, and a reward `H^2 B/(limit - baseline_cost)`. The baseline plays whenever that plan
+    is infeasible, and for the first `S^2 A H^3/(limit - baseline_cost)^2` episodes. In all of
+    these, costs count in units of their span.
+
+    Args:
+        baseline: one action, actions [H, S] or probabilities [H, S, A]. If it is not safe, there is
+            a warning.
+        baseline_cost: its expected cost in an episode, or a bound on that. It is below the limit.
+        scale: multiplies the widths' leading term. Below 1 it voids the guarantee.
+        delta: the probability with which the guarantee may fail.
+        known_rewards: plan with the true mean rewards.
+        pooled: share statistics among stages. By default, if the MDP is stationary.
+        ties: "random", or "first" for the lowest action.
+        max_passes: of one search. To reach it is a fault.
+
+    Returns:
+        An agent whose state is an `rl.Counts` with the last lambda as `multiplier`.
+    """
+    return DOPE(
+        baseline=policy_option("baseline", baseline),
+        baseline_cost=checks.number("baseline_cost", baseline_cost),
+        max_passes=checks.integer("max_passes", max_passes),
+        **shared_options(
+            scale=scale, delta=delta, known_rewards=known_rewards, pooled=pooled, ties=ties
+        ),
+    )

@@ -1,0 +1,81 @@
+"""Checks that an MDP has one optimal gain, against which an endless run's regret is exact."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxopt_rl.core import checks
+from jaxopt_rl.mdp import long_run
+from jaxopt_rl.mdp.dynamics import Factored, Sparse
+from jaxopt_rl.mdp.limits import check_size
+
+_COARSEST = 0.01  # rounding of a gap that is still accepted, in units of the rewards' span
+UNSETTLED = (
+    "Policy iteration did not converge on this MDP in {dtype}: it mixes so slowly that rounding "
+    "hides the differences between its actions."
+)
+
+
+class Verdict(NamedTuple):
+    best: long_run.Optimum
+    reached: Array
+    settled: Array  # whether the gains and the gaps can be trusted in the states that are reached
+    one_gain: Array
+
+
+@jax.jit
+def verdict(
+    dynamics: Sparse | Factored, rewards: Array, available: Array, initial: Array
+) -> Verdict:
+    best = long_run.optimum(dynamics, rewards, available)
+    reached = long_run.reachable(long_run.moves_of(dynamics), available, initial > 0)
+
+    def span(values: Array, where: Array) -> Array:
+        return values.max(where=where, initial=-jnp.inf) - values.min(where=where, initial=jnp.inf)
+
+    paid = reached[:, None] & available
+    rounding = best.rounding.max(where=reached, initial=0)
+    settled = best.converged & (
+        (rounding <= _COARSEST * span(rewards, paid)) | (span(rewards, paid) == 0)
+    )
+    slack = 8 * jnp.finfo(rewards.dtype).eps * jnp.abs(rewards).max(where=paid, initial=0)
+    return Verdict(best, reached, settled, span(best.gains, reached) <= slack)
+
+
+def bias_gaps(
+    dynamics: Sparse | Factored,
+    rewards: Array,
+    available: Array,
+    initial: Array,
+    state_names: Sequence[str] | None,
+) -> Array:
+    """Each action's regret [S, A]. An MDP that has none is refused or, if traced, gets NaN."""
+    if not dynamics.stationary or rewards.ndim > 2 or available.ndim > 2:
+        raise ValueError(
+            "A continuing MDP has no stages, but this one's transitions, rewards or available "
+            "actions depend on the stage. Terminal rewards do too."
+        )
+    num_states, tables = len(rewards), (dynamics, rewards, available, initial)
+    checks.integer("The number of states of a continuing MDP", num_states, 1, long_run.MAX_STATES)
+    check_size("A continuing MDP", *rewards.shape, num_states)
+    if checks.traced(tables):
+        found = verdict(*tables)
+        return jnp.where(found.settled & found.one_gain, found.best.gaps, jnp.nan)
+    with jax.enable_x64(True):  # a gap is a small difference of large biases
+        found = jax.tree.map(np.asarray, verdict(*tables))
+    if not found.settled:
+        raise ValueError(UNSETTLED.format(dtype="float64"))
+    if not found.one_gain:
+        gains = np.where(found.reached, found.best.gains, np.nan)
+        names = state_names or range(num_states)
+        high, low = int(np.nanargmax(gains)), int(np.nanargmin(gains))
+        raise ValueError(
+            f"The optimal gain is {gains[high]:.7g} from state {names[high]} but {gains[low]:.7g} "
+            f"from state {names[low]}, and both can be reached. Regret in a continuing MDP needs "
+            "one gain: let every state lead on to the best ones, or give the MDP a horizon."
+        )
+    return jnp.asarray(found.best.gaps.astype(rewards.dtype))

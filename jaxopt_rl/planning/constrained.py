@@ -1,0 +1,247 @@
+"""Planning under one constraint, with no linear program. The method is ours.
+
+The program in occupancies has the dual `min over lambda >= 0 of lambda limit + V(r - lambda c)`.
+Each pass of backward induction gives an occupancy, and so a line under that convex function. The
+search keeps one line on each side of the limit and tries the lambda at which they cross. In the end
+it mixes the two occupancies so that their cost is the limit.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+from jaxtyping import Bool, Float, Int
+
+from jaxopt_rl.core import checks
+from jaxopt_rl.core.sums import sum_of
+from jaxopt_rl.core.tables import at_stage, dot, einsum
+from jaxopt_rl.mdp.constraint import constraint_tables
+from jaxopt_rl.mdp.interface import Spec
+from jaxopt_rl.mdp.limits import check_size
+from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.planning.exact import action_gaps, best_solution, stage_occupancy
+from jaxopt_rl.planning.induction import Backup, Plan, backward_induction
+
+MAX_PASSES = 64  # about ten are usual
+_NEARBY = 1.02  # a warm start brackets its lambda by this factor, before it tries 0 or infinity
+T = TypeVar("T")
+# From the weights of reward and cost to the best policy, its occupancy and the rewards that it met.
+Respond = Callable[[Array, Array], tuple[Array, Array, Array]]
+
+
+class Search(NamedTuple):
+    """The `info` of a constrained plan."""
+
+    value: Float[Array, ""]  # that it plans for
+    cost: Float[Array, ""]  # likewise
+    multiplier: Float[Array, ""]  # lambda: the reward that one more unit of cost would buy
+    feasible: Bool[Array, ""]  # if not, the policy is the cheapest
+    passes: Int[Array, ""]
+    rounding: Float[Array, ""]  # a cost this close to the limit counts as the limit
+
+
+class _Line(NamedTuple):
+    found: Bool[Array, ""]
+    reward: Float[Array, ""]
+    excess: Float[Array, ""]  # cost - limit
+    rounding: Float[Array, ""]
+    policy: Int[Array, "H S"]
+    states: Float[Array, "H S"]  # the chance of being in each
+
+
+class _Bracket(NamedTuple):
+    under: _Line  # it meets the limit
+    over: _Line
+    weights: Float[Array, " 2"]  # of reward and cost in the next pass; lambda is their ratio
+    bound: Float[Array, ""]  # the least dual value so far
+    passes: Int[Array, ""]
+    done: Bool[Array, ""]
+
+    def mixture(self) -> tuple[Array, Array]:
+        """The share of `over` that just meets the limit, and the reward with that share."""
+        under, over = self.under, self.over
+        share = jnp.where(
+            under.found & over.found, under.excess / (under.excess - over.excess), over.found
+        )
+        return share, (1 - share) * under.reward + share * over.reward
+
+
+def relative_rounding(horizon: int) -> float:
+    """Of an expected sum over an episode."""
+    return 4 * (1 + math.sqrt(horizon)) * float(jnp.finfo(float).eps)
+
+
+def _pick(test: Array, one: T, other: T) -> T:
+    return jax.tree.map(lambda x, y: jnp.where(test, x, y), one, other)
+
+
+def _search(respond: Respond, spec: Spec, costs: Array, start: ArrayLike, max_passes: int) -> Plan:
+    shape = spec.horizon, spec.num_states, spec.num_actions
+    precision = relative_rounding(spec.horizon)
+
+    def line_for(weights: Array) -> _Line:
+        policy, pairs, rewards = respond(weights[0], weights[1])
+
+        def expected(table: Array) -> Array:
+            return sum_of((pairs * jnp.broadcast_to(table, shape)).sum((1, 2)))
+
+        excess, rounding = expected(costs) - spec.limit, precision * expected(jnp.abs(costs))
+        excess = jnp.where(jnp.abs(excess) <= rounding, 0, excess)
+        reward = jnp.where(policy.min() < 0, jnp.nan, expected(rewards))
+        return _Line(jnp.array(True), reward, excess, rounding, policy, pairs.sum(-1))
+
+    def narrow(old: _Bracket) -> _Bracket:
+        line, (for_reward, for_cost) = line_for(old.weights), old.weights
+        meets, multiplier = line.excess <= 0, for_cost / for_reward
+
+        def gains_on(other: _Line) -> Array:
+            gained = for_reward * (line.reward - other.reward) > for_cost * (
+                line.excess - other.excess
+            )
+            return ~other.found | gained
+
+        # Once there are two lines, one that is not above their crossing would only widen them.
+        useful = ~(old.under.found & old.over.found) | (gains_on(old.under) & gains_on(old.over))
+        broken = jnp.isnan(line.reward + line.excess)
+        under = _pick((useful & meets) | broken, line, old.under)
+        over = _pick(useful & ~meets, line, old.over)
+        dual = jnp.where(for_reward > 0, line.reward - multiplier * line.excess, jnp.inf)
+        new = old._replace(under=under, over=over, bound=jnp.minimum(old.bound, dual))
+
+        size = jnp.maximum(jnp.abs(under.reward), jnp.abs(over.reward))
+        closed = under.found & (new.bound - new.mixture()[1] <= precision / 2 * size)
+        at_an_end = jnp.where(meets, for_cost == 0, for_reward == 0) & ~(under.found & over.found)
+
+        crossing = jnp.stack(
+            [over.excess - under.excess, jnp.maximum(over.reward - under.reward, 0)]
+        )
+        nearby = jnp.stack([for_reward, for_cost * jnp.where(meets, 1 / _NEARBY, _NEARBY)])
+        end = jnp.stack([meets, ~meets]).astype(float)
+        outward = jnp.where((old.passes == 0) & (for_cost > 0), nearby, end)
+        weights = jnp.where(under.found & over.found, crossing / crossing.max(), outward)
+        done = closed | at_an_end | broken | ~useful
+        return new._replace(
+            weights=jnp.where(done, old.weights, weights), passes=old.passes + 1, done=done
+        )
+
+    zero, no = jnp.zeros(()), jnp.array(False)
+    none = _Line(no, zero, zero, zero, jnp.zeros(shape[:2], jnp.int32), jnp.zeros(shape[:2]))
+    weights = jnp.stack([1.0, jnp.where((start > 0) & jnp.isfinite(start), start, 0)]).astype(float)
+    first = _Bracket(none, none, weights, zero + jnp.inf, jnp.int32(0), no)
+    return _plan(lax.while_loop(lambda x: ~x.done & (x.passes < max_passes), narrow, first), spec)
+
+
+def _plan(last: _Bracket, spec: Spec) -> Plan:
+    """The policy of the mixed occupancy. Where neither goes, the two policies are mixed."""
+    under, over, (share, value) = last.under, last.over, last.mixture()
+    mass = share * over.states + (1 - share) * under.states
+    weight = jnp.where(mass > 0, share * over.states / mass, share)[..., None]
+    policy = weight * jax.nn.one_hot(over.policy, spec.num_actions)
+    policy += (1 - weight) * jax.nn.one_hot(under.policy, spec.num_actions)
+    cost = spec.limit + (1 - share) * under.excess + share * over.excess
+    multiplier = last.weights[1] / last.weights[0]
+    rounding = jnp.maximum(under.rounding, share * over.rounding)
+    info = Search(value, cost, multiplier, under.found, last.passes, rounding)
+    return Plan(jnp.where(last.done & ~jnp.isnan(value), policy, jnp.nan), None, info, last.done)
+
+
+def constraint_of(spec: Spec, user: str) -> tuple[Array, Array]:
+    if spec.costs is None or spec.limit is None:
+        raise ValueError(
+            f"{user} needs an MDP with a constraint: use mdp.with_constraint(costs, limit)."
+        )
+    return spec.costs, spec.limit
+
+
+def constrained_plan(
+    key: Array | None,
+    spec: Spec,
+    backup: Backup,
+    arrays: Any,
+    *,
+    costs: Array | None = None,
+    start: ArrayLike = 0.0,
+    max_passes: int = MAX_PASSES,
+) -> Plan:
+    """The best plan whose expected cost is at most `spec.limit`, over policies and models at once.
+
+    It is backward induction on `r - lambda c`, and a search over lambda. If no model meets the
+    limit, the policy is the cheapest. If the search reaches `max_passes`, the plan's `converged` is
+    false and its policy NaN.
+
+    Args:
+        key: breaks ties at random. None breaks them towards the first action.
+        spec: the agent's, with a constraint.
+        backup: a function of `(arrays, next_values, stage)` that returns rewards [S, A], and the
+            transitions [S, A, S] that are best for those values. The values may be of any sign.
+        arrays: any pytree, such as the agent's counts.
+        costs: [S, A] or [H, S, A] to plan with, in place of `spec.costs`.
+        start: a guess at lambda, such as the last plan's `info.multiplier`.
+        max_passes: of backward induction.
+
+    Returns:
+        An `rl.Plan` of probabilities [H, S, A]. Its `info` has the planned `value` and `cost`,
+        lambda as `multiplier`, `feasible`, and the number of `passes`.
+
+    Example:
+        >>> spec = rl.Spec.create(1, 2, horizon=1, num_episodes=1, costs=[[0.2, 1]], limit=0.4)
+        >>> def backup(rewards, next_values, stage):
+        ...     return rewards, jnp.ones((1, 2, 1))
+        >>> plan = rl.constrained_plan(None, spec, backup, jnp.array([[0.1, 1]]))
+        >>> print(f"{plan.info.value:.3f}")
+        0.325
+    """
+    own_costs, limit = constraint_of(spec, "constrained_plan")
+    shape = spec.horizon, spec.num_states, spec.num_actions
+    check_size("A constrained plan keeps every stage's model, and", *shape, spec.num_states)
+    prices = constraint_tables(own_costs if costs is None else costs, limit, shape)[0]
+
+    def respond(for_reward: Array, for_cost: Array) -> tuple[Array, Array, Array]:
+        def lagrangian(arrays: Any, next_values: Array, stage: Array) -> tuple[Array, Any]:
+            model = backup(arrays, next_values, stage)
+            if jax.tree.map(jnp.shape, model) != (shape[1:], (*shape[1:], shape[1])):
+                raise ValueError("backup must return rewards [S, A] and transitions [S, A, S].")
+            rewards, transitions = model
+            paid = for_reward * rewards - for_cost * at_stage(prices, stage, 2)
+            # Rows that are no distributions would give a plan that means nothing.
+            sound = (jnp.abs(transitions.sum(-1) - 1) < 1e-3) & (transitions.min(-1) > -1e-6)
+            return jnp.where(sound, paid + dot(transitions, next_values), jnp.nan), model
+
+        def forward(states: Array, stage: tuple[Array, Array]) -> tuple[Array, Array]:
+            pairs = states[:, None] * jax.nn.one_hot(stage[0], spec.num_actions)
+            flow = jnp.where(pairs[..., None] > 0, stage[1], 0)  # an unavailable row may hold NaN
+            return einsum("sa,sat->t", pairs, flow), pairs
+
+        plan = backward_induction(key, spec, lagrangian, arrays)
+        rewards, transitions = plan.info
+        pairs = lax.scan(forward, spec.initial, (plan.policy, transitions))[1]
+        return plan.policy, pairs, jnp.where(pairs > 0, rewards, 0)
+
+    return _search(respond, spec, prices, start, checks.integer("max_passes", max_passes))
+
+
+@jax.jit
+def constrained_optimum(mdp: MDP) -> Plan:
+    """The search in the true model. Its value is less the unconstrained one, so at most 0.
+
+    The policy is NaN if there is none that meets the limit.
+    """
+    spec, shape = mdp.spec(1), (mdp.horizon, mdp.num_states, mdp.num_actions)
+    costs, _ = constraint_of(spec, "This")
+    # Every policy's value for these is its true one less V*, which keeps small differences.
+    losses = jnp.where(jnp.broadcast_to(mdp.available, shape), -action_gaps(mdp), 0)
+
+    def respond(for_reward: Array, for_cost: Array) -> tuple[Array, Array, Array]:
+        paid = for_reward * losses - for_cost * jnp.broadcast_to(costs, shape)
+        policy = best_solution(dataclasses.replace(mdp, rewards=paid)).policy
+        return policy, stage_occupancy(mdp, policy), losses
+
+    plan = _search(respond, spec, costs, 0.0, MAX_PASSES)
+    sound = plan.converged & plan.info.feasible
+    info = plan.info._replace(value=jnp.where(sound, plan.info.value, jnp.nan))
+    return plan.replace(policy=jnp.where(sound, plan.policy, jnp.nan), info=info)

@@ -38,6 +38,13 @@ Available = Annotated[str | None, Option(help="nonzero: a row of zeros is an una
 TerminalRewards = Annotated[
     list[str] | None, Option(help="Paid after the last step: 0,5,1 or by label, as sold=5.")
 ]
+Constraint = Annotated[
+    str | None, Option(metavar="NAME", help="A file's column or key with a constraint's costs.")
+]
+Limit = Annotated[float | None, Option(help="On an episode's expected cost, under a constraint.")]
+Continuing = Annotated[
+    bool, Option("--continuing", help="Average reward: no reset, and so no horizon.")
+]
 Out = Annotated[Path | None, Option(help="A folder for results and checkpoints. Rerun to resume.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Discard what the folder holds.")]
 Refresh = Annotated[bool, Option("--refresh", help="Compute again only the cells that changed.")]
@@ -72,7 +79,7 @@ def run(
     envs: Annotated[list[str], Argument(metavar="ENV...", help="Environments or model files.")],
     agent: Annotated[list[str], Option(help="An agent. Repeat it to compare several.")],
     seeds: Annotated[int, Option(help="How many runs of each agent.")] = 256,
-    episodes: Annotated[int, Option(help="Episodes in each run.")] = 1000,
+    episodes: Annotated[int, Option(help="Episodes in each run; if continuing, steps.")] = 1000,
     records: Annotated[int, Option(help="How many episodes to record.")] = 200,
     spacing: Annotated[str, Option(help="Of the records: linear or log.")] = "linear",
     budget: Budget = None,
@@ -86,6 +93,9 @@ def run(
     where: Where = None,
     available: Available = None,
     terminal_rewards: TerminalRewards = None,
+    constraint: Constraint = None,
+    limit: Limit = None,
+    continuing: Continuing = False,
     diagnostics: Diagnostics = False,
     engine: Engine = None,
     device: Device = None,
@@ -105,6 +115,7 @@ def run(
     defaults = _given(horizon=horizon, initial=initial, layout=layout, reward_layout=reward_layout)
     defaults |= names.flags(names=own_names, where=where, terminal_rewards=terminal_rewards)
     defaults |= _given(rewards=rewards, costs=costs or None, available=available)
+    defaults |= _given(constraint=constraint, limit=limit, continuing=continuing or None)
     job = {
         "agents": names.merge(names.agents(*names.parse(text)) for text in agent),
         "envs": names.environments(envs, defaults),
@@ -128,8 +139,11 @@ def sweep(
     experiment: Annotated[Path, Argument(help="An experiment file (TOML).")],
     out: Out = None,
     seeds: Annotated[int | None, Option(help="In place of the file's.")] = None,
-    episodes: Annotated[int | None, Option(help="In place of the file's.")] = None,
+    episodes: Annotated[
+        int | None, Option(help="In place of the file's. If continuing, it counts steps.")
+    ] = None,
     budget: Budget = None,
+    continuing: Continuing = False,
     diagnostics: Diagnostics = False,
     engine: Engine = None,
     device: Device = None,
@@ -145,7 +159,7 @@ def sweep(
     from jaxopt_rl.cli import experiments, launch
 
     launch.start_jax(distributed)
-    job = experiments.read(experiment)
+    job = experiments.read(experiment, continuing)
     job |= _given(seeds=seeds, num_episodes=episodes, budget=budget, tile_size=tile_size)
     job |= _given(engine=engine, device=device)
     job["diagnostics"] |= diagnostics
@@ -221,6 +235,9 @@ def solve(
     where: Where = None,
     available: Available = None,
     terminal_rewards: TerminalRewards = None,
+    constraint: Constraint = None,
+    limit: Limit = None,
+    continuing: Continuing = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON, with the whole policy.")] = False,
 ) -> None:
     """Show what was read, the optimal value and policy, and how hard the MDP is."""
@@ -232,6 +249,7 @@ def solve(
     defaults = _given(horizon=horizon, initial=initial, layout=layout, reward_layout=reward_layout)
     defaults |= names.flags(names=own_names, where=where, terminal_rewards=terminal_rewards)
     defaults |= _given(rewards=rewards, costs=costs or None, available=available)
+    defaults |= _given(constraint=constraint, limit=limit, continuing=continuing or None)
     (label, mdp), *others = names.environments([env], defaults).items()
     if others:
         raise ValueError(f"solve takes one MDP, but {env} is a grid of {len(others) + 1}.")

@@ -29,6 +29,7 @@ class Experiment(pydantic.BaseModel, extra="forbid", strict=True):
     spacing: Literal["linear", "log"] = "linear"
     budget: Count | None = None
     horizon: Count | None = None
+    continuing: bool = False
     diagnostics: bool = False
     measure: str | None = None
     final: str | None = None
@@ -38,7 +39,7 @@ class Experiment(pydantic.BaseModel, extra="forbid", strict=True):
     tile_size: Count | None = None
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, continuing: bool = False) -> dict[str, Any]:
     """The arguments of `sweep`. Every error in the file is reported at once, with its key."""
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -59,6 +60,8 @@ def read(path: Path) -> dict[str, Any]:
 
     horizon = table.get("horizon")
     defaults = {"horizon": horizon} if type(horizon) is int and horizon > 0 else {}
+    if continuing or table.get("continuing") is True:
+        defaults["continuing"] = True
     builders: dict[str, Callable[..., dict[str, Any]]] = {
         "envs": lambda name, options: names.environment(name, options, defaults, path.parent),
         "agents": lambda name, options: names.agents(name, options, path.parent),
@@ -69,6 +72,7 @@ def read(path: Path) -> dict[str, Any]:
         )
         for key, build in builders.items()
     }
+    attempt("horizon", names.check_horizon_used, job["envs"], defaults)
     for key in _FUNCTIONS:
         if isinstance(table.get(key), str):
             job[key] = attempt(key, names.imported, table[key], path.parent)
@@ -79,7 +83,8 @@ def read(path: Path) -> dict[str, Any]:
         raise ValueError(
             f"{path} has {len(problems)} error(s):" + "".join(f"\n  {x}" for x in problems)
         )
-    settings = experiment.model_dump(exclude={"envs", "agents", "episodes", "horizon", *_FUNCTIONS})
+    handled = {"envs", "agents", "episodes", "horizon", "continuing", *_FUNCTIONS}
+    settings = experiment.model_dump(exclude=handled)
     return job | settings | {"num_episodes": experiment.episodes}
 
 

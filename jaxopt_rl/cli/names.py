@@ -10,17 +10,23 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import jax
+
 import jaxopt_rl as rl
+from jaxopt_rl.agents.catalog import settings_of
 from jaxopt_rl.cli.grammar import parse, parse_collection
 from jaxopt_rl.core import checks
+from jaxopt_rl.core.digests import digest
 from jaxopt_rl.files.gym import gymnasium
 from jaxopt_rl.files.models import SUFFIXES, load_mdp
+from jaxopt_rl.files.options import NO_HORIZON
 from jaxopt_rl.runner.episodes import check_agent, check_mdp
 from jaxopt_rl.sweeps.grids import labelled
 
 HERE = Path()
 _UNNAMED = "ConfidenceSet", "FDivergence", "Rows"  # a name alone makes no set of these
 _COLLECTIONS = ("names", "where", "terminal_rewards")  # options of a file that are tables or lists
+_BUILT_IN_FLAGS = ("gymnasium", "initial"), ("streaming_queue", "limit")
 _GYMNASIUM_LISTS = ("desc", "reward_schedule")
 
 
@@ -58,9 +64,15 @@ def environment(
 ) -> dict[str, Any]:
     """`defaults` are flags such as --horizon, which an environment's own options override."""
     function = _source(name, folder)
-    taken = set(inspect.signature(function).parameters)
+    # Beside an environment's own `continuing`, a shared horizon is meant for the others.
+    spare_horizon = "continuing" in options and "horizon" not in options
+    if "continuing" in defaults:
+        options = options | {"continuing": options.get("continuing", True)}
+    taken = set(inspect.signature(function).parameters) - {"continuing"}
     if not _is_file(name):
-        taken &= {"initial", "reward_layout"}  # a grid's layout is its map
+        taken &= {"initial", "reward_layout", "limit"}  # a grid's layout is its map
+    if "continuing" in options:
+        function = _with_continuing(function, spare_horizon)
     defaults = {key: value for key, value in defaults.items() if key in taken or key == "horizon"}
     options, tables = with_whole_lists(name, options), {}
 
@@ -84,7 +96,49 @@ def environment(
     if any(map(has_costs, built)):
         note = f"Note: {name} holds costs, so values are costs negated. Regret is the extra cost."
         print(note, file=sys.stderr)
-    return {label: check_mdp(mdp) for label, mdp in built.items()}
+    for label, mdp in built.items():
+        if check_mdp(mdp).is_continuing:
+            label.settings["continuing"] = "true"
+            if spare_horizon or "horizon" not in defaults | options:
+                label.settings.pop("horizon", None)
+    return built
+
+
+def _with_continuing(function: Callable[..., Any], spare_horizon: bool) -> Callable[..., Any]:
+    """`function`, with the option `continuing` if it has none."""
+    signature = inspect.signature(function)
+    parameters = dict(signature.parameters)
+    needs_horizon = "horizon" in parameters and parameters["horizon"].default is signature.empty
+
+    def build(*, continuing: bool, **options: Any) -> Any:
+        without = {key: value for key, value in options.items() if key != "horizon"}
+        if checks.flag("continuing", continuing) and spare_horizon and not needs_horizon:
+            options = without
+        if "continuing" in signature.parameters:
+            return function(continuing=continuing, **options)
+        mdp = check_mdp(function(**options))
+        if not continuing:
+            return mdp
+        # A horizon may also set a size, as it does the depth of a lock.
+        if "horizon" in options and not needs_horizon and _same_tables(mdp, function(**without)):
+            raise ValueError(NO_HORIZON)
+        return mdp.continuing()
+
+    option = inspect.Parameter("continuing", inspect.Parameter.KEYWORD_ONLY)
+    ordered = sorted(({"continuing": option} | parameters).values(), key=lambda x: x.kind)
+    build.__signature__ = signature.replace(parameters=ordered)  # type: ignore[attr-defined]
+    return build
+
+
+def _same_tables(first: Any, second: Any) -> bool:
+    return digest(jax.tree.leaves(first)) == digest(jax.tree.leaves(second))
+
+
+def check_horizon_used(envs: dict[Any, Any], defaults: dict[str, Any]) -> None:
+    """Refuse a shared horizon if every environment is continuing, and was built without it."""
+    unused = [mdp.is_continuing and "horizon" not in label.settings for label, mdp in envs.items()]
+    if "horizon" in defaults and unused and all(unused):
+        raise ValueError(NO_HORIZON)
 
 
 def has_costs(label: Any) -> bool:
@@ -109,11 +163,12 @@ def flags(**given: list[str] | None) -> dict[str, Any]:
 
 def environments(texts: list[str], defaults: dict[str, Any]) -> dict[str, Any]:
     parsed = [(text, {}) if Path(text[:255]).is_file() else parse(text) for text in texts]
-    for flag in defaults.keys() - {"horizon"}:
-        takers = (_is_file(name) or (name, flag) == ("gymnasium", "initial") for name, _ in parsed)
-        if not any(takers):
+    for flag in defaults.keys() - {"horizon", "continuing"}:
+        if not any(_is_file(name) or (name, flag) in _BUILT_IN_FLAGS for name, _ in parsed):
             raise ValueError(f"--{flag.replace('_', '-')} is for model files, and none is given.")
-    return merge(environment(name, options, defaults) for name, options in parsed)
+    envs = merge(environment(name, options, defaults) for name, options in parsed)
+    check_horizon_used(envs, defaults)
+    return envs
 
 
 def merge(groups: Iterable[dict[str, Any]]) -> dict[str, Any]:
@@ -161,9 +216,11 @@ def catalogue() -> str:
             summary = (function.__doc__ or "").splitlines()[0].replace("`", "")
             options = ", ".join(map(_option, inspect.signature(function).parameters.values()))
             wrapped = textwrap.wrap(summary, 80) + textwrap.wrap(f"({options})", 80)
+            if title == "Agents":
+                wrapped += [f"Serves: {', '.join(settings_of(name))}"]
             lines += [f"  {name:<18}" + f"\n{'':<20}".join(wrapped)]
         lines += [""]
-    lines += [f"Confidence sets, for optimistic: {', '.join(_members(rl.confidence, *_UNNAMED))}"]
+    lines += [f"Confidence sets, as confidence=: {', '.join(_members(rl.confidence, *_UNNAMED))}"]
     lines += [f"Model files: {', '.join(SUFFIXES)}"]
     return "\n".join(lines)
 
@@ -174,4 +231,6 @@ def _option(parameter: inspect.Parameter) -> str:
         return "..."
     if default in (parameter.empty, None) or "\n" in str(default):
         return parameter.name
+    if isinstance(default, rl.confidence.ConfidenceSet):
+        return f"{parameter.name}={type(default).__name__}"
     return f"{parameter.name}={str(default).lower()}"

@@ -18,16 +18,18 @@ import numpy as np
 from jaxopt_rl.core import checks
 from jaxopt_rl.files import labels
 from jaxopt_rl.files.containers import Variables, scalar
-from jaxopt_rl.files.options import Options
+from jaxopt_rl.files.options import NO_HORIZON, Options, with_setting
 from jaxopt_rl.mdp import factors, parts
 from jaxopt_rl.mdp.dynamics import Factored, Sparse, cumulate
 from jaxopt_rl.mdp.limits import MAX_HORIZON, check_size
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.mdp.outcomes import EXACT, name_row
 
-MARKER, VERSION = "jaxopt_rl_format", 1
+MARKER = "jaxopt_rl_format"
+# Only an MDP that needs version 2 gets it, so that earlier releases still open all others.
+VERSION, _PLAIN_VERSION = 2, 1
 Arrays = dict[str, Any]
-_STAGED_RANKS = {"rewards": 3, "available": 3, "probabilities": 4, "factors": 4}
+_STAGED_RANKS = {"rewards": 3, "available": 3, "costs": 3, "probabilities": 4, "factors": 4}
 _SLACK = 10 * EXACT
 
 # Keys in the file, and the fields that they hold. The keys are a promise; the fields are not.
@@ -48,11 +50,14 @@ _TABLES = {
     "features": "features",
     "observations": "observations",
 }
+_CONSTRAINT = {"costs": "costs", "limit": "limit"}
 _SETTINGS = {key: key for key in ("horizon", "reward_noise", "state_names", "action_names")}
 
 
 def write(path: Path, mdp: MDP) -> None:
-    stored = {MARKER: VERSION, **_take(mdp, _TABLES | _SETTINGS)}
+    setting = {"continuing": True} if mdp.is_continuing else _take(mdp, _CONSTRAINT)
+    version = VERSION if setting else _PLAIN_VERSION
+    stored = {MARKER: version, **_take(mdp, _TABLES | _SETTINGS), **setting}
     kernel: Any = mdp.dynamics
     if isinstance(kernel, Factored):
         stored |= _take(kernel, _FACTORED)
@@ -77,12 +82,19 @@ def _take(source: Any, fields: dict[str, str]) -> dict[str, Any]:
 def read(variables: Variables, options: Options) -> MDP:
     """Every shape is judged from the headers, before any table is unpacked."""
     unused = (field.name for field in dataclasses.fields(options))
-    options.refuse("a file from save_mdp", *(x for x in unused if x not in ("horizon", "initial")))
+    taken = "horizon", "initial", "limit", "continuing"
+    options.refuse("a file from save_mdp", *(x for x in unused if x not in taken))
     _check_shape(variables, MARKER, (), "biufU")
     _check_version(scalar(MARKER, variables[MARKER].read()))
     _check_shape(variables, "horizon", (), "iu")
     horizon = checks.integer("horizon", variables["horizon"].read().item(), 1, MAX_HORIZON)
     _check_shapes(variables, horizon)
+    if "continuing" in variables and variables["continuing"].read():
+        if options.horizon is not None:
+            raise ValueError(NO_HORIZON)
+        if options.continuing is not None and not options.continuing:
+            raise ValueError("The file holds a continuing MDP, which has no episodes to return to.")
+        options = dataclasses.replace(options, continuing=True)
     stored = horizon
     if options.horizon is not None:
         horizon = _new_horizon(variables, stored, options.horizon)
@@ -99,7 +111,7 @@ def read(variables: Variables, options: Options) -> MDP:
     if initial is not None:
         start = labels.start(initial, states or [str(i) for i in range(len(arrays["initial"]))])
         arrays |= {"initial": start, "initial_cdf": cumulate(start)}
-    return MDP(
+    mdp = MDP(
         dynamics=_kernel(arrays),
         **_give(arrays, _TABLES),
         horizon=horizon,
@@ -107,6 +119,11 @@ def read(variables: Variables, options: Options) -> MDP:
         state_names=states,
         action_names=actions,
     )
+    if "costs" not in variables:
+        return with_setting(mdp, None, options)
+    if options.limit is None:
+        options = dataclasses.replace(options, limit=variables["limit"].read().item())
+    return with_setting(mdp, variables["costs"].read(), options)
 
 
 def _check_version(version: Any) -> None:
@@ -115,7 +132,7 @@ def _check_version(version: Any) -> None:
             f"The file has format version {version}, and this jaxopt_rl reads up to version "
             f"{VERSION}. Upgrade it: pip install --upgrade jaxopt_rl"
         )
-    if version != VERSION:
+    if version not in (_PLAIN_VERSION, VERSION):
         raise ValueError(f"{MARKER} is {version!r}, which is not a format version.")
 
 
@@ -182,6 +199,11 @@ def _check_shapes(arrays: Arrays, horizon: int) -> None:
         "state_names": ((num_states,), "U"),
         "action_names": ((num_actions,), "U"),
     }
+    if "continuing" in arrays:
+        check("continuing", (), "b")
+    if {"costs", "limit"} & set(arrays):
+        check("costs", (num_states, num_actions), horizon=horizon)
+        check("limit", ())
     if "features" in arrays:
         rows = (num_states, num_actions)[: 1 + (len(arrays["features"].shape) > 2)]
         check("features", (*rows, None), "biuf")

@@ -12,7 +12,7 @@ import numpy as np
 from jaxopt_rl.core import checks
 from jaxopt_rl.files import keys, rewards
 from jaxopt_rl.files.containers import Variable, Variables, open_arrays, scalar
-from jaxopt_rl.files.options import Options, build, naming
+from jaxopt_rl.files.options import Options, build, naming, with_setting
 from jaxopt_rl.mdp import conventions, layouts, parts
 from jaxopt_rl.mdp.limits import MAX_HORIZON, check_outcomes
 from jaxopt_rl.mdp.model import MDP
@@ -38,12 +38,14 @@ def read(variables: Variables, options: Options, first: int) -> MDP:
             if first_label(options.rewards) == first:  # else its indices would count differently
                 variables, foreign = foreign | variables, {}
         roles = [role for role in keys.USUAL if role != "rewards" or not options.rewards]
+        roles += names.keys() & {"constraint"}
         own, left = keys.choose(variables, roles, names, options)
         found, left = found | own, left | foreign
         if {"states", "actions"} & set(found):
             options, outcomes, first = _read_pairs(found, options, first)
         else:
             options, outcomes = _read_arrays(found, options, first)
+        spent = _costs(found, outcomes, options, first) if "constraint" in found else None
         left |= keys.pop_misfits(found, names, outcomes.shape[-2])
         nonzero = conventions.is_nonzero(options.available)
         joined = nonzero and "available" in found
@@ -56,6 +58,7 @@ def read(variables: Variables, options: Options, first: int) -> MDP:
     stored = outcomes
     if tabled:
         outcomes = outcomes.with_loops(~outcomes.possible(), probability=0)
+        names.pop("constraint", None)
         paid = rewards.from_table(
             outcomes, states, actions, stages[0] if stages else None, options, names, second=False
         )
@@ -63,11 +66,35 @@ def read(variables: Variables, options: Options, first: int) -> MDP:
     if joined:
         outcomes, options = _without_zeros(outcomes, options)
     mdp = build(outcomes, states, actions, options, start=states[0])
+    mdp = with_setting(mdp, spent, options)
     if options.layout is None:
         used = None if nonzero else np.asarray(mdp.available)
         layouts.notice_transposed(stored, used, options.reward_layout)
     keys.notice_ignored(left, len(states), options.initial is not None, ends, masks)
     return mdp
+
+
+def _costs(found: Variables, outcomes: Outcomes, options: Options, first: int) -> np.ndarray:
+    """A constraint's costs [(H,) S, A]. Beside a list of pairs, the file has one for each pair."""
+    variable, shape = found["constraint"], outcomes.shape[-2:]
+    transposed = options.reward_layout == "as"
+    by_pair = {"[A, S]": shape[::-1]} if transposed else {"[S, A]": shape}
+    shapes = by_pair | {"[H, S, A]": (options.horizon, *shape)}
+    if "states" in found:
+        _check_entries("constraint", variable, found["transitions"].shape[0])
+    elif variable.shape not in shapes.values():
+        expected = " or ".join(f"{axes} = {sizes}" for axes, sizes in shapes.items())
+        raise ValueError(
+            f"{variable.name} has shape {variable.shape}, but as the constraint it must be "
+            f"{expected}."
+        )
+    costs = checks.numbers(variable.name, layouts.dense(variable.name, variable.read()))
+    if "states" not in found:
+        return costs.T if transposed and costs.ndim == 2 else costs
+    pairs = (layouts.dense(x, found[x].read()).ravel().astype(int) for x in ("states", "actions"))
+    table = np.zeros(shape)
+    table[tuple(index - first for index in pairs)] = costs.ravel()
+    return table
 
 
 def _without_zeros(outcomes: Outcomes, options: Options) -> tuple[Outcomes, Options]:
@@ -86,6 +113,8 @@ def _without_zeros(outcomes: Outcomes, options: Options) -> tuple[Outcomes, Opti
 
 def _with_horizon(options: Options, found: Variables, stages: int | None = None) -> Options:
     horizon = _single("horizon", found["horizon"]) if "horizon" in found else options.horizon
+    if options.continuing:
+        horizon = horizon or stages or 1
     if horizon is None and stages is None:
         raise ValueError("The file does not give a horizon, so it needs one (--horizon).")
     horizon = checks.integer("horizon", stages if horizon is None else horizon, 1, MAX_HORIZON)

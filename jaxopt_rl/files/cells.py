@@ -98,7 +98,8 @@ def _check_decimal_mark(columns: Sequence[Column], separator: str) -> None:
         )
     # Semicolons come from places where a point separates thousands.
     doubtful = marked[","] or (marked["."] if separator == ";" else [])
-    if doubtful and all(c.name == "reward" and _GROUPED.fullmatch(c.texts[i]) for c, i in doubtful):
+    grouped = (c.name != "probability" and _GROUPED.fullmatch(c.texts[i]) for c, i in doubtful)
+    if doubtful and all(grouped):
         raise ValueError(
             f"The {first[0]} could have decimals or a separator of thousands. Remove the "
             "separator, or add a fourth decimal."

@@ -12,7 +12,7 @@ import numpy as np
 from jaxopt_rl.core import checks
 from jaxopt_rl.files import labels
 from jaxopt_rl.files.listing import Listing
-from jaxopt_rl.files.options import Options
+from jaxopt_rl.files.options import NO_HORIZON, Options
 from jaxopt_rl.mdp import layouts
 from jaxopt_rl.mdp.limits import MAX_HORIZON
 from jaxopt_rl.mdp.model import MDP
@@ -66,7 +66,7 @@ def from_gymnasium(env: Any, *, horizon: int | None = None, initial: Any = None)
             f"{type(holder).__name__} does not list its outcomes as P[state][action], as the "
             "environments FrozenLake, CliffWalking and Taxi do."
         )
-    horizon = _horizon(layers, horizon)
+    horizon = 1 if horizon is None and mdp and mdp.is_continuing else _horizon(layers, horizon)
     if mdp is not None:
         states = mdp.state_names or [str(state) for state in range(mdp.num_states)]
         changes = {} if initial is None else {"initial": labels.start(initial, states)}
@@ -85,7 +85,8 @@ def to_gymnasium(mdp: MDP) -> "Env[Any, Any]":
     units. An episode terminates after `horizon` steps, never before, and is not truncated, also
     in `gymnasium.make(env.spec)`. `info` holds the `stage` and the `action_mask`; an unavailable
     action acts as the first available one. If the MDP is the same at every stage, `P` lists its
-    outcomes with their mean rewards.
+    outcomes with their mean rewards. A continuing MDP neither terminates nor truncates. Under a
+    constraint, `info["cost"]` is the cost of the step.
 
     Args:
         mdp: one MDP, not a stack.
@@ -117,8 +118,17 @@ def _import_gymnasium() -> Any:
     return gymnasium
 
 
-def gymnasium(*, id: str, horizon: int | None = None, initial: Any = None, **options: Any) -> MDP:
+def gymnasium(
+    *,
+    id: str,
+    horizon: int | None = None,
+    initial: Any = None,
+    continuing: bool | None = None,
+    **options: Any,
+) -> MDP:
     """The MDP of `gymnasium.make(id, **options)`. The horizon defaults to its step limit."""
+    if continuing and horizon is not None:
+        raise ValueError(NO_HORIZON)
     gym = _import_gymnasium()
     for name, value in options.items():
         # The environment would take the word "False" as true.
@@ -130,7 +140,8 @@ def gymnasium(*, id: str, horizon: int | None = None, initial: Any = None, **opt
         cause = f"{type(error).__name__}: {error}"
         raise ValueError(f"Gymnasium could not make {id!r} with {options}. {cause}") from error
     with contextlib.closing(env):
-        return from_gymnasium(env, horizon=horizon, initial=initial)
+        mdp = from_gymnasium(env, horizon=1 if continuing else horizon, initial=initial)
+    return mdp.continuing() if continuing else mdp
 
 
 def _layers(env: Any) -> list[Any]:

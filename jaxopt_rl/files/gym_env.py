@@ -49,11 +49,12 @@ class MDPEnv(gymnasium.Env[Any, Any]):
         self.spec = EnvSpec(
             "jaxopt_rl/MDP-v0",
             functools.partial(MDPEnv, mdp),
-            max_episode_steps=mdp.horizon,
+            max_episode_steps=None if mdp.is_continuing else mdp.horizon,
             additional_wrappers=(WrapperSpec("TerminatedOnly", f"{__name__}:TerminatedOnly", {}),),
         )
         shape = mdp.horizon, mdp.num_states, mdp.num_actions
         self._available = np.broadcast_to(mdp.available, shape)
+        self._costs = None if mdp.costs is None else np.broadcast_to(mdp.costs, shape)
         self._stage, self._state = mdp.horizon, 0
 
     def reset(
@@ -71,9 +72,13 @@ class MDPEnv(gymnasium.Env[Any, Any]):
             raise ValueError(f"The actions are 0 to {mdp.num_actions - 1}, not {action!r}.")
         played = self._played(self._stage, self._state, int(action))
         state, reward = _step(mdp, self._bits(), self._stage, self._state, played)
-        self._stage, self._state = self._stage + 1, int(state)
+        row = self._stage, self._state, played
+        self._stage, self._state = 0 if mdp.is_continuing else self._stage + 1, int(state)
+        info = self._info()
+        if self._costs is not None:
+            info["cost"] = float(self._costs[row])
         # The horizon is part of the task, so no value is left to bootstrap from.
-        return self._state, float(reward), self._stage == mdp.horizon, False, self._info()
+        return self._state, float(reward), self._stage == mdp.horizon, False, info
 
     @functools.cached_property
     def P(self) -> dict[int, dict[int, list[tuple[float, int, float, bool]]]]:

@@ -74,11 +74,14 @@ class Roles:
         return {role: places[0] for role, places in found.items()}
 
     def _candidates(self, titles: list[str]) -> dict[str, list[int]]:
-        named = {role: titled(titles, self.names[role]) for role in USUAL if role in self.names}
+        roles = USUAL | {"constraint": ()}
+        named = {role: titled(titles, self.names[role]) for role in roles if role in self.names}
+        for role in USUAL.keys() & named.keys():  # no spelling makes the costs play another role
+            named[role] = [x for x in named[role] if x not in named.get("constraint", ())]
         taken = {place for places in named.values() for place in places}
         free = {place: _plain(title) for place, title in enumerate(titles) if place not in taken}
         found = {}
-        for role, groups in USUAL.items():
+        for role, groups in roles.items():
             groups = _COSTS if self.costs and role == "reward" else groups
             words = (set(map(_plain, group.split())) for group in groups)
             usual = ([place for place, word in free.items() if word in group] for group in words)

@@ -62,7 +62,7 @@ def choose(
     # A role that the user named comes first, since its variable is then taken.
     for role in sorted(roles, key=lambda role: (role != needed[0], role not in names)):
         keys = _nearest(left, role, chosen.get(needed[0]), names, costs)
-        given = getattr(options, role, None)
+        given = None if role == "constraint" else getattr(options, role, None)
         joined = role == "available" and conventions.is_nonzero(given)
         if role not in needed and given is not None and not joined:
             for key in keys if role in ("horizon", "initial") else ():  # replaced, not ignored
@@ -78,7 +78,8 @@ def choose(
         elif role in names:
             hint = checks.nearest(names[role], variables)
             raise ValueError(f"The file has no {names[role]!r} for the {role}. {hint}")
-    if len(needed) == 1 and needed[0] not in chosen and len(arrays := _arrays(left)) == 1:
+    arrays = _arrays(_unconstrained(left, names))
+    if len(needed) == 1 and needed[0] not in chosen and len(arrays) == 1:
         if needed == ["rewards"] and not costs and _seems_cost(arrays[0].name):
             raise ValueError(
                 f"{arrays[0].name} may hold costs. {_advice(needed, left, names, costs)}"
@@ -273,7 +274,17 @@ def _plain(key: str) -> str:
     return re.sub(r"[\W_]", "", key.removeprefix(_scope(key))).lower()
 
 
+def _unconstrained(variables: Variables, names: dict[str, str]) -> Variables:
+    """Without a constraint's costs, which play no other role, whatever they are called."""
+    if "constraint" not in names:
+        return variables
+    taken = _matches(variables, "constraint", names, False)
+    return {key: variable for key, variable in variables.items() if key not in taken}
+
+
 def _matches(variables: Variables, role: str, names: dict[str, str], costs: bool) -> list[str]:
+    if role != "constraint":
+        variables = _unconstrained(variables, names)
     if role in names:
         exact = [names[role]] if names[role] in variables else []
         return exact or [key for key in variables if key.endswith(f".{names[role]}")]

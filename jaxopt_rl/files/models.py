@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.files import archive, arrays, containers, table
-from jaxopt_rl.files.options import Options, naming
+from jaxopt_rl.files.options import NO_HORIZON, Options, naming
 from jaxopt_rl.files.sheets import SEPARATORS
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.mdp.outcomes import spell_option
@@ -30,6 +30,9 @@ def load_mdp(
     where: Mapping[str, Any] | None = None,
     available: Any = None,
     terminal_rewards: Any = None,
+    constraint: str | None = None,
+    limit: float | None = None,
+    continuing: bool | None = None,
 ) -> MDP:
     """An MDP from a transition table, from NumPy or MATLAB arrays, or from `save_mdp`.
 
@@ -38,7 +41,7 @@ def load_mdp(
 
     Args:
         path: a .csv, .tsv, .npz, .npy or .mat file.
-        horizon: needed unless the file gives one, which it then replaces.
+        horizon: needed unless the file gives one, which it then replaces, or it is continuing.
         initial: the start state's label in the file (MATLAB counts from 1), a dict from labels to
             probabilities, or a distribution. By default the file's own start, or its first state.
         layout: the axes of a transition array, as in `MDP.from_arrays`. It is needed where several
@@ -53,6 +56,10 @@ def load_mdp(
         available: "nonzero" if a row of zeros is an unavailable action. Arrays also take a mask.
         terminal_rewards: paid in the state reached after the last step: a vector [S], or a dict
             from labels, which leaves the other states at 0.
+        constraint: the column or key that holds the costs of a constraint, as in
+            `MDP.with_constraint`. In a table, an action costs the mean over its outcomes.
+        limit: on an episode's expected cost. Alone, it replaces that of a file from `save_mdp`.
+        continuing: whether there is no reset, as in `MDP.continuing`. It takes no horizon.
 
     Returns:
         The MDP.
@@ -78,7 +85,16 @@ def load_mdp(
         if not isinstance(where, Mapping | None):
             raise ValueError(f"where must map a column to the value to keep, not be {where!r}.")
         negate = costs is not None and checks.flag("costs", costs)
+        if continuing is not None and checks.flag("continuing", continuing) and horizon is not None:
+            raise ValueError(NO_HORIZON)
+        if not isinstance(constraint, str | None):
+            raise ValueError(f"constraint must be the name of a column or key, not {constraint!r}.")
+        if limit is not None:
+            checks.number("limit", limit)
+        elif constraint is not None:
+            raise ValueError("A constraint needs the limit on an episode's cost: limit (--limit).")
         given = names, second, negate, where, available, terminal_rewards
+        given += constraint, limit, continuing  # type: ignore[assignment]
         options = Options(horizon, initial, layout, reward_layout, *given)
         if suffix in SEPARATORS:
             mdp = table.read(path, options)
@@ -98,7 +114,7 @@ def save_mdp(path: str | os.PathLike[str], mdp: MDP) -> None:
     A .npz file keeps any MDP bit for bit, if it is loaded in the precision in which it was saved.
     A table keeps transitions, mean rewards, availability, labels and stages, and a notice lists
     what else the MDP loses. A label that a spreadsheet would run as a formula gets a leading `'`,
-    which loading removes.
+    which loading removes. A table is refused for a constrained or continuing MDP.
 
     Args:
         path: a .npz, .csv or .tsv file. Its folder is created if need be.

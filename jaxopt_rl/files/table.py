@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxopt_rl.files import cells, headers, labels, rewards, sheets
 from jaxopt_rl.files.listing import Listing
-from jaxopt_rl.files.options import Options
+from jaxopt_rl.files.options import Options, with_setting
 from jaxopt_rl.mdp.dynamics import Sparse
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
@@ -32,22 +32,25 @@ def read(path: Path, options: Options) -> MDP:
         raise ValueError(f"Line {sheet.header.above} is a header, so drop the list of names.")
     shared = rewards.ROLES if second else ()  # their titles may be in the second file
     sheet.check_names(roles.names, *(role for role in headers.USUAL if role not in shared))
-    listing = _listing(sheet, second)
-    options = dataclasses.replace(options, horizon=_horizon(listing, options.horizon))
+    sheet.check_names(roles.names, "constraint")
+    listing, spent = _listing(sheet, second)
+    options = dataclasses.replace(options, horizon=_horizon(listing, options))
+    names = {role: title for role, title in roles.names.items() if role != "constraint"}
     if second:
         known = listing.outcomes(options.horizon), listing.states, listing.actions
         if arrays:
-            paid = rewards.from_arrays(*known, options, roles.names)
+            paid = rewards.from_arrays(*known, options, names)
         else:
             # Rewards with no header have the usual order, unless the transitions suggest another.
             places, order = roles.places(sheet.header.titles), ["state", "action", "next_state"]
             order = order if sorted(order, key=places.__getitem__) == order else order[:1]
-            paid = rewards.from_table(*known, listing.stages, options, roles.names, order)
+            paid = rewards.from_table(*known, listing.stages, options, names, order)
         listing = dataclasses.replace(listing, rewards=paid)
     _check_chances(listing, sheet.columns["probability"])
     states = listing.rows[-2]
     start = listing.states[(states[listing.rows[0] == 0] if listing.stages else states).min()]
     mdp = listing.to_mdp(options, start)
+    mdp = with_setting(mdp, None if spent is None else _means(listing, spent), options)
     sheet.notice_ignored(*["reward"] * (second and "reward" in sheet.columns))
     return mdp
 
@@ -58,7 +61,8 @@ def _roles(options: Options, arrays: bool) -> headers.Roles:
         names = options.renamed([*headers.USUAL, *["rewards"] * arrays])
         return headers.Roles(required, names, bool(options.costs))
     titles = [str(title) for title in options.names]
-    roles = headers.Roles(required, {}, bool(options.costs), [titles])
+    names = {} if options.constraint is None else {"constraint": options.constraint}
+    roles = headers.Roles(required, names, bool(options.costs), [titles])
     if missing := [role for role in required if role not in roles.places(titles)]:
         second = (
             f" For a column of costs, pass {spell_option('costs', True)}; for rewards in another "
@@ -68,8 +72,20 @@ def _roles(options: Options, arrays: bool) -> headers.Roles:
     return roles
 
 
-def _horizon(listing: Listing, horizon: int | None) -> int:
+def _means(listing: Listing, values: np.ndarray) -> np.ndarray:
+    """Each row's mean of a value for each outcome, or 0 if the row has none."""
+    chances = np.nan_to_num(listing.probabilities)
+    totals, weighted = np.zeros(listing.shape), np.zeros(listing.shape)
+    np.add.at(totals, listing.rows, chances)
+    np.add.at(weighted, listing.rows, chances * values)
+    return weighted / np.where(totals == 0, 1, totals)
+
+
+def _horizon(listing: Listing, options: Options) -> int:
+    horizon = options.horizon
     if not listing.stages:
+        if options.continuing:
+            return 1
         if horizon is None:
             raise ValueError("A table without a stage column needs a horizon (--horizon).")
         return horizon
@@ -80,7 +96,7 @@ def _horizon(listing: Listing, horizon: int | None) -> int:
     return len(listing.stages)
 
 
-def _listing(sheet: sheets.Sheet, unpaid: bool) -> Listing:
+def _listing(sheet: sheets.Sheet, unpaid: bool) -> tuple[Listing, np.ndarray | None]:
     columns = sheet.columns
     following = columns["next_state"]
     if not unpaid:
@@ -89,15 +105,15 @@ def _listing(sheet: sheets.Sheet, unpaid: bool) -> Listing:
     states, (sources, targets) = labels.index(columns["state"], following)
     actions, (moves,) = labels.index(columns["action"])
     stages, steps = _stages(columns["stage"]) if "stage" in columns else (None, [])
-    if unpaid:
-        (chances,), paid = sheet.numbers("probability"), np.zeros(len(moves))
-    else:
-        chances, paid = sheet.numbers("probability", "reward")
+    roles = ["probability"] if unpaid else ["probability", "reward"]
+    roles += columns.keys() & {"constraint"}
+    numbers = dict(zip(roles, sheet.numbers(*roles), strict=True))
+    chances, paid = numbers["probability"], numbers.get("reward", np.zeros(len(moves)))
     done = cells.flags(columns["done"]) if "done" in columns else np.zeros(len(moves), bool)
     rows, lines = (*steps, sources, moves), columns["state"].lines
     return Listing(
         states, actions, stages, rows, targets, chances, paid, done, lines, sheet.advise("stage")
-    )
+    ), numbers.get("constraint")
 
 
 def _check_chances(listing: Listing, column: cells.Column) -> None:
@@ -124,6 +140,9 @@ def _stages(column: cells.Column) -> tuple[list[str], list[np.ndarray]]:
 
 def write(path: Path, mdp: MDP, separator: str) -> list[str]:
     """Write the table, and return what it does not hold, as found by reading it back."""
+    if mdp.is_continuing or mdp.costs is not None:
+        what = "that an MDP is continuing" if mdp.is_continuing else "a constraint's limit"
+        raise ValueError(f"A table cannot hold {what}; save the MDP as .npz.")
     columns = _columns(mdp)
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, delimiter=separator)

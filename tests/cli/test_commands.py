@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,8 @@ def test_run_then_report(cli):
     )
     data = rl.load_results("o")
     assert data.agent_scale.values.tolist() == [0.01, 0.1]
-    assert f"{data.regret[0, 1, :, -1].mean():.1f}"[:-1] in printed
+    mean, decimals = re.search(r"ucbvi:scale=0\.1 +(\d+\.(\d+)) ±", printed).groups()
+    assert mean == f"{data.regret[0, 1, :, -1].mean():.{len(decimals)}f}"
     assert Path("o/regret.png").read_bytes().startswith(b"\x89PNG")
     assert "ucbvi:scale=0.01" in Path("o/summary.csv").read_text()
     cli("report o")

@@ -59,6 +59,8 @@ KINDS = {
     "factored": factored,
     "factored by state": lambda: factored(by_state=True),
     "mixed": mixed,
+    "constrained": lambda: tabular().with_constraint(np.arange(H * S * A).reshape(H, S, A) / 7, 9),
+    "continuing": lambda: rl.envs.river_swim(3).continuing(),
 }
 
 
@@ -98,7 +100,7 @@ def test_horizon_and_start_can_be_replaced(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "key", "change", "message"),
     [
-        ("everything", "jaxopt_rl_format", lambda _: 2, "format version 2.*Upgrade"),
+        ("everything", "jaxopt_rl_format", lambda _: 3, "format version 3.*Upgrade"),
         ("everything", "rewards", None, "rewards is missing"),
         ("everything", "horizon", lambda _: 4, "available has shape"),
         ("everything", "successors", lambda x: x + 1, "successors must"),
@@ -114,6 +116,11 @@ def test_horizon_and_start_can_be_replaced(tmp_path):
         ("everything", "available", lambda x: x & False, "leaves no action"),
         ("everything", "state_names", lambda x: x[1:], "state_names has shape"),
         ("everything", "features", lambda x: x * 9, "norm"),
+        ("constrained", "limit", None, "limit is missing"),
+        ("constrained", "limit", lambda x: x / 9, "No policy meets the limit 1"),
+        ("constrained", "costs", lambda x: x[1:], "costs has shape"),
+        ("constrained", "costs", lambda x: x * np.nan, "NaN"),
+        ("continuing", "continuing", lambda _: "yes", "cannot have the type"),
         ("mixed", "mixing", lambda _: 1.5, "mixing must be"),
         ("mixed", "probabilities", None, "probabilities is missing"),
         ("mixed", "factor_features", lambda x: x / 2, "sums to 0.5"),
@@ -179,6 +186,8 @@ def test_names_survive_a_table_and_are_never_formulas(tmp_path_factory, stems):
             lambda: dataclasses.replace(tabular(), rewards=np.zeros((S, A))),
             "does not agree",
         ),
+        ("model.csv", KINDS["constrained"], "cannot hold a constraint's limit"),
+        ("model.tsv", KINDS["continuing"], "cannot hold that an MDP is continuing"),
         ("model.mat", tabular, "must end in one of .csv, .tsv, .npz"),
     ],
 )

@@ -5,13 +5,16 @@ from collections.abc import Callable
 
 import pandas as pd
 
+from .displays import VIOLATION
 from .names import parse_label
 
 
 def caveats(summary: pd.DataFrame) -> list[str]:
-    """Pooled beside unpooled agents, and outdated cells, from the columns that are there."""
+    """Of violations, pooling and outdated cells, from the columns that are there."""
     ran = summary[summary["seeds"] > 0] if "seeds" in summary else summary
     notes = []
+    if VIOLATION in ran and (found := _by_environment(ran, _violating)):
+        notes.append(found)
     if "pooled" in ran and (found := _by_environment(ran, _pooling)):
         notes.append(f"{found} pooled=False compares like with like.")
     if "outdated" in ran and (found := _by_environment(ran, _outdated)):
@@ -27,6 +30,18 @@ def _by_environment(summary: pd.DataFrame, describe: Callable[[pd.DataFrame], st
         if finding := describe(part):
             places[finding].append(str(env))
     return " ".join(f"In {', '.join(envs)}: {finding}." for finding, envs in places.items())
+
+
+def _violating(part: pd.DataFrame) -> str:
+    """It matters where the lowest regret was had by violating the constraint."""
+    ranked = part.dropna(subset=["mean", VIOLATION]).sort_values("mean", kind="stable")
+    if ranked.empty or ranked[VIOLATION].iloc[0] == 0:
+        return ""
+    feasible = ranked["agent"][ranked[VIOLATION] == 0]
+    finding = f"{ranked['agent'].iloc[0]} has the lowest regret but violates the constraint"
+    if feasible.empty:
+        return f"{finding}, as do the others" if len(ranked) > 1 else finding
+    return f"{finding}; of those that never do, {feasible.iloc[0]} has the lowest"
 
 
 def _pooling(part: pd.DataFrame) -> str:

@@ -15,8 +15,9 @@ from . import panels
 from .displays import display
 from .estimates import describe_band
 from .looks import Looks, Style, plain, styled
-from .selections import included, labels_of
+from .selections import included, labels_of, time_units
 from .stopping import stopping_table, with_curve
+from .text import plural
 from .ticks import Decades, tidy
 
 _LEVELS = 16
@@ -59,12 +60,15 @@ def plot_stopping(
     table = stopping_table(data, variable, below, _LEVELS)
     caption = describe_band("quantiles", included(data, variable))
     envs, seeds = labels_of(data, "env"), data.sizes["seed"]
-    canvas = panels.Canvas(ax, envs, "Episodes to reach an accuracy", caption, title)
+    units = time_units(data)
+    subject = f"{plural(units).capitalize()} to reach an accuracy"
+    canvas = panels.Canvas(ax, envs, subject, caption, title)
     remarks: dict[str, Counter[str]] = defaultdict(Counter)
-    for panel, (_, part) in zip(canvas.axes, table.groupby("env", sort=False), strict=True):
+    parts = table.groupby("env", sort=False)
+    for panel, unit, (_, part) in zip(canvas.axes, units, parts, strict=True):
         strip = _frame(panel, part["below"].to_numpy(), data.episode.values, seeds)
         panel.set_xlabel(plain(f"{name} at most"))
-        panel.set_ylabel("episodes", y=_CURVES / 2)
+        panel.set_ylabel(f"{unit}s", y=_CURVES / 2)
         for agent, rows in part.groupby("agent", sort=False):
             label = str(agent)
             line = looks.style(label) | {"label": looks.name(label, canvas.letters)}

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from . import panels
-from .displays import display
+from .displays import VIOLATION, Display, display
 from .estimates import Band, Spread, describe_band, ragged_spread
 from .finals import plot_setting
 from .looks import Looks, Style, plain
@@ -24,8 +24,11 @@ from .selections import (
     has_bound,
     is_final,
     labels_of,
+    time_units,
 )
 from .text import counted, not_run
+from .ticks import symmetric_log
+from .violations import signed
 
 _POINTS = 400  # A curve keeps about one record a pixel, so that files stay small.
 _MARKERS = 5
@@ -50,6 +53,7 @@ def plot(
     points of a numeric grid are shades of one colour, darker for larger values. Fonts, sizes and
     the colour cycle follow your matplotlib style. Each point is over the seeds that ran that far.
     A line stops where any of them is NaN. The figure says what did not run, and what is NaN.
+    The panel of a continuing MDP counts steps.
 
     Args:
         data: the result of `rl.sweep` or `rl.best`, or a selection from it.
@@ -68,7 +72,8 @@ def plot(
             that share one keep the options in which they differ. It may hold `$mathematics$`,
             whereas labels from the data are shown as they are.
         log: make both axes logarithmic. A curve starts at its first positive value, and the figure
-            says what else is 0 or negative.
+            says what else is 0 or negative. Under a constraint, a panel with negative regret or net
+            violation is logarithmic on both sides of 0 instead.
         title: a text in place of the heading, or False for none. On your own axes this is the
             legend's title. Your caption must then say what the band is.
 
@@ -133,6 +138,17 @@ class _Curve(NamedTuple):
     omitted: list[str]  # Why it is not drawn in full.
     shortfall: str  # What of it did not run.
 
+    def on_log_scale(self) -> "_Curve":
+        """With what that scale hides. Zeros before a curve rises only make it start later."""
+        center = self.spread.center
+        risen = np.logical_or.accumulate(center > 0)
+        if risen[-1]:
+            hidden = {"partly 0": center[risen] == 0, "partly negative": center < 0}
+        else:
+            hidden = {"0": center == 0, "negative": center < 0}
+        reasons = [why for why, points in hidden.items() if points.any()]
+        return self._replace(omitted=[*self.omitted, *reasons])
+
 
 def draw(
     data: xr.Dataset,
@@ -147,32 +163,73 @@ def draw(
     title: str | bool = True,
 ) -> Figure:
     """`plot` and `plot_regret`, for a complete Dataset."""
+    subject = "Regret" if variable == "regret" else display(variable).name
+    heading = heading or subject + (" under its bound" if bound else "")
+    canvas = panels.Canvas(ax, labels_of(data, "env"), heading, _caption(data, band), title)
+    entries = _draw_panels(canvas, canvas.axes, data, variable, looks, band, log=log, bound=bound)
+    if bound:
+        key = {"color": "0.4", "marker": "o", "markersize": 4.5} | _BOUND
+        entries.append(("bound: widths + martingale", key))
+    return canvas.finish(entries)
+
+
+def draw_with_violation(data: xr.Dataset, looks: Looks, band: Band, when: str = "") -> Figure:
+    """A row for each environment, with regret on the left and the violation on the right."""
+    titles = [env for env in labels_of(data, "env") for _ in range(2)]
+    heading = f"Regret and violation {when}".strip()
+    canvas = panels.Canvas(None, titles, heading, _caption(data, band), columns=2)
+    entries = _draw_panels(canvas, canvas.axes[::2], data, "regret", looks, band)
+    _draw_panels(canvas, canvas.axes[1::2], data, VIOLATION, looks, band)
+    return canvas.finish(entries)
+
+
+def _caption(data: xr.Dataset, band: Band) -> str:
     # A cell is uneven at some record if any of its runs ends before its furthest.
     ends = extent(data).clip(max=data.episode.values[-1])
-    caption = describe_band(band, ends == ends.max(-1, keepdims=True))
-    envs, agents = labels_of(data, "env"), labels_of(data, "agent")
-    shown = display(variable)
-    subject = "Regret" if variable == "regret" else shown.name
-    heading = heading or subject + (" under its bound" if bound else "")
-    canvas = panels.Canvas(ax, envs, heading, caption, title)
+    return describe_band(band, ends == ends.max(-1, keepdims=True))
+
+
+def _draw_panels(
+    canvas: panels.Canvas,
+    axes: Sequence[Axes],
+    data: xr.Dataset,
+    variable: str,
+    looks: Looks,
+    band: Band,
+    *,
+    log: bool = False,
+    bound: bool = False,
+) -> list[tuple[str, Style]]:
+    """Draws each environment on one of `axes`, and returns the legend's entries."""
+    agents, shown = labels_of(data, "agent"), display(variable)
     curves = _curves(data, variable, band, log)
-    bounds = _curves(_with_bound(data), "bound", band, log) if bound else [[] for _ in envs]
+    bounds = _curves(_with_bound(data), "bound", band, log) if bound else [[] for _ in axes]
+    symmetric = [
+        log and is_signed and any(curve.spread.has_negatives() for curve in in_env)
+        for is_signed, in_env in zip(signed(data, variable), curves, strict=True)
+    ]
+    for env in np.flatnonzero([log and not x for x in symmetric]):
+        curves[env] = [curve.on_log_scale() for curve in curves[env]]
     entries = []
     for i, label in enumerate(agents):
         remarks = _remarks(curves, bounds, i, shown.absent)
         name = canvas.remarked(looks.name(label, canvas.letters), remarks)
         entries.append((name, looks.style(label)))
-    for panel, own, above in zip(canvas.axes, curves, bounds, strict=True):
-        _frame(panel, data, variable, log)
-        _draw_curves(panel, own, entries, log)
-        _draw_curves(panel, above, [("", style | _BOUND) for _, style in entries], log)
-        omitted = Counter(why for curve in own for why in curve.omitted if why != "undefined")
-        notes = [f"{shown.name} is {why} for {counted(n, 'agent')}" for why, n in omitted.items()]
-        panels.alert(panel, [*map(plain, notes), *_shortfall_notes(own, agents, looks)])
-    if bound:
-        key = {"color": "0.4", "marker": "o", "markersize": 4.5} | _BOUND
-        entries.append(("bound: widths + martingale", key))
-    return canvas.finish(entries)
+    for env, (panel, unit) in enumerate(zip(axes, time_units(data), strict=True)):
+        if symmetric[env]:
+            symmetric_log(panel, np.concatenate([curve.spread for curve in curves[env]], 1))
+        elif log:
+            panel.set_yscale("log")
+        _frame(panel, data, variable, unit, log)
+        positive = log and not symmetric[env]
+        _draw_curves(panel, curves[env], entries, positive)
+        _draw_curves(panel, bounds[env], [("", style | _BOUND) for _, style in entries], positive)
+        notes = [
+            *_omission_notes(curves[env], shown),
+            *_shortfall_notes(curves[env], agents, looks),
+        ]
+        panels.alert(panel, notes)
+    return entries
 
 
 def _with_bound(data: xr.Dataset) -> xr.Dataset:
@@ -194,10 +251,10 @@ def _curves(data: xr.Dataset, variable: str, band: Band, log: bool) -> list[list
         if len(x) > _POINTS:
             kept = _records_at(np.log(x) if log else x, np.linspace(0, 1, _POINTS))
 
-    def curve(runs: np.ndarray, ends: np.ndarray, failed: bool) -> _Curve:
+    def curve(runs: np.ndarray, ends: np.ndarray, failed: bool, unit: str) -> _Curve:
         present = ends[:, None] >= episodes
         line, finite = ragged_spread(runs[:, kept], present[:, kept], band), np.isfinite(runs)
-        shortfall = _shortfall(present.sum(0), ends)
+        shortfall = _shortfall(present.sum(0), ends, unit)
         if not present.any():
             return _Curve(x[kept], line, [], shortfall)
         # An array is padded with NaN in environments where it is smaller.
@@ -206,17 +263,19 @@ def _curves(data: xr.Dataset, variable: str, band: Band, log: bool) -> list[list
         omitted = {
             "undefined": undefined,
             "NaN": not undefined and (not finite.any() or (expected & ~finite).any()),
-            **(_off_log_scale(line.center) if log else {}),
         }
         return _Curve(
             x[kept], line, [why for why, applies in omitted.items() if applies], shortfall
         )
 
-    by_env = zip(values, extent(data), np.asarray(broken(data).any(-1)), strict=True)
-    return [list(map(curve, *env)) for env in by_env]
+    ends, failed, agents = extent(data), broken(data).any(-1), range(data.sizes["agent"])
+    return [
+        [curve(values[env, i], ends[env, i], failed[env, i], unit) for i in agents]
+        for env, unit in enumerate(time_units(data))
+    ]
 
 
-def _shortfall(seeds: np.ndarray, ends: np.ndarray) -> str:
+def _shortfall(seeds: np.ndarray, ends: np.ndarray, unit: str) -> str:
     """What a curve lacks, from its number of seeds at each point and each seed's last episode."""
     words = []
     if seeds.any() and (fewest := seeds[seeds > 0].min()) < len(ends):
@@ -227,8 +286,17 @@ def _shortfall(seeds: np.ndarray, ends: np.ndarray) -> str:
             else f"{fewest:,} of {len(ends):,} seeds"
         )
     if not seeds[-1]:
-        words.append(not_run(ends.max()))
+        words.append(not_run(ends.max(), unit))
     return ", ".join(words)
+
+
+def _omission_notes(curves: list[_Curve], shown: Display) -> list[str]:
+    """The legend names the agents that do not define a variable. An empty panel says so too."""
+    reasons = Counter(why for curve in curves for why in curve.omitted)
+    undefined = reasons.pop("undefined", 0)
+    if undefined and not reasons and all(np.isnan(x.spread.center).all() for x in curves):
+        return [plain(shown.absent)]
+    return [plain(f"{shown.name} is {why} for {counted(n, 'agent')}") for why, n in reasons.items()]
 
 
 def _shortfall_notes(curves: list[_Curve], agents: list[str], looks: Looks) -> list[str]:
@@ -242,14 +310,6 @@ def _shortfall_notes(curves: list[_Curve], agents: list[str], looks: Looks) -> l
     ]
 
 
-def _off_log_scale(center: np.ndarray) -> dict[str, bool]:
-    """Zeros before a curve rises need no remark: it just starts later."""
-    risen = np.logical_or.accumulate(center > 0)
-    if not risen[-1]:
-        return {"0": (center == 0).any(), "negative": (center < 0).any()}
-    return {"partly 0": (center[risen] == 0).any(), "partly negative": (center < 0).any()}
-
-
 def _entries(data: xr.Dataset, variable: str) -> np.ndarray:
     first, *others = array_axes(data, variable)
     if others or data[first].dtype.kind not in "iuf":
@@ -257,19 +317,17 @@ def _entries(data: xr.Dataset, variable: str) -> np.ndarray:
     return data[first].values
 
 
-def _frame(panel: Axes, data: xr.Dataset, variable: str, log: bool) -> None:
+def _frame(panel: Axes, data: xr.Dataset, variable: str, unit: str, log: bool) -> None:
     axes, last = array_axes(data, variable), int(data.episode[-1])
     if axes:
         panel.set_xlabel(plain(", ".join(axes) + (" (flattened)" if axes[1:] else "")))
-        panel.set_ylabel(panels.at_episode(variable, last, panels.height_of(panel)))
+        panel.set_ylabel(panels.at_time(variable, unit, last, panels.height_of(panel)))
     else:
-        panel.set_xlabel("episode")
+        panel.set_xlabel(unit)
         # A user's axes may be too short for the longer label.
         name = plain(display(variable).name, panels.letters(panels.height_of(panel) + 0.5))
         in_full = variable == "regret" and isinstance(panel.figure, panels.Sheet)
         panel.set_ylabel("cumulative regret" if in_full else name)
-    if log:
-        panel.set_yscale("log")
     if log and not axes:
         panel.set_xscale("log")
     elif panel.get_xscale() == "linear":
@@ -322,12 +380,11 @@ def _remarks(
     """What the legend adds to an agent's name, for curves that are missing."""
     found = []
     for why, count in Counter(why for env in curves for why in env[agent].omitted).items():
-        if why not in ("0", "negative"):
-            found.append(absent if why == "undefined" else why)
-        elif count < len(curves):
-            found.append(f"{why} in {count} of {len(curves)} panels")
+        words = absent if why == "undefined" else why
+        if why in ("undefined", "0", "negative") and count < len(curves):
+            found.append(f"{words} in {count} of {len(curves)} panels")
         else:
-            found.append(f"{why}, off this scale")
+            found.append(f"{words}, off this scale" if why in ("0", "negative") else words)
     short = [env[agent].shortfall for env in curves]
     if len(set(short)) > 1:
         # Each panel has the details.

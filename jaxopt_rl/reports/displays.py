@@ -10,9 +10,27 @@ class Display(NamedTuple):
     note: str = ""
     log: bool = False  # It may span many decades.
     accuracy: bool = False  # The report shows when it falls to each level.
+    signed: bool = False  # Under a constraint it may be negative, so a log axis is symmetric.
 
 
+VIOLATION = "violation"  # Wherever regret is compared, this variable stands beside it.
 _DISPLAYS = {
+    "regret": Display("regret", signed=True),
+    VIOLATION: Display(
+        "violation",
+        "no constraint",
+        "Constraint",
+        "Violation sums each episode's expected cost above the limit. Regret is against the best "
+        "policy within the limit, so violating it can make regret negative.",
+    ),
+    "net_violation": Display(
+        "net violation",
+        "no constraint",
+        "Constraint",
+        "Net violation sums the expected cost less the limit, so episodes below the limit cancel "
+        "those above it.",
+        signed=True,
+    ),
     "simple_regret": Display(
         "simple regret",
         "does not recommend",

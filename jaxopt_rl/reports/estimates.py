@@ -17,7 +17,7 @@ LEVELS = {"q05": 0.05, "q25": 0.25, "median": 0.5, "q75": 0.75, "q95": 0.95}
 _BLOCK = 2**18  # Entries widened to float64 at a time, so that a large sweep is never copied.
 
 
-class Estimate(NamedTuple):
+class MeanInterval(NamedTuple):
     mean: np.ndarray
     margin: np.ndarray  # Half the width of the 95% t interval; NaN with one seed.
 
@@ -29,6 +29,9 @@ class Spread(NamedTuple):
     low: np.ndarray
     high: np.ndarray
 
+    def has_negatives(self) -> bool:
+        return bool((self.center < 0).any() or (self.low < 0).any())
+
 
 def among(samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
     """The samples where `seeds` is true. Of none it gives one NaN, so that any statistic is NaN."""
@@ -37,7 +40,7 @@ def among(samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
     return samples[seeds] if seeds.any() else np.full((1, *samples.shape[1:]), np.nan)
 
 
-def estimate(samples: np.ndarray) -> Estimate:
+def estimate(samples: np.ndarray) -> MeanInterval:
     columns = samples.reshape(len(samples), -1)
     step = max(8, _BLOCK // len(samples))  # Fewer columns would waste most of each cache line.
     blocks = (columns[:, start : start + step] for start in range(0, columns.shape[1], step))
@@ -47,7 +50,7 @@ def estimate(samples: np.ndarray) -> Estimate:
         errors = np.concatenate([pd.DataFrame(x, copy=False).sem(skipna=False) for x in offsets])
     # The t quantile, without the slow import of scipy.stats.
     margin = special.stdtrit(len(samples) - 1, 0.975) * errors
-    return Estimate(average(samples), margin.reshape(samples.shape[1:]))
+    return MeanInterval(average(samples), margin.reshape(samples.shape[1:]))
 
 
 def average(samples: np.ndarray) -> np.ndarray:
@@ -92,7 +95,8 @@ def describe_seeds(present: np.ndarray) -> str:
     """How many seeds the cells have, given the runs that count as [..., seed]."""
     counts = present.sum(-1)
     uneven = ((counts > 0) & (counts < present.shape[-1])).any()
-    return "up to " * int(uneven) + counted(present.shape[-1], "seed")
+    seeds = counted(present.shape[-1], "seed")
+    return f"up to {seeds}" if uneven else seeds
 
 
 def describe_band(band: Band, present: np.ndarray) -> str:

@@ -23,10 +23,12 @@ from .selections import (
     last_episode,
     played,
     require_scalar,
+    time_units,
 )
 from .settings import families, settings
 from .text import counted, not_run, suggestion
-from .ticks import tidy
+from .ticks import symmetric_log, tidy
+from .violations import signed
 
 _WIDE = 30  # Values further apart than this factor get a logarithmic axis.
 
@@ -73,31 +75,35 @@ def plot_option(
         titles, names = labels_of(data, "env"), list(groups)
         styles = [looks.style(name, [agents[i] for i in group]) for name, group in groups.items()]
         cells = [[(env, group) for group in groups.values()] for env in range(len(titles))]
+        panel_envs = [[env] for env in range(len(titles))]
     else:
         groups = {name: group for name, group in groups.items() if values[group[0]] is not None}
         titles, names, styles = list(groups), agents, [looks.style(label) for label in agents]
         cells = [[(group, agent) for agent in range(len(agents))] for group in groups.values()]
-    shown = display(variable)
+        panel_envs = list(groups.values())
+    shown, units, last = display(variable), time_units(data), last_episode(data, variable)
+    is_signed = signed(data, variable)
     subject = f"Final {shown.name} against {option}"
     canvas = panels.Canvas(ax, titles, subject, describe_band(band, present), title)
     flaws, remarks = _flaws(data, variable), [set[str]() for _ in names]
     words = {"NaN": "NaN", "undefined": shown.absent}
-    for panel, lines in zip(canvas.axes, cells, strict=True):
+    for panel, lines, envs in zip(canvas.axes, cells, panel_envs, strict=True):
         spreads = [ragged_spread(finals[line].T, present[line].T, band) for line in lines]
         points = [[values[i] for i in line[CELLS.index(dim)]] for line in lines]
-        hidden = _draw_option(panel, points, spreads, styles, log)
-        label = panels.at_episode(shown.name, last_episode(data, variable), panels.height_of(panel))
+        _draw_option(panel, points, spreads, styles, log)
+        hidden = _value_axis(panel, spreads, log, bool(is_signed[envs].any()))
+        label = panels.at_time(shown.name, units[envs[0]], last, panels.height_of(panel))
         panel.set(xlabel=plain(option), ylabel=label)
         counts = Counter(flaw for line in lines for flaw in flaws[line] if flaw)
         counts["0 or negative"] = hidden
         del counts["undefined"]  # That is no fault, and the legend says it.
         notes = [f"{why} at {counted(n, 'point')}" for why, n in counts.items() if n]
         panels.alert(panel, list(map(plain, notes)))
-        for own, line in zip(remarks, lines, strict=True):
-            own.update(words.get(flaw, "incomplete") for flaw in flaws[line] if flaw)
+        for remarked, line in zip(remarks, lines, strict=True):
+            remarked.update(words.get(flaw, "incomplete") for flaw in flaws[line] if flaw)
     texts = [
-        canvas.remarked(looks.name(name, canvas.letters, names), sorted(own))
-        for name, own in zip(names, remarks, strict=True)
+        canvas.remarked(looks.name(name, canvas.letters, names), sorted(remarked))
+        for name, remarked in zip(names, remarks, strict=True)
     ]
     return canvas.finish(list(zip(texts, styles, strict=True)))
 
@@ -132,11 +138,10 @@ def _flaws(data: xr.Dataset, variable: str) -> np.ndarray:
 
 def _draw_option(
     panel: Axes, values: list[list[Any]], lines: list[Spread], styles: list[Style], log: bool
-) -> int:
-    """Returns how many points a logarithmic axis hides."""
+) -> None:
     ticks = sorted({value for line in values for value in line} - {None})
-    for i, (own, line, style) in enumerate(zip(values, lines, styles, strict=True)):
-        if own[0] is None:
+    for i, (points, line, style) in enumerate(zip(values, lines, styles, strict=True)):
+        if points[0] is None:
             # An agent without the option is the same at every value.
             across = panel.get_yaxis_transform()
             panel.plot(
@@ -145,15 +150,24 @@ def _draw_option(
             if np.isfinite(line.low[0]):
                 panel.axhspan(line.low[0], line.high[0], color=style["color"], alpha=0.18, lw=0)
             continue
-        x = np.array(own)
+        x = np.array(points)
         if isinstance(ticks[0], str):
             # Words have no order to draw a line through; their points stand side by side.
-            x = np.array([ticks.index(word) for word in own]) + 0.5 * ((i + 0.5) / len(lines) - 0.5)
+            offset = 0.5 * ((i + 0.5) / len(lines) - 0.5)
+            x = np.array([ticks.index(word) for word in points]) + offset
             style = style | {"linestyle": "none"}
         x, center, low, high = (part[np.argsort(x)] for part in (x, *line))
         panel.errorbar(x, center, [center - low, high - center], capsize=2, elinewidth=0.9, **style)
     _option_axis(panel, ticks, log)
+
+
+def _value_axis(panel: Axes, lines: list[Spread], log: bool, is_signed: bool) -> int:
+    """Chooses the vertical scale, and returns how many points it hides."""
     centers = np.concatenate([line.center for line in lines])
+    if is_signed and any(line.has_negatives() for line in lines):
+        if log:
+            symmetric_log(panel, np.concatenate(lines, 1))
+        return 0
     if not (centers > 0).any() or not (log or _is_wide(centers)):
         return 0
     top = np.nanmax(np.concatenate([centers, *(line.high for line in lines)]))
@@ -222,7 +236,7 @@ def plot_distribution(
         margin=margin,
     )
     figure.retitle(title)
-    furthest = played(data).max(-1)
+    furthest, units, last = played(data).max(-1), time_units(data), last_episode(data, variable)
     for env, (panel, finals) in enumerate(zip(axes, final(data, variable), strict=True)):
         runs = [samples[seeds] for samples, seeds in zip(finals, present[env], strict=True)]
         medians = np.array([np.median(samples) for samples in runs if samples.size])
@@ -231,7 +245,7 @@ def plot_distribution(
             panel.set_xscale("log")
         for row, (label, samples) in enumerate(zip(agents, runs, strict=True)):
             if not samples.size:
-                _note(panel, row, not_run(furthest[env, row]))
+                _note(panel, row, not_run(furthest[env, row], units[env]))
             elif flaws[env, row] == "undefined":
                 _note(panel, row, shown.absent, color="0.4")
             elif failed := int((~np.isfinite(samples)).sum()):
@@ -251,7 +265,7 @@ def plot_distribution(
         panel.grid(False, axis="y")
         panel.set_ylim(len(names) - 0.5, -0.8)
         inches = (figure.get_figwidth() - margin) / columns - 0.3
-        panel.set_xlabel(panels.at_episode(shown.name, last_episode(data, variable), inches))
+        panel.set_xlabel(panels.at_time(shown.name, units[env], last, inches))
         tidy(panel)
     return figure
 

@@ -15,7 +15,7 @@ from jaxopt_rl.storage.disk import set_aside
 
 RECORD = ".report.json"
 _OUR_NAMES = re.compile(
-    r"(regret(_log|_tuned|_bound)?|distribution"
+    r"(regret(_log|_tuned|_bound)?|regret_and_violation(_tuned)?|distribution"
     r"|(by_agent|by_env|measure|distribution|stopping|tuned)_.+)\.(png|pdf)"
     r"|(summary|tuned|measures|tuned_measures|stopping_.+)\.(csv|tex)|report\.html"
 )

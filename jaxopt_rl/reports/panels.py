@@ -69,12 +69,18 @@ class Canvas:
     """
 
     def __init__(
-        self, ax: Any, titles: Sequence[str], subject: str, caption: str, title: str | bool = True
+        self,
+        ax: Any,
+        titles: Sequence[str],
+        subject: str,
+        caption: str,
+        title: str | bool = True,
+        columns: int | None = None,
     ) -> None:
         check_title(title)
         self._sheet, self._caption = None, plain(caption) if title is True else title or ""
         if ax is None:
-            self._sheet, self.axes = sheet(titles, f"{subject} ({caption})")
+            self._sheet, self.axes = sheet(titles, f"{subject} ({caption})", columns=columns)
             self._sheet.retitle(title)
         else:
             self.axes = _users_axes(ax, titles)
@@ -124,11 +130,16 @@ def _users_axes(ax: Any, envs: Sequence[str]) -> list[Axes]:
 
 
 def sheet(
-    titles: Sequence[str], heading: str, *, height: float | None = None, margin: float = 0
+    titles: Sequence[str],
+    heading: str,
+    *,
+    columns: int | None = None,
+    height: float | None = None,
+    margin: float = 0,
 ) -> tuple[Sheet, list[Axes]]:
     """A panel for each of `titles`, `height` inches high, with `margin` inches on the left."""
     count = len(titles)
-    columns = 2 if count == 4 else min(count, 3)
+    columns = columns or (2 if count == 4 else min(count, 3))
     width = styled("figure.figsize", [(6.6 if count == 1 else 4.3 * columns) + margin])[0]
     columns = max(1, min(columns, int((width - margin) / 2.1)))
     rows = math.ceil(count / columns)
@@ -153,9 +164,9 @@ def letters(inches: float) -> int:
     return max(8, min(_LONGEST, int(inches * 72 / (0.52 * rcParams["font.size"]))))
 
 
-def at_episode(name: str, episode: int, inches: float) -> str:
+def at_time(name: str, unit: str, time: int, inches: float) -> str:
     """The label of an axis of this length, on more lines if it would stick out."""
-    when = f"at episode {episode:,}"
+    when = f"at {unit} {time:,}"
     joint = " " if len(name) + len(when) < letters(inches) else "\n"
     return plain(name, letters(inches + 0.5)) + joint + when
 

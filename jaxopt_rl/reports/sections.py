@@ -12,19 +12,29 @@ from matplotlib.figure import Figure
 
 from . import page, tables
 from .complexity import plot_stopping
-from .curves import draw
-from .displays import display
+from .curves import draw, draw_with_violation
+from .displays import VIOLATION, display
 from .estimates import Band, describe_band
 from .finals import plot_distribution, plot_option
 from .looks import Looks
 from .names import parse_label
 from .releases import releases
-from .selections import array_axes, has_bound, included, is_final, labels_of, recorded
+from .selections import (
+    array_axes,
+    complete,
+    has_bound,
+    included,
+    is_final,
+    labels_of,
+    recorded,
+    time_units,
+)
 from .settings import settings, swept
 from .stopping import stopping_table
 from .summary import summary
-from .text import counted
+from .text import counted, number, plural
 from .tuning import tune
+from .violations import constrained
 
 _DPI = 150
 _BOUND = (
@@ -38,13 +48,15 @@ _MEASURES = (
     "that cell. measures.csv has every entry of an array."
 )
 _STOPPING = (
-    "The median of the first recorded episodes at which the {} is at most each accuracy. In "
+    "The median of the first recorded {} at which the {} is at most each accuracy. In "
     "brackets are the runs that never got there, which count as infinitely slow."
 )
 _RELEASES = "Several releases computed these results, and they may differ in draws and last bits."
 
 
-class Options(NamedTuple):
+class Contents(NamedTuple):
+    """What the report was asked to show."""
+
     measures: list[str]  # What is shown beside regret.
     featured: list[str]  # Those of them whose distribution is drawn.
     timed: list[str]  # Those that have stopping times.
@@ -54,6 +66,7 @@ class Options(NamedTuple):
     maximize: bool
     worst: float | None
     title: bool
+    optima: dict[str, str]  # As `optimal_values` gives them.
 
 
 class Report:
@@ -62,13 +75,13 @@ class Report:
     def __init__(
         self,
         data: xr.Dataset,
-        options: Options,
+        asked: Contents,
         colors: Mapping[str, Any],
         labels: Mapping[str, str],
     ) -> None:
-        describe_band(options.band, included(data))
-        self.data, self.asked = data, options
-        self.measures, self.band = options.measures, options.band
+        describe_band(asked.band, included(data))
+        self.data, self.asked = data, asked
+        self.measures, self.band = asked.measures, asked.band
         self.colors, self.labels, self.looks = colors, labels, Looks(data, colors, labels)
         self.files: dict[str, bytes] = {}
         self.printed: dict[str, str] = {}
@@ -81,8 +94,10 @@ class Report:
             tuned = self.tuned(over, by, self.asked.maximize)
             measured = self.measured()
             others = measured.pop("Measures")
+            finals = self.table(self.summary(data), "summary", printed=True)
+            setup = _setup(data, self.asked.optima)
             sections = {
-                "Final regret": self.table(self.summary(data), "summary", printed=True),
+                "Final regret": finals + self.with_violation(data, self.looks),
                 **measured,
                 "Regret curves": self.curves(),
                 "Swept options": self.options(by),
@@ -91,7 +106,7 @@ class Report:
                 "Regret bound": self.bound(),
                 "Measures": others,
                 "Releases": self.provenance(),
-                "Setup": [page.facts(name, part) for name, part in _setup(data).items() if part],
+                "Setup": [page.facts(name, part) for name, part in setup.items() if part],
             }
         return page.page(_sizes(data), {name: part for name, part in sections.items() if part})
 
@@ -100,8 +115,16 @@ class Report:
         gain = asked.worst is not None and asked.maximize and variable == asked.by
         return summary(data, variable, worst=asked.worst, maximize=gain)
 
+    def drawn(self, variable: str) -> xr.Dataset:
+        """The environments that get a panel. Those without a constraint have no violation."""
+        envs = constrained(self.data)
+        of_constraint = display(variable).section == display(VIOLATION).section
+        return self.data.isel(env=envs) if of_constraint and envs.any() else self.data
+
     def distribution(self, variable: str, name: str) -> str:
-        figure = plot_distribution(self.data, variable, colors=self.colors, labels=self.labels)
+        figure = plot_distribution(
+            self.drawn(variable), variable, colors=self.colors, labels=self.labels
+        )
         return self.figure(figure, name)
 
     def curves(self) -> list[str]:
@@ -110,11 +133,26 @@ class Report:
             for name, log in (("regret", False), ("regret_log", True))
         ]
 
+    def with_violation(self, data: xr.Dataset, looks: Looks, tuned: bool = False) -> list[str]:
+        """Regret beside the violation, in the environments that have a constraint."""
+        if not (envs := constrained(data)).any():
+            return []
+        when, suffix = ("after tuning", "_tuned") if tuned else ("", "")
+        figure = draw_with_violation(data.isel(env=envs), looks, self.band, when)
+        return [self.figure(figure, f"regret_and_violation{suffix}")]
+
     def options(self, by: str) -> list[str]:
+        suffixes = {by: ""}
+        if constrained(self.data).any():
+            suffixes.setdefault(VIOLATION, f"_{VIOLATION}")
         return [
-            self.figure(plot_option(self.data, dim, x, by, self.looks, self.band), f"by_{dim}_{x}")
+            self.figure(
+                plot_option(self.drawn(variable), dim, option, variable, self.looks, self.band),
+                f"by_{dim}_{option}{suffix}",
+            )
             for dim in ("agent", "env")
-            for x in swept(self.data, dim)
+            for variable, suffix in suffixes.items()
+            for option in swept(self.drawn(variable), dim)
         ]
 
     def tuned(self, over: list[str], by: str, maximize: bool) -> list[str]:
@@ -134,6 +172,7 @@ class Report:
         figure = draw(best, "regret", looks, self.band, heading="Regret after tuning")
         pieces = self.table(self.summary(best), "tuned", [method, *notices], printed=True)
         pieces.append(self.figure(figure, "regret_tuned"))
+        pieces += self.with_violation(best, looks, tuned=True)
         if self.measures:
             table = pd.concat(self.summary(best, name) for name in self.measures)
             pieces += self.table(table, "tuned_measures", shown=[by], printed=by != "regret")
@@ -161,8 +200,10 @@ class Report:
         for name, table in parts.items():
             pieces = sections.setdefault(section := display(name).section, [])
             if not pieces:
-                key = tables.key(table) + f" {_MEASURES}" * (section == "Measures")
-                pieces.append(page.paragraph(key))
+                key = tables.key(table)
+                pieces.append(
+                    page.paragraph(f"{key} {_MEASURES}" if section == "Measures" else key)
+                )
             pieces += self.measure(name, table)
         arrays = [x for x in recorded(data) if is_final(data, x) and array_axes(data, x)]
         if omitted := ", ".join(x for x in arrays if x not in self.measures):
@@ -173,7 +214,7 @@ class Report:
         return sections
 
     def measure(self, name: str, table: pd.DataFrame) -> list[str]:
-        data, shown = self.data, display(name)
+        data, shown = self.drawn(name), display(name)
         pieces = [page.heading(shown.name), *([page.paragraph(shown.note)] if shown.note else [])]
         # If no agent has it, the table says so, and a figure would be empty.
         drawn = shown.absent == "undefined" or bool(data[name].notnull().any())
@@ -192,7 +233,8 @@ class Report:
         data, below = self.data, self.asked.below
         figure = plot_stopping(data, name, below, colors=self.colors, labels=self.labels)
         table = stopping_table(data, name, below, count=5)
-        cells, note = tables.stopping_layout(table), _STOPPING.format(display(name).name)
+        cells = tables.stopping_layout(table)
+        note = _STOPPING.format(plural(time_units(data)), display(name).name)
         stem = quote(f"stopping_{name}", safe="")
         self.files[f"{stem}.csv"] = tables.csv(table).encode()
         self.files[f"{stem}.tex"] = tables.latex(cells, [note], self.labels).encode()
@@ -252,17 +294,32 @@ def _gridded(data: xr.Dataset) -> list[str]:
 def _sizes(data: xr.Dataset) -> str:
     nouns = {"env": "environment", "agent": "agent", "seed": "seed"}
     sizes = [counted(data.sizes[dim], noun) for dim, noun in nouns.items()]
-    return ", ".join([*sizes, counted(int(data.episode[-1]), "episode")])
+    lengths = [counted(int(data.episode[-1]), unit) for unit in sorted(set(time_units(data)))]
+    return ", ".join([*sizes, " or ".join(lengths)])
 
 
-def _setup(data: xr.Dataset) -> dict[str, dict[str, str]]:
+def optimal_values(data: xr.Dataset) -> dict[str, str]:
+    """What regret is measured against in each environment, from a Dataset as a sweep gives it."""
+    if "optimal_value" not in data:
+        return {}
+    whole, values = complete(data), data.optimal_value
+    averaged = " (mean over seeds)" if "seed" in values.dims else ""
+    means = values.mean([dim for dim in values.dims if dim != "env"]).values.reshape(-1)
+    forms = {"episode": "value {} an episode", "step": "gain {} a step"}
+    return {
+        env: forms[unit].format(number(mean)) + averaged
+        for env, unit, mean in zip(labels_of(whole, "env"), time_units(whole), means, strict=True)
+    }
+
+
+def _setup(data: xr.Dataset, optima: dict[str, str]) -> dict[str, dict[str, str]]:
     """The settings of each environment and agent, and how the results were computed."""
     described = {}
     for dim, title in (("env", "Environments"), ("agent", "Agents")):
         options = settings(data, dim)
         lines = {label: _describe(options, i) for i, label in enumerate(labels_of(data, dim))}
         described[title] = {label: line for label, line in lines.items() if line}
-    return described | {"Computation": data.attrs}
+    return described | {"Optimal policies": optima, "Computation": data.attrs}
 
 
 def _describe(options: dict[str, list], position: int) -> str:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from jaxopt_rl.storage.results import DIMS, PLAYED, TIME_UNIT
+
 from .text import suggestion
 
-DIMS = ("env", "agent", "seed", "episode")
 CELLS, RUNS = DIMS[:2], DIMS[:3]
 
 
@@ -89,12 +90,12 @@ def _check(data: xr.Dataset, variable: str) -> None:
 
 
 def _restore(data: xr.Dataset, dim: str) -> xr.Dataset:
-    own = {
+    settings = {
         name: coordinate.variable.set_dims((dim, *coordinate.dims))
         for name, coordinate in data.coords.items()
         if str(name).startswith(f"{dim}_")
     }
-    return data.expand_dims(dim).assign_coords(own)
+    return data.expand_dims(dim).assign_coords(settings)
 
 
 def array_axes(data: xr.Dataset, variable: str) -> list[str]:
@@ -123,7 +124,17 @@ def last_episode(data: xr.Dataset, variable: str = "regret") -> int:
 
 def played(data: xr.Dataset) -> np.ndarray:
     """How many episodes each run has played, as [env, agent, seed]. Infinite if all are done."""
-    return coordinate_on(data, "episodes_played", RUNS, np.inf)
+    return coordinate_on(data, PLAYED, RUNS, np.inf)
+
+
+def time_units(data: xr.Dataset) -> list[str]:
+    """For each environment, what the axis `episode` counts: "episode" or "step"."""
+    return list(map(time_unit, coordinate_on(data, TIME_UNIT, ["env"], None)))
+
+
+def time_unit(recorded: Any) -> str:
+    """Datasets and summaries without a continuing MDP record none, and joining them leaves NaN."""
+    return recorded if isinstance(recorded, str) else "episode"
 
 
 def broken(data: xr.Dataset) -> np.ndarray:

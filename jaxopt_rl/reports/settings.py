@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 import xarray as xr
 
-from .selections import labels_of
+from .selections import labels_of, time_units
 
 
 class Tuning(NamedTuple):
@@ -48,12 +48,14 @@ def families(data: xr.Dataset, dim: str, options: Sequence[str]) -> dict[str, li
     """The positions along `dim` that differ only in `options`, under a name for each group."""
     others = settings(data, dim)
     values = list(zip(*(others.pop(option) for option in options), strict=True))
+    # Episodes and steps are never one thing, whatever the settings say.
+    fixed = [*others.values(), time_units(data)] if dim == "env" else [*others.values()]
     full = labels_of(data, dim)
     short = [_without(label, options) for label in full]
 
     def identity(i: int) -> Hashable:
         applies = any(value is not None for value in values[i])
-        return tuple(column[i] for column in others.values()) if applies else i
+        return tuple(column[i] for column in fixed) if applies else i
 
     groups = _split(range(len(full)), identity)
     # Two members at one value differ in something that no coordinate records, such as a user's

@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from jaxopt_rl.storage.results import TIME_UNIT
+
 from .displays import display
 from .selections import (
     RUNS,
@@ -20,6 +22,7 @@ from .selections import (
     labels_of,
     played,
     require_scalar,
+    time_units,
 )
 from .text import counted, not_run, printable
 
@@ -38,11 +41,11 @@ def stopping_times(data: xr.Dataset, variable: str, below: float | Sequence[floa
         below: an accuracy, in the variable's units, or a list of them.
 
     Returns:
-        Episodes, on the `env`, `agent` and `seed` of `data`, and for a list on `below`. A time is
-        infinite if the run reached the last record and never stopped, and so is any mean that
-        includes it. It is NaN if it cannot be known. The coordinate `status` says which:
-        "stopped", "never", or for a NaN "broken", "not run", "unfinished" or "undefined". A run
-        that stopped before it broke or was interrupted keeps its time.
+        Episodes, or steps in a continuing MDP, on the `env`, `agent` and `seed` of `data`, and for
+        a list on `below`. A time is infinite if the run reached the last record and never stopped,
+        and so is any mean that includes it. It is NaN if it cannot be known. The coordinate
+        `status` says which: "stopped", "never", or for a NaN "broken", "not run", "unfinished" or
+        "undefined". A run that stopped before it broke or was interrupted keeps its time.
 
     Warns:
         UserWarning: if a time is NaN, because xarray's statistics skip those unless they are
@@ -66,7 +69,9 @@ def stopping_times(data: xr.Dataset, variable: str, below: float | Sequence[floa
             "xarray's statistics skip them unless given skipna=False.",
             stacklevel=2,
         )
-    selected = [dim for dim in RUNS if dim not in data.dims] + ["below"] * (np.ndim(below) == 0)
+    selected = [dim for dim in RUNS if dim not in data.dims]
+    if np.ndim(below) == 0:
+        selected.append("below")
     return xr.DataArray(times, coords, dims, name="stopping_time").squeeze(selected)
 
 
@@ -110,19 +115,21 @@ def stopping_table(data: xr.Dataset, variable: str, below: Any, count: int) -> p
     `remark` says why.
     """
     rows = []
-    for i, env in enumerate(labels_of(data, "env")):
-        own = data.isel(env=[i])
-        levels = _spanning(own[variable].values, count) if below is None else accuracies(below)
+    for i, (env, unit) in enumerate(zip(labels_of(data, "env"), time_units(data), strict=True)):
+        in_env = data.isel(env=[i])
+        levels = _spanning(in_env[variable].values, count) if below is None else accuracies(below)
         levels = np.unique(levels)[::-1]
-        (times,), (status,) = stops(own, variable, levels)
+        (times,), (status,) = stops(in_env, variable, levels)
         for j, (agent, present) in enumerate(
-            zip(labels_of(own, "agent"), included(own, variable)[0], strict=True)
+            zip(labels_of(in_env, "agent"), included(in_env, variable)[0], strict=True)
         ):
             for k, level in enumerate(levels):
                 row = _row(times[j, present, k], status[j, present, k], variable)
                 row["missing_seeds"] = int((~present).sum())
                 if not present.any():
-                    row["remark"] = not_run(played(own)[0, j].max())
+                    row["remark"] = not_run(played(in_env)[0, j].max(), unit)
+                if TIME_UNIT in data.coords:
+                    row[TIME_UNIT] = unit
                 rows.append(
                     {"env": env, "agent": agent, "variable": variable, "below": level, **row}
                 )
@@ -145,14 +152,20 @@ def _spanning(values: np.ndarray, count: int) -> np.ndarray:
     """Accuracies over the range of the agents' median curves, from [1, agent, seed, episode]."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of a cell that is NaN
         medians = np.nanmedian(values, 2)
+    finite = medians[np.isfinite(medians)].astype(float)
+    if (finite < 0).any():
+        return _rounded_up(np.linspace(finite.min(), finite.max(), count))
     curves = [x[np.isfinite(x) & (x > 0)].astype(float) for x in medians[0]]
     if not (curves := [x for x in curves if x.size]):
         return np.ones(1)
     # One agent's values may be so far above the others' that no one would ask for that accuracy.
     start = np.quantile([x.max() for x in curves], 0.5, method="lower")
-    levels = np.geomspace(min(x.min() for x in curves), start, count)
-    # Rounding up, to two digits, lets some agent reach the finest.
-    unit = 10 ** (np.floor(np.log10(levels)) - 1)
+    return _rounded_up(np.geomspace(min(x.min() for x in curves), start, count))
+
+
+def _rounded_up(levels: np.ndarray) -> np.ndarray:
+    """To two digits. Rounding down would leave the finest accuracy out of every agent's reach."""
+    unit = 10 ** (np.floor(np.log10(np.where(levels == 0, 1, abs(levels)))) - 1)
     return np.array([float(f"{level:.2g}") for level in np.ceil(levels / unit) * unit])
 
 

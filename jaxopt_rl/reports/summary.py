@@ -8,6 +8,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from jaxopt_rl.storage.results import TIME_UNIT
+
+from .displays import VIOLATION
 from .estimates import among, average, estimate, growth_exponent, lowest, quantiles, tail
 from .names import known_agents
 from .selections import (
@@ -24,6 +27,7 @@ from .selections import (
     played,
 )
 from .settings import tuning_of
+from .violations import constrained, mean_violations, violating_seeds
 
 
 def summary(
@@ -66,10 +70,14 @@ def summary(
 
         - `exponent`: the least-squares slope of log mean regret on log episode, over the second
           half of the episodes. 1 is linear regret, 0.5 a square root, and 0 no further regret.
-        - `best`: whether this is the environment's lowest mean.
+          It is NaN unless the mean is positive throughout that half.
+        - `best`: whether this is the environment's lowest mean. Under a constraint, regret may be
+          negative, and the lowest may be that of an agent which violates the constraint.
         - `difference`, `difference_margin`: regret minus the best agent's, paired by seed.
         - `bound`, `optimism`, `covered`, with diagnostics: the mean bound, and the share of seeds
           in which optimism held, or the true model lay in the set, in every episode.
+        - `violation`, `violation_margin`, `violating_seeds`, under a constraint: the mean violation
+          with its margin, and how many seeds have any.
 
         These come last, if the Dataset has what they describe.
 
@@ -78,6 +86,7 @@ def summary(
           this agent and the best ran, over which `difference` is taken.
         - `pooled`: "true" if the agent pooled stages, "false" if not, and "" if it does not say.
         - `outdated`: whether the runs are of an earlier version of the agent or environment.
+        - `time_unit`, if some MDP is continuing: what `episodes` counts, "episode" or "step".
 
     Example:
         >>> rl.summary(data)[["agent", "seeds", "best"]]
@@ -128,7 +137,7 @@ def summary(
         columns["episodes_played"] = played(data).max(-1).repeat(len(entries))
         if regret:
             columns["paired_seeds"] = _paired(present, statistics["mean"])[1].sum(-1).ravel()
-    for name in "pooled", "outdated":
+    for name in "pooled", "outdated", TIME_UNIT:
         if name in data.coords:
             columns[name] = coordinate_on(data, name, CELLS, None).repeat(len(entries))
     table = pd.DataFrame(columns)
@@ -180,12 +189,12 @@ def _regret_columns(data: xr.Dataset, present: np.ndarray, means: np.ndarray) ->
     leaders, shared = _paired(present, means)
 
     def compared(env: int, agent: int) -> dict[str, Any]:
-        own, leading = regret[env, agent], regret[env, leaders[env]]
+        runs, leading = regret[env, agent], regret[env, leaders[env]]
         with np.errstate(invalid="ignore"):
-            gaps = np.subtract(own[:, -1], leading[:, -1], dtype=np.float64)
+            gaps = np.subtract(runs[:, -1], leading[:, -1], dtype=np.float64)
         difference = estimate(among(gaps, shared[env, agent]))
         return {
-            "exponent": growth_exponent(episodes, among(own, present[env, agent])),
+            "exponent": growth_exponent(episodes, among(runs, present[env, agent])),
             "best": agent == leaders[env] and bool(np.isfinite(difference.mean)),
             "difference": difference.mean,
             "difference_margin": difference.margin,
@@ -198,7 +207,12 @@ def _regret_columns(data: xr.Dataset, present: np.ndarray, means: np.ndarray) ->
     columns = _joined(compared(*cell) for cell in cells)
     if has_bound(data):
         columns["bound"] = mean_of("widths") + mean_of("martingale")
-    return columns | {name: mean_of(name) for name in ("optimism", "covered") if name in data}
+    columns |= {name: mean_of(name) for name in ("optimism", "covered") if name in data}
+    if constrained(data).any():
+        mean, margin = mean_violations(data)
+        columns[VIOLATION], columns["violation_margin"] = mean.ravel(), margin.ravel()
+        columns["violating_seeds"] = violating_seeds(data).ravel()
+    return columns
 
 
 def _setting_columns(data: xr.Dataset) -> dict[str, np.ndarray]:

@@ -13,11 +13,14 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from jaxopt_rl.storage.results import TIME_UNIT
+
 from . import text
 from .caveats import caveats
-from .displays import display
+from .displays import VIOLATION, display
 from .estimates import LEVELS
 from .names import checked, renamed
+from .selections import time_unit
 
 Row = dict[Any, Any]
 Column = tuple[str, Callable[[Row], str]]  # A heading, and the cell of a row.
@@ -36,10 +39,10 @@ class Table(NamedTuple):
 def to_latex(table: pd.DataFrame, *, labels: Mapping[str, str] | None = None) -> str:
     r"""A summary as LaTeX, rounded to the precision that its intervals support.
 
-    It shows the agent, any tuned options, the mean with its margin, the 5%, 50% and 95% quantiles,
-    any mean of the worst seeds, the exponent and the difference to the best agent. Drop columns or
-    rows from `table` to leave them out; `agent` and `mean` must stay. Text from the data is
-    escaped.
+    It shows the agent, any tuned options, the mean with its margin, any violation of a constraint,
+    the 5%, 50% and 95% quantiles, any mean of the worst seeds, the exponent and the difference to
+    the best agent. Drop columns or rows from `table` to leave them out; `agent` and `mean` must
+    stay. Text from the data is escaped.
 
     Args:
         table: the result of `rl.summary`.
@@ -47,7 +50,8 @@ def to_latex(table: pd.DataFrame, *, labels: Mapping[str, str] | None = None) ->
 
     Returns:
         A `tabular` for each environment, under a comment that explains the columns, and says if
-        only some agents pooled stages or some cells are outdated. It needs `\usepackage{booktabs}`.
+        the best agent violates a constraint, only some agents pooled stages, or some cells are
+        outdated. It needs `\usepackage{booktabs}`.
 
     Example:
         >>> table = rl.summary(data).drop(columns=["q05", "q95", "exponent"])
@@ -119,7 +123,8 @@ def stopping_layout(stopping: pd.DataFrame) -> list[Table]:
         for level in part["below"].unique():
             rows = part[part["below"] == level]
             columns[f"to {text.short(level)}"] = list(map(cell, rows.to_dict("records")))
-        found.append(Table(str(env), pd.DataFrame(columns)))
+        title = f"{env}: {part[TIME_UNIT].iloc[0]}s" if TIME_UNIT in part else str(env)
+        found.append(Table(title, pd.DataFrame(columns)))
     return found
 
 
@@ -145,9 +150,10 @@ def _uneven(summary: pd.DataFrame) -> bool:
 
 def _table(part: pd.DataFrame, columns: list[Column]) -> Table:
     rows = part.to_dict("records")
-    sizes = [text.counted(rows[0]["episodes"], "episode")] if "episodes" in part else []
+    sizes = [text.counted(rows[0]["episodes"], _unit(rows[0]))] if "episodes" in part else []
     if "seeds" in part:
-        sizes.append("up to " * _uneven(part) + text.counted(_swept_seeds(part).iloc[0], "seed"))
+        seeds = text.counted(_swept_seeds(part).iloc[0], "seed")
+        sizes.append(f"up to {seeds}" if _uneven(part) else seeds)
     title = ": ".join(filter(None, [str(rows[0].get("env", "")), ", ".join(sizes)]))
     cells = [[str(row["agent"]), *(cell(row) for _, cell in columns)] for row in rows]
     return Table(title, pd.DataFrame(cells, columns=["agent", *(name for name, _ in columns)]))
@@ -166,6 +172,7 @@ def _columns(part: pd.DataFrame) -> list[Column]:
         **({"entry": ("entry", shown("entry", "g"))} if _filled(part, "entry") else {}),
         **({"seeds": ("seeds", shown("seeds", ","))} if _uneven(part) else {}),
         "mean": (f"mean {display(variable).name}".strip(), _mean),
+        **({VIOLATION: ("mean violation", _violation)} if _filled(part, VIOLATION) else {}),
         **{name: (heading, level(name)) for name, heading in _PERCENTS.items()},
     }
     if _filled(part, "worst_mean"):
@@ -192,8 +199,12 @@ def _tuned(summary: pd.DataFrame) -> list[str]:
     return list(dict.fromkeys(option for options in lists for option in options.split(",")))
 
 
+def _unit(row: Row) -> str:
+    return time_unit(row.get(TIME_UNIT))
+
+
 def _not_run(row: Row) -> str:
-    return text.not_run(row.get("episodes_played", 0)) if row.get("seeds") == 0 else ""
+    return text.not_run(row.get("episodes_played", 0), _unit(row)) if row.get("seeds") == 0 else ""
 
 
 def _undefined(row: Row) -> bool:
@@ -208,11 +219,17 @@ def _mean(row: Row) -> str:
     return text.with_margin(row["mean"], row.get("mean_margin", math.nan))
 
 
+def _violation(row: Row) -> str:
+    if _not_run(row):
+        return "-"
+    return text.with_margin(row[VIOLATION], row.get("violation_margin", math.nan))
+
+
 def _difference(row: Row) -> str:
     if _not_run(row):
         return "-"
     if row.get("best"):
-        return "best"
+        return "best, but violates" if row.get(VIOLATION, 0) > 0 else "best"
     gap = text.with_margin(row["difference"], row.get("difference_margin", math.nan))
     paired = row.get("paired_seeds", math.nan)
     if math.isnan(row["mean"]) or not paired < row.get("seeds", math.inf):
@@ -234,6 +251,9 @@ def notes_for(summary: pd.DataFrame) -> list[str]:
 def key(summary: pd.DataFrame) -> str:
     """What the columns of a summary's tables mean."""
     single = "seeds" in summary and summary["seeds"].max() == 1
+    units = set(map(time_unit, summary.get(TIME_UNIT, [None])))
+    time = min(units) if len(units) == 1 else "time"
+    fit = f"mean regret ~ {time}^b over the second half of the {text.plural(units)}"
     sentences = {
         "One seed gives no interval.": single,
         "± is a 95% t interval.": _filled(summary, "mean_margin"),
@@ -241,8 +261,10 @@ def key(summary: pd.DataFrame) -> str:
         "A highest or lowest share is the mean of that share of the seeds, rounded up.": (
             _filled(summary, "worst_mean")
         ),
-        "The exponent b fits mean regret ~ episode^b over the second half of the episodes.": (
-            "exponent" in summary
+        display(VIOLATION).note: _filled(summary, VIOLATION),
+        f"The exponent b fits {fit}.": "exponent" in summary,
+        "There is none unless that mean is positive throughout.": (
+            "exponent" in summary and (_filled(summary, VIOLATION) or (summary["mean"] < 0).any())
         ),
         "Above best is the difference, paired by seed, to the agent with the lowest mean.": (
             "difference" in summary

@@ -80,9 +80,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def not_run(played: float) -> str:
-    """What stands in place of runs that have played too few episodes."""
-    return f"not run past episode {int(played):,}" if played else "not run"
+def plural(units: Iterable[str]) -> str:
+    """One word for what several environments count, or else "episodes or steps"."""
+    return " or ".join(f"{unit}s" for unit in sorted(set(units)))
+
+
+def not_run(played: float, unit: str) -> str:
+    """What stands in place of runs that have played too few episodes, or steps."""
+    return f"not run past {unit} {int(played):,}" if played else "not run"
 
 
 def number(value: float) -> str:
@@ -90,7 +95,7 @@ def number(value: float) -> str:
     if not math.isfinite(value):
         return "NaN"
     if value == 0 or not 1e-4 <= abs(value) < 1e9:
-        return f"{value:.3g}"
+        return f"{value:z.3g}"
     return f"{value:,.{max(0, 2 - _magnitude(value))}f}"
 
 

@@ -23,6 +23,14 @@ def tidy(panel: Axes) -> None:
         axis.isDefault_majfmt = True
 
 
+def symmetric_log(panel: Axes, values: np.ndarray) -> None:
+    """A vertical axis that is logarithmic on both sides of 0, and linear near it."""
+    sizes = abs(values[np.isfinite(values) & (values != 0)])
+    # A curve that crosses 0 comes arbitrarily near it, which must not add decades.
+    smallest = max(sizes.min(), sizes.max() / 1000)
+    panel.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(smallest)))
+
+
 class _Numbers(Formatter):
     axis: Any
 

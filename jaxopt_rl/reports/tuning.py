@@ -21,9 +21,11 @@ from .selections import (
     labels_of,
     last_episode,
     require_scalar,
+    time_units,
 )
 from .settings import families, settings, tuning_of
-from .text import counted, printable, suggestion
+from .text import counted, number, printable, suggestion
+from .violations import constrained, mean_violations, violating_seeds
 
 
 def best(
@@ -44,6 +46,10 @@ def best(
     as not run. If a cell ran only some seeds, the two halves alternate, so that it has some of
     each. An agent's values are then compared on the seeds that they all ran.
 
+    Under a constraint, the choice is still by `by` alone, and violating the constraint can lower
+    regret. So a winner that violates it in any seed gets a warning, which names the best values
+    that never do.
+
     Args:
         data: the result of `rl.sweep`, or a selection from it with at least 2 seeds.
         over: an option, or a list of options to choose jointly.
@@ -57,8 +63,9 @@ def best(
         the agent's name or, if that is ambiguous, are joined by ` / `.
 
     Warns:
-        UserWarning: if any run is NaN, missing or outdated, or if a winner lies at the edge of a
-            numeric grid. The message says in which direction to extend the grid.
+        UserWarning: if any run is NaN, missing or outdated, if an agent that is returned violates a
+            constraint, or if a winner lies at the edge of a numeric grid. The message says in which
+            direction to extend the grid.
 
     Example:
         >>> import warnings
@@ -104,6 +111,7 @@ def tune(
         if (contest := contests[env, list(groups)[i]]).entrants:
             winners[env, i] = contest.entrants[lowest(contest.losses)]
     notices = [
+        *_violation_notices(whole, contests),
         *_nan_notices(whole, groups, contests, by),
         *_findings(whole, over, groups, contests, by, len(choosing)),
         *_untuned_notices(whole, over, groups),
@@ -218,6 +226,31 @@ def _untuned_notices(
             )
 
 
+def _violation_notices(
+    data: xr.Dataset, contests: dict[tuple[int, str], _Contest]
+) -> Iterator[str]:
+    """Over all seeds, since a violation in either half shows that the winner is not safe."""
+    if not constrained(data).any():
+        return
+    envs, agents = labels_of(data, "env"), labels_of(data, "agent")
+    means, counts, seeds = mean_violations(data).mean, violating_seeds(data), included(data).sum(-1)
+    for (env, name), (entrants, losses, _) in contests.items():
+        if not entrants or not counts[env, winner := entrants[lowest(losses)]]:
+            continue
+        violates = (
+            f"violates the constraint in {counts[env, winner]:,} of "
+            f"{counted(seeds[env, winner], 'seed')} (mean violation {number(means[env, winner])})"
+        )
+        if len(entrants) == 1:
+            yield f"{name} in {envs[env]}: it {violates}."
+            continue
+        feasible = np.where(means[env, entrants] == 0, losses, np.nan)
+        alternative = "No other value stays within it"
+        if np.isfinite(feasible).any():
+            alternative = f"The best that never does is {agents[entrants[lowest(feasible)]]}"
+        yield f"{name} in {envs[env]}: the winner, {agents[winner]}, {violates}. {alternative}."
+
+
 def _nan_notices(
     data: xr.Dataset,
     groups: dict[str, list[int]],
@@ -259,12 +292,13 @@ def _findings(
         labels_of(data, "agent"),
     )
     outdated = coordinate_on(data, "outdated", CELLS, False)
-    needed = f"run to episode {last_episode(data, by):,} on seeds of both halves"
+    units, last = time_units(data), last_episode(data, by)
     places = defaultdict(list)
     for (env, name), (entrants, losses, seeds) in contests.items():
         group, found = groups[name], []
         if len(group) == 1:
             continue
+        needed = f"run to {units[env]} {last:,} on seeds of both halves"
         if not entrants:
             found.append(f"not tuned, since none of its values has {needed}.")
         else:

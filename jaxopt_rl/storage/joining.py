@@ -172,7 +172,8 @@ def _clash(first: Results, second: Results) -> str | None:
 
 def _drawn_otherwise(env: str, first: Results, second: Results) -> bool:
     """Where the seeds differ, only settings and optimal values can tell two functions apart."""
-    if first.manifest.envs[env].settings != second.manifest.envs[env].settings:
+    one, other = first.manifest.envs[env], second.manifest.envs[env]
+    if (one.settings, one.time_unit) != (other.settings, other.time_unit):
         return True
     _, rows, other_rows = np.intersect1d(first.seeds, second.seeds, return_indices=True)
     ours, theirs = first.optimal_of(env)[rows], second.optimal_of(env)[other_rows]

@@ -14,6 +14,7 @@ OPAQUE = "callback"  # in place of a digest, for code that calls back into Pytho
 Labels = tuple[str, str]  # of a cell's environment and agent
 Ranges = list[tuple[int, int]]  # of seeds, each from the first to past the last
 Settings = dict[str, int | float | str]
+TimeUnit = Literal["episode", "step"]  # what the axis `episode` counts
 T = TypeVar("T")
 
 
@@ -27,6 +28,7 @@ class Described:
 
     settings: Settings
     identities: dict[str, str]  # digests of the options that their word does not spell out
+    time_unit: TimeUnit = "episode"  # of an environment
 
 
 @dataclasses.dataclass
@@ -168,7 +170,7 @@ class Manifest:
             ],
             "computed_with": [{"device": device, "versions": text} for device, text in sources],
         }
-        return json.dumps(summary | vars(self), indent=indent, default=vars)
+        return json.dumps(summary | vars(self), indent=indent, default=_as_stored)
 
     def differences(self, other: Self) -> Iterator[str]:
         """In what every cell of a folder shares."""
@@ -183,6 +185,11 @@ class Manifest:
             was, now = getattr(self, key), getattr(other, key)
             if was != now and was and now:
                 yield f"{key} was {was} and is now {now}"
+
+
+def _as_stored(record: Any) -> dict[str, Any]:
+    """A record's fields, without the default time unit."""
+    return {key: x for key, x in vars(record).items() if (key, x) != ("time_unit", "episode")}
 
 
 def check_version(version: Any, source: object) -> None:

@@ -14,7 +14,7 @@ from jaxopt_rl.storage import disk, manifests
 from jaxopt_rl.storage.manifests import Damaged, Described, Entry, Fault, Labels, Manifest, Source
 
 DIMS = ("env", "agent", "seed", "episode")
-PLAYED = "episodes_played"
+PLAYED, TIME_UNIT = "episodes_played", "time_unit"
 # It follows the NetCDF file, whose readers ignore it, and a checksum of that file follows it.
 _SEAL = b"jaxopt_rl crc32 "
 
@@ -179,6 +179,9 @@ class Results:
         notes: dict[str, Any] = {"pooled": self._by_cell("pooled", "U5")}
         if any(cell.outdated for cell in cells):
             notes["outdated"] = self._by_cell("outdated", "?")
+        units = [env.time_unit for env in manifest.envs.values()]
+        if set(units) != {"episode"}:
+            notes[TIME_UNIT] = "env", np.array(units)
         if (self.played < self.episodes[-1]).any():
             notes[PLAYED] = DIMS[:3], self.played
         coords |= {name: x for name, x in notes.items() if name not in variables}

@@ -21,7 +21,7 @@ from jaxopt_rl.runner.schedule import Records
 from jaxopt_rl.storage import joining
 from jaxopt_rl.storage.folders import Folder
 from jaxopt_rl.storage.results import Results
-from jaxopt_rl.sweeps.cells import trace
+from jaxopt_rl.sweeps.cells import time_units, trace
 from jaxopt_rl.sweeps.curves import Curves, describe
 from jaxopt_rl.sweeps.execution import Piece, Task, execute
 from jaxopt_rl.sweeps.fingerprints import compare
@@ -90,7 +90,9 @@ def sweep(
     Returns:
         An `xarray.Dataset` with `regret(env, agent, seed, episode)`, `optimal_value(env)`, any
         diagnostics and measures, and the settings as coordinates. `pooled(env, agent)` says
-        whether an agent shared its statistics among stages.
+        whether an agent shared its statistics among stages. A constraint adds `violation` and
+        `net_violation`. If some MDP is continuing, `time_unit(env)` is "step" for it: `episode`
+        then counts steps, and `optimal_value` is the gain.
 
     Example:
         >>> agents = rl.grid(rl.agents.ucbvi, scale=[0.1, 1])
@@ -190,6 +192,7 @@ class Display:
             self.say(f"Running on {places}." if tasks else "All of these runs are stored already.")
         episodes = layout.request.episodes
         total = sum(map(len, layout.seeds.values())) * int(episodes[-1])
+        size = f"{total:,} {time_units(layout.cells)}"
         played = int(curves.results.played.sum())
         pieces = execute(tasks, layout.engine, episodes, pending, period)
         # Drawn rarely, since drawing takes a core from the tiles.
@@ -201,15 +204,17 @@ class Display:
             for piece in pieces:
                 yield piece
                 more = len(piece.task) * (piece.runs.done - piece.since)
-                bar.update(line, advance=more, description=f"{total:,} episodes")
+                bar.update(line, advance=more, description=size)
 
 
 def _warn_of_faults(data: xr.Dataset) -> None:
-    for fault in json.loads(data.attrs["settings"])["faults"]:
+    manifest = json.loads(data.attrs["settings"])
+    for fault in manifest["faults"]:
+        unit = manifest["envs"][fault["env"]].get("time_unit", "episode")
         if data.regret.sel(env=fault["env"], agent=fault["agent"])[:, -1].isnull().any():
             warnings.warn(
                 f"The agent '{fault['agent']}' is broken on '{fault['env']}', first in seed "
-                f"{fault['seed']}, episode {fault['episode']}: {fault['cause']}. A run's regret "
-                "is NaN from such an episode on. rl.learner steps through a run.",
+                f"{fault['seed']}, {unit} {fault['episode']}: {fault['cause']}. A run's regret "
+                f"is NaN from that {unit} on. rl.learner steps through a run.",
                 stacklevel=4,
             )

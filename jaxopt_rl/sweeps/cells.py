@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -61,7 +61,7 @@ class Models:
         self.seeds, first = seeds, self[seeds[0]]  # those that were asked for
         if self.per_seed:  # each of an MDP's tables is an object of its own
             check_room(len(seeds) * sum(table.nbytes + 1024 for table in first.tables))
-        self.described = describe_env(label, first.mdp)
+        self.described = describe_env(label, first.mdp, self.per_seed)
 
     def __getitem__(self, seed: int) -> Model:
         seed = int(seed) if self.per_seed else 0
@@ -73,8 +73,19 @@ class Models:
                 warnings.warn(
                     f"'{self._label}' was built in {mdp.rewards.dtype}. {advice}", stacklevel=2
                 )
+            self._check_setting(seed, mdp)
             self._built[seed] = Model(mdp)
         return self._built[seed]
+
+    def _check_setting(self, seed: int, mdp: MDP) -> None:
+        """Seeds are averaged, so their regrets must mean the same."""
+        if self._built:
+            first_seed, first = next(iter(self._built.items()))
+            if _setting_of(mdp) != _setting_of(first.mdp):
+                raise ValueError(
+                    f"'{self._label}' is {_setting_of(first.mdp)} for seed {first_seed} but "
+                    f"{_setting_of(mdp)} for seed {seed}. Make them two environments."
+                )
 
     def of(self, seeds: np.ndarray) -> list[Model]:
         """One for each seed, or one for all."""
@@ -89,6 +100,12 @@ class Models:
         for place, model in enumerate(self.of(seeds)):
             places.setdefault(model.kind, []).append(place)
         return [np.array(x) for x in places.values()]
+
+
+def _setting_of(mdp: MDP) -> str:
+    if mdp.is_continuing:
+        return "continuing"
+    return "episodic with no constraint" if mdp.limit is None else "constrained"
 
 
 @dataclasses.dataclass(eq=False)
@@ -129,6 +146,8 @@ class Cell:
         return fields if self.models.per_seed else [*fields, *self.models[0].tables]
 
     def pooled(self, seeds: np.ndarray) -> str:
+        if self.models[seeds[0]].mdp.is_continuing:  # it has no stages to pool
+            return ""
         firsts = (self.models[seeds[places[0]]] for places in self.models.kinds(seeds))
         with blaming(self):
             answers = {self.agent.pools_stages(model.spec(self.options.budget)) for model in firsts}
@@ -177,6 +196,11 @@ def _keep_spelling(described: Described, stored: Described | None) -> None:
     """Equal numbers stay as they were first written."""
     if stored and stored.settings == described.settings:
         described.settings = stored.settings
+
+
+def time_units(cells: Iterable[Cell]) -> str:
+    """What the cells' runs count: "episodes", "steps" or "episodes and steps"."""
+    return " and ".join(sorted({f"{cell.models.described.time_unit}s" for cell in cells}))
 
 
 @contextlib.contextmanager

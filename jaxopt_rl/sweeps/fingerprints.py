@@ -17,7 +17,7 @@ from jaxopt_rl.engines import cache
 from jaxopt_rl.storage.folders import Folder
 from jaxopt_rl.storage.manifests import OPAQUE, Described, Entry, Fingerprint, Manifest, seeds_of
 from jaxopt_rl.storage.results import Runs
-from jaxopt_rl.sweeps.cells import Cell, Models
+from jaxopt_rl.sweeps.cells import Cell, Models, time_units
 from jaxopt_rl.sweeps.programs import generator, source_of
 from jaxopt_rl.sweeps.request import Request
 from jaxopt_rl.sweeps.settings import bytecode, fields_of, plain
@@ -96,7 +96,9 @@ def compare(request: Request, cells: list[Cell], folder: Folder, stored: Manifes
                 _compare_code(cell, entry)
     longest = max((x.kept.num_episodes for x in cells if x.kept), default=0)
     if longest > request.num_episodes:
-        folder.refuse([f"it has {longest:,} episodes, more than {request.num_episodes:,}"])
+        folder.refuse(
+            [f"it has {longest:,} {time_units(cells)}, more than {request.num_episodes:,}"]
+        )
     refuse_changes(request, cells, folder)
 
 
@@ -133,6 +135,8 @@ def _change(kind: str, label: str, old: Described, new: Described) -> str:
         for key in was | now
         if was.get(key) != now.get(key)
     ]
+    if old.time_unit != new.time_unit:
+        changes.insert(0, f"it counted {old.time_unit}s and now counts {new.time_unit}s")
     return f"the {kind} '{label}' has changed: {'; '.join(changes) or 'its tables differ'}"
 
 

@@ -10,6 +10,8 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.confidence.base import ConfidenceSet
 from jaxopt_rl.confidence.f_divergence import FDivergence
@@ -147,8 +149,14 @@ def describe_agent(label: str, agent: Agent) -> Described:
     return Described(settings, {**identities(fields), **getattr(label, "identities", {})})
 
 
-def describe_env(label: str, mdp: MDP) -> Described:
-    """The options that a grid gave, or else the sizes."""
+def describe_env(label: str, mdp: MDP, per_seed: bool) -> Described:
+    """The options that a grid gave, or else the sizes. With `per_seed`, `mdp` is one of many."""
     sizes = {"num_states": mdp.num_states, "num_actions": mdp.num_actions, "horizon": mdp.horizon}
     settings = getattr(label, "settings", {"name": str(label), **sizes})
-    return Described(settings, dict(getattr(label, "identities", {})))
+    if mdp.limit is not None and not per_seed:
+        # Through its shortest spelling, so that a float32 0.1 stays 0.1.
+        settings = settings | {"limit": settings.get("limit", float(str(np.asarray(mdp.limit))))}
+    if mdp.is_continuing:
+        settings = {option: x for option, x in settings.items() if option != "horizon"}
+    digests = dict(getattr(label, "identities", {}))
+    return Described(settings, digests, "step" if mdp.is_continuing else "episode")

@@ -51,50 +51,50 @@ def _align(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _model(d: Description) -> list[tuple[str, str]]:
+def _model(mdp: Description) -> list[tuple[str, str]]:
     start = [
-        f"{_label(s)} ({p:.3g})" if len(d.start) > 1 else _label(s) for s, p in d.start.items()
+        f"{_label(s)} ({p:.3g})" if len(mdp.start) > 1 else _label(s) for s, p in mdp.start.items()
     ]
-    horizon = f"{d.horizon:,}" if d.stationary else f"{d.horizon:,}, stages differ"
-    noise = f", with {d.reward_noise.capitalize()} noise" if d.reward_noise else ""
+    horizon = f"{mdp.horizon:,}" if mdp.stationary else f"{mdp.horizon:,}, stages differ"
+    noise = f", with {mdp.reward_noise.capitalize()} noise" if mdp.reward_noise else ""
     rows = [
-        ("States", f"{d.num_states:,} ({len(d.reachable_states):,} reachable)"),
-        ("Actions", f"{d.num_actions:,}: {_some([_label(a) for a in d.actions])}"),
-        ("Horizon", "none: the MDP is continuing" if d.continuing else horizon),
+        ("States", f"{mdp.num_states:,} ({len(mdp.reachable_states):,} reachable)"),
+        ("Actions", f"{mdp.num_actions:,}: {_some([_label(a) for a in mdp.actions])}"),
+        ("Horizon", "none: the MDP is continuing" if mdp.continuing else horizon),
         ("Start", _some(start)),
-        ("Terminal states", _some([_label(state) for state in d.terminal_states])),
-        ("Reward range", "{:.7g} to {:.7g}".format(*d.reward_range) + noise),
+        ("Terminal states", _some([_label(state) for state in mdp.terminal_states])),
+        ("Reward range", "{:.7g} to {:.7g}".format(*mdp.reward_range) + noise),
     ]
-    if d.limit is not None:
-        rows.append(("Limit", f"{d.limit:.7g} on an episode's expected cost"))
+    if mdp.limit is not None:
+        rows.append(("Limit", f"{mdp.limit:.7g} on an episode's expected cost"))
     return rows
 
 
-def _difficulty(d: Description) -> list[tuple[str, str]]:
+def _difficulty(mdp: Description) -> list[tuple[str, str]]:
     gap, branching = "none: every policy is optimal", "not listed: the MDP is factored"
-    if found := d.smallest_gap:
+    if found := mdp.smallest_gap:
         place = f"state {_label(found.state)}, action {_label(found.action)}"
-        gap = f"{found.gap:.4g} ({place if d.continuing else f'stage {found.stage}, {place}'})"
-    if d.limit is not None:
+        gap = f"{found.gap:.4g} ({place if mdp.continuing else f'stage {found.stage}, {place}'})"
+    if mdp.limit is not None:
         gap += ", without the constraint"
-    if d.branching:
-        branching = f"at most {d.branching.max:,}, on average {d.branching.mean:,.2f}"
-    return [*_values(d), ("Smallest gap", gap), ("Branching", branching)]
+    if mdp.branching:
+        branching = f"at most {mdp.branching.max:,}, on average {mdp.branching.mean:,.2f}"
+    return [*_values(mdp), ("Smallest gap", gap), ("Branching", branching)]
 
 
-def _values(d: Description) -> list[tuple[str, str]]:
-    best, random = f"{d.optimal_value:.7g}", f"{d.random_value:.7g}"
-    if d.continuing:
+def _values(mdp: Description) -> list[tuple[str, str]]:
+    best, random = f"{mdp.optimal_value:.7g}", f"{mdp.random_value:.7g}"
+    if mdp.continuing:
         return [
             ("Optimal gain", f"{best} a step"),
             ("Random policy", f"{random} a step"),
-            ("Span of the bias", f"{d.bias_span:.7g}"),
-            ("Diameter", _diameter(d.diameter)),
+            ("Span of the bias", f"{mdp.bias_span:.7g}"),
+            ("Diameter", _diameter(mdp.diameter)),
         ]
-    if d.cost is not None:
+    if mdp.cost is not None:
         return [
             ("Optimal value V*", f"{best} within the limit"),
-            ("Expected cost", f"{d.cost:.7g}"),
+            ("Expected cost", f"{mdp.cost:.7g}"),
             ("Random policy", f"{random}, whatever its cost"),
         ]
     return [("Optimal value V*", best), ("Random policy", random)]
@@ -108,34 +108,36 @@ def _diameter(steps: float | None) -> str:
     return f"{steps:.7g}"
 
 
-def _shown(d: Description) -> list[int]:
+def _shown(mdp: Description) -> list[int]:
     """The states of the policy's table: starts first, then others in which an agent can act."""
-    acting = set(d.reachable_states) - set(d.terminal_states)
-    places = [place for place, state in enumerate(d.states) if state in acting]
-    return sorted(places, key=lambda place: d.states[place] not in d.start)
+    acting = set(mdp.reachable_states) - set(mdp.terminal_states)
+    places = [place for place, state in enumerate(mdp.states) if state in acting]
+    return sorted(places, key=lambda place: mdp.states[place] not in mdp.start)
 
 
-def _policy(d: Description) -> list[tuple[str, str, str]]:
+def _policy(mdp: Description) -> list[tuple[str, str, str]]:
     rows = [("State", "V* at stage 0", "Optimal action (stages)")]
-    for place in _shown(d)[:_STATES_SHOWN]:
-        runs = _runs(_choices(d, place))
-        rows.append((_label(d.states[place]), f"{d.values[place]:.7g}", _some(runs)))
+    for place in _shown(mdp)[:_STATES_SHOWN]:
+        runs = _runs(_choices(mdp, place))
+        rows.append((_label(mdp.states[place]), f"{mdp.values[place]:.7g}", _some(runs)))
     return rows
 
 
-def _stationary_policy(d: Description) -> list[tuple[str, str, str]]:
-    assert d.bias is not None
+def _stationary_policy(mdp: Description) -> list[tuple[str, str, str]]:
+    assert mdp.bias is not None
     rows = [("State", "Bias", "Optimal action")]
-    for place in _shown(d)[:_STATES_SHOWN]:
-        rows.append((_label(d.states[place]), f"{d.bias[place]:.7g}", _label(d.policy[0][place])))
+    for place in _shown(mdp)[:_STATES_SHOWN]:
+        rows.append(
+            (_label(mdp.states[place]), f"{mdp.bias[place]:.7g}", _label(mdp.policy[0][place]))
+        )
     return rows
 
 
-def _choices(d: Description, place: int) -> list[str]:
+def _choices(mdp: Description, place: int) -> list[str]:
     """What the policy does in one state, at each stage."""
-    if d.probabilities is None:
-        return [_label(stage[place]) for stage in d.policy]
-    return [_mixture(d.actions, stage[place]) for stage in d.probabilities]
+    if mdp.probabilities is None:
+        return [_label(stage[place]) for stage in mdp.policy]
+    return [_mixture(mdp.actions, stage[place]) for stage in mdp.probabilities]
 
 
 def _mixture(actions: list[str], chances: list[float]) -> str:
@@ -155,6 +157,6 @@ def _runs(choices: list[str]) -> list[str]:
     return runs
 
 
-def _footer(d: Description) -> str:
-    hidden = len(_shown(d)) - _STATES_SHOWN
+def _footer(mdp: Description) -> str:
+    hidden = len(_shown(mdp)) - _STATES_SHOWN
     return f"\n... and {hidden:,} more reachable states; --json lists all." if hidden > 0 else ""

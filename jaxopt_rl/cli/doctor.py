@@ -16,7 +16,7 @@ _HORIZON = 10
 
 
 def examine() -> bool:
-    """Print the findings. Whether every self-check passed."""
+    """Print the findings, and return whether every self-check passed."""
     try:
         accelerators = hardware.xla_devices()
     except (AssertionError, RuntimeError):
@@ -29,16 +29,17 @@ def examine() -> bool:
     print(f"CPU: {host.name}, {hardware.cores()} cores of {host.lanes} lanes, {memory}\n")
     checks = [("kernel", x) for x in (hardware.CPU, *gpus.usable)]
     checks += [("xla", x) for x in dict.fromkeys([*hardware.xla_devices("cpu")[:1], *accelerators])]
-    reference, sound = None, True  # the regrets of the first check
+    reference = None  # the regrets of the first check: the kernel engine on the CPU
+    passed = True
     for engine, device in checks:
         try:
             with jax.enable_x64(False):
                 regret = _regret(engine, device)
                 reference = regret if reference is None else reference
                 problem = _problem(engine, regret, reference)
-        except Exception as error:  # a broken installation raises anything; the rest still counts
+        except Exception as error:  # a broken installation may raise anything; go on to the next
             problem = f"{type(error).__name__}: {error}"
-        sound &= not problem
+        passed &= not problem
         print(f"{engine:<8}{device!s:<40}{f'FAILED: {problem}' if problem else 'ok'}", flush=True)
     if not gpus.usable:
         print(f"\nThe kernel engine has no GPU. {gpus.reason}")
@@ -46,28 +47,28 @@ def examine() -> bool:
         print(
             f"\nXLA has no GPU. Only rl.run, networks and float64 need it: {hardware.xla_advice()}"
         )
-    return sound
+    return passed
 
 
 def _regret(engine: str, device: Device) -> np.ndarray:
-    players = {"ucbvi": ucbvi(scale=0.1, ties="first")}, {"river": river_swim(4, _HORIZON)}
+    agents, envs = {"ucbvi": ucbvi(scale=0.1, ties="first")}, {"river": river_swim(4, _HORIZON)}
     request = request_for(
-        *players, seeds=32, num_episodes=50, engine=engine, tile_size=32, progress=False
+        agents, envs, seeds=32, num_episodes=50, engine=engine, tile_size=32, progress=False
     )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", "The GPU")
-        layout = prepare(request)[0]
-        layout.confine(device)
-        return compute(layout, None).curves["regret"][0, 0]
+        placement = prepare(request)[0]
+        placement.confine(device)
+        return compute(placement, None).curves["regret"][0, 0]
 
 
 def _problem(engine: str, regret: np.ndarray, reference: np.ndarray) -> str:
-    """The first episode's regret is held against NumPy's, and all against `reference`."""
+    """What is wrong, or "". Episode 1 is compared with NumPy, and every one with `reference`."""
     mdp = river_swim(4, _HORIZON)
     transitions, rewards = (np.asarray(x, float) for x in mdp.to_arrays())
     best = played = np.zeros(mdp.num_states)
-    for _ in range(_HORIZON):  # with no data all actions tie, so it plays the first
+    for _ in range(_HORIZON):  # with no data all actions tie, so the agent plays the first
         best, played = (
             (rewards + transitions @ best).max(-1),
             (rewards + transitions @ played)[:, 0],
@@ -76,6 +77,6 @@ def _problem(engine: str, regret: np.ndarray, reference: np.ndarray) -> str:
         return "its regret is not NumPy's"
     if engine == "kernel":
         return "" if np.array_equal(regret, reference) else "its bits are not the CPU's"
-    # XLA rounds otherwise, which may flip a tie in a few runs.
+    # XLA rounds differently, which may flip a tie in a few runs.
     agreeing = np.isclose(regret, reference, 1e-3).all(-1).mean()
     return "" if agreeing > 0.75 else "its runs are not the kernel engine's"

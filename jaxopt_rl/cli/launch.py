@@ -15,7 +15,7 @@ from jaxopt_rl.engines.cache import default_folder
 from jaxopt_rl.engines.hardware import in_words
 from jaxopt_rl.engines.kernel.driver import DriverError
 from jaxopt_rl.sweeps.api import complete, prepare, request_for
-from jaxopt_rl.sweeps.placement import Layout
+from jaxopt_rl.sweeps.placement import Placement
 
 
 def start_jax(distributed: bool) -> None:
@@ -105,7 +105,7 @@ def _parse_shard(text: str | None) -> tuple[int, int] | None:
     raise ValueError(f"--shard takes I/N, such as 0/8, not '{text}'.")
 
 
-def _size(layout: Layout) -> str:
+def _size(layout: Placement) -> str:
     request, estimate = layout.request, layout.estimate()
     runs = sum(map(len, layout.seeds.values()))
     steps = sum(

@@ -6,11 +6,11 @@ from collections.abc import Callable
 import pandas as pd
 
 from .displays import VIOLATION
-from .names import parse_label
+from .labels import stem
 
 
 def caveats(summary: pd.DataFrame) -> list[str]:
-    """Of violations, pooling and outdated cells, from the columns that are there."""
+    """Notes on violations, pooling and outdated cells, from the columns that are there."""
     ran = summary[summary["seeds"] > 0] if "seeds" in summary else summary
     notes = []
     if VIOLATION in ran and (found := _by_environment(ran, _violating)):
@@ -33,7 +33,7 @@ def _by_environment(summary: pd.DataFrame, describe: Callable[[pd.DataFrame], st
 
 
 def _violating(part: pd.DataFrame) -> str:
-    """It matters where the lowest regret was had by violating the constraint."""
+    """Says so if the agent with the lowest regret violates the constraint."""
     ranked = part.dropna(subset=["mean", VIOLATION]).sort_values("mean", kind="stable")
     if ranked.empty or ranked[VIOLATION].iloc[0] == 0:
         return ""
@@ -56,7 +56,7 @@ def _outdated(part: pd.DataFrame) -> str:
 
 def _agents(part: pd.DataFrame, chosen: pd.Series) -> str:
     """The chosen agents. A grid that is chosen whole goes by its name alone."""
-    names = {str(label): parse_label(str(label))[0] for label in part["agent"]}
+    names = {str(label): stem(str(label)) for label in part["agent"]}
     others = {names[str(label)] for label in part["agent"][~chosen]}
     labels = map(str, part["agent"][chosen])
     return ", ".join(dict.fromkeys(x if names[x] in others else names[x] for x in labels))

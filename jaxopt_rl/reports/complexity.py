@@ -86,7 +86,7 @@ def plot_stopping(
 
 
 def _remarks(rows: pd.DataFrame, seeds: int) -> list[str]:
-    """Of the finest accuracy, at which the most is unknown."""
+    """The legend's remarks on an agent. The finest accuracy has the most unknown times."""
     last = rows.iloc[-1]
     fewer = f"{last['seeds']:,} of {seeds:,} seeds" if 0 < last["seeds"] < seeds else ""
     never = "never stops" if (rows["never"] == last["seeds"]).all() and last["seeds"] else ""

@@ -14,6 +14,7 @@ from . import panels
 from .displays import VIOLATION, Display, display
 from .estimates import Band, Spread, describe_band, ragged_spread
 from .finals import plot_setting
+from .legends import Entries
 from .looks import Looks, Style, plain
 from .selections import (
     array_axes,
@@ -326,7 +327,7 @@ def _frame(panel: Axes, data: xr.Dataset, variable: str, unit: str, log: bool) -
         panel.set_xlabel(unit)
         # A user's axes may be too short for the longer label.
         name = plain(display(variable).name, panels.letters(panels.height_of(panel) + 0.5))
-        in_full = variable == "regret" and isinstance(panel.figure, panels.Sheet)
+        in_full = variable == "regret" and isinstance(panel.figure, panels.ReflowingFigure)
         panel.set_ylabel("cumulative regret" if in_full else name)
     if log and not axes:
         panel.set_xscale("log")
@@ -336,7 +337,7 @@ def _frame(panel: Axes, data: xr.Dataset, variable: str, unit: str, log: bool) -
             panel.update_datalim([(0, 0)])
 
 
-def _draw_curves(panel: Axes, curves: list[_Curve], entries: panels.Entries, log: bool) -> None:
+def _draw_curves(panel: Axes, curves: list[_Curve], entries: Entries, log: bool) -> None:
     for i, ((x, (center, low, high), *_), (name, style)) in enumerate(
         zip(curves, entries, strict=False)
     ):

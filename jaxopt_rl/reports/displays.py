@@ -8,8 +8,8 @@ class Display(NamedTuple):
     absent: str = "undefined"  # What is said of an agent that has it in no seed.
     section: str = "Measures"
     note: str = ""
-    log: bool = False  # It may span many decades.
-    accuracy: bool = False  # The report shows when it falls to each level.
+    log: bool = False  # The variable may span many decades.
+    accuracy: bool = False  # The report shows when the variable falls to each level.
     signed: bool = False  # Under a constraint it may be negative, so a log axis is symmetric.
 
 
@@ -51,7 +51,7 @@ DIAGNOSTICS = ("optimistic_value", "widths", "martingale", "optimism", "covered"
 
 
 def in_order(variables: list[str]) -> list[str]:
-    """Those of the table first, as they stand there."""
+    """The variables of `_DISPLAYS` first, in its order."""
     return [x for x in _DISPLAYS if x in variables] + [x for x in variables if x not in _DISPLAYS]
 
 

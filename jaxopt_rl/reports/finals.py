@@ -229,7 +229,7 @@ def plot_distribution(
     names = [looks.name(label, panels.letters(room)) for label in agents]
     lines, present = [name.split("\n") for name in names], included(data, variable)
     margin = min(room, 0.07 * max(len(line) for name in lines for line in name))
-    figure, axes = panels.sheet(
+    figure, axes = panels.new_figure(
         labels_of(data, "env"),
         f"Final {shown.name} over {describe_seeds(present)} (median, 25-75% and 5-95%)",
         height=0.9 + (0.2 + 0.14 * max(map(len, lines))) * len(names),

@@ -29,7 +29,7 @@ def publish(folder: Path, files: Mapping[str, bytes], results: str, *, whole: bo
     folder.mkdir(parents=True, exist_ok=True)
     earlier = _read_record(folder)
     kept = earlier["files"] if not whole and earlier["results"] == results else {}
-    strangers = []
+    unrecognized = []
     # Only the folder's own entries are candidates, whatever paths the record may hold.
     for path in sorted(folder.iterdir()):
         if not (path.name in files or (path.name not in kept and _OUR_NAMES.fullmatch(path.name))):
@@ -41,15 +41,15 @@ def publish(folder: Path, files: Mapping[str, bytes], results: str, *, whole: bo
         elif path.name in files:
             set_aside(path, f"{path} may be yours, or edited.")
         else:
-            strangers.append(path.name)
+            unrecognized.append(path.name)
     # The record goes first, so that it also covers a report that is interrupted.
     written = {name: digest(content) for name, content in files.items()}
     record = json.dumps({"results": results, "files": kept | written}, indent=1)
     for name, content in {RECORD: record.encode(), **files}.items():
         (folder / name).write_bytes(content)
-    if whole and strangers:
+    if whole and unrecognized:
         warnings.warn(
-            f"{folder} also holds {', '.join(strangers)}: not part of this report, and left in "
+            f"{folder} also holds {', '.join(unrecognized)}: not part of this report, and left in "
             "place as they may be yours.",
             stacklevel=2,
         )

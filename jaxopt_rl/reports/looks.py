@@ -1,7 +1,7 @@
 """Each agent's colour, dashes, marker and name, the same in every selection from one sweep."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,9 +11,10 @@ from matplotlib import rcParams, rcParamsDefault
 from matplotlib.colors import is_color_like, to_hex, to_rgb
 
 from . import text
-from .names import checked, closest_key, known_agents, parse_label, renamed, sweep_agents
+from .labels import stem
+from .names import checked, closest_key, known_agents, renamed
 from .selections import labels_of
-from .settings import tuning_of
+from .settings import settings_by_label, sweep_settings, tuning_of
 
 Style = dict[str, Any]  # Keywords for a matplotlib line.
 
@@ -50,8 +51,10 @@ class Looks:
         labels: Mapping[str, str] | None = None,
     ) -> None:
         self._members, self._shown = tuning_of(data).members, labels_of(data, "agent")
-        agents = [*sweep_agents(data), *self._behind(self._shown)]
-        self._places = _places(dict.fromkeys(agents))
+        agents, shown = sweep_settings(data), settings_by_label(data, "agent")
+        for label in self._untuned(self._shown):  # The user may have renamed or added some.
+            agents.setdefault(label, shown.get(label, {}))
+        self._places = _places(agents)
         self._colors = checked("colors", colors, known_agents(data))
         self._labels = checked("labels", labels, known_agents(data))
         for label, color in self._colors.items():
@@ -60,7 +63,7 @@ class Looks:
 
     def style(self, label: str, members: Sequence[str] = ()) -> Style:
         """The line of an agent, or of one that joins `members` under `label`."""
-        places = [self._places[member] for member in self._behind(members or [label])]
+        places = [self._places[member] for member in self._untuned(members or [label])]
         place = min(places, key=lambda place: (place.hue, place.dashes, place.marker))
         shade = place.shade if all(other.shade == place.shade for other in places) else 0.0
         cycle = styled("axes.prop_cycle", None)
@@ -86,7 +89,8 @@ class Looks:
             given = text.for_latex_with_math(given)
         return given + plain(rest, width)
 
-    def _behind(self, labels: Iterable[str]) -> list[str]:
+    def _untuned(self, labels: Iterable[str]) -> list[str]:
+        """The sweep's labels that these stand for, which differ after `rl.best`."""
         return [member for label in labels for member in self._members.get(label, [label])]
 
 
@@ -99,16 +103,10 @@ def plain(label: str, width: int = 1000) -> str:
     return whole.replace("$", r"\$") if rcParams["text.parse_math"] else whole
 
 
-def _places(labels: Iterable[str]) -> dict[str, _Place]:
-    """Labels that differ only in numbers share a hue: one option sets shades, the rest dashes."""
-    grids: dict[Hashable, dict[str, dict[str, float]]] = defaultdict(dict)
-    for label in labels:
-        name, options = parse_label(label)
-        numbers = {key: x for key in sorted(options) if math.isfinite(x := _number(options[key]))}
-        words = frozenset(item for item in options.items() if item[0] not in numbers)
-        grids[name, words, tuple(numbers)][label] = numbers
+def _places(agents: Mapping[str, Mapping[str, Any]]) -> dict[str, _Place]:
+    """From each agent's settings. In a numeric grid one option sets shades, and the rest dashes."""
     places = {}
-    for hue, grid in enumerate(grids.values()):
+    for hue, grid in enumerate(_numeric_grids(agents)):
         points = list(grid.values())
         levels = {key: sorted({point[key] for point in points}) for key in points[0]}
         main = max(levels, key=lambda key: (len(levels[key]), key == "scale"), default="")
@@ -123,11 +121,23 @@ def _places(labels: Iterable[str]) -> dict[str, _Place]:
     return places
 
 
-def _number(value: str) -> float:
-    try:
-        return float(value)
-    except ValueError:
-        return math.nan
+def _numeric_grids(agents: Mapping[str, Mapping[str, Any]]) -> list[dict[str, dict[str, float]]]:
+    """The agents that go by one name and differ only in numbers, each with those numbers."""
+    grids: dict[Hashable, dict[str, dict[str, float]]] = defaultdict(dict)
+    seen: Counter[Hashable] = Counter()
+    for label, options in agents.items():
+        numbers = {key: x for key, x in sorted(options.items()) if _is_number(x)}
+        words = frozenset((key, str(x)) for key, x in options.items() if key not in numbers)
+        grid = stem(label), words, tuple(numbers)
+        # Agents at one point differ in something that is not recorded, and must not look alike.
+        point = grid, tuple(numbers.values())
+        seen[point] += 1
+        grids[grid, seen[point]][label] = numbers
+    return list(grids.values())
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def _shaded(color: Any, shade: float) -> str:

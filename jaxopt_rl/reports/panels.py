@@ -1,4 +1,4 @@
-"""What the figures share: panels that follow the user's style, legends that fit, TrueType fonts.
+"""What the figures share: panels that follow the user's style, and TrueType fonts.
 
 Figures are built without pyplot, so they leave no state behind and need no display.
 """
@@ -14,20 +14,18 @@ from matplotlib import rc_context, rcParams
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
-from matplotlib.legend import Legend
-from matplotlib.lines import Line2D
 
+from . import legends
+from .legends import Entries
 from .looks import plain, styled
 from .text import counted, wrapped
 from .ticks import tidy
 
-# A legend's texts, ready for matplotlib, each with the `Style` of a line or with a user's artist.
-Entries = Sequence[tuple[str, Any]]
 ALERT: dict[str, Any] = {"color": "#b00020", "fontsize": "small"}
 _LONGEST = 48  # Letters in a line.
 
 
-class Sheet(Figure):
+class ReflowingFigure(Figure):
     """A figure of our own, whose legend reflows when it is resized."""
 
     entries: Entries = ()
@@ -35,7 +33,7 @@ class Sheet(Figure):
     def add_legend(self, entries: Entries) -> None:
         """A legend under the panels. The figure grows to hold it."""
         self.entries = entries
-        height = _legend_below(self, entries).get_window_extent().height / self.dpi
+        height = legends.below_figure(self, entries).get_window_extent().height / self.dpi
         super().set_size_inches(self.get_figwidth(), self.get_figheight() + height)
 
     def retitle(self, title: str | bool) -> None:
@@ -52,7 +50,7 @@ class Sheet(Figure):
         super().set_size_inches(*size, **options)
         if self.entries and self.legends and self.get_figwidth() != width:
             self.legends[0].remove()
-            _legend_below(self, self.entries)
+            legends.below_figure(self, self.entries)
 
     def _repr_png_(self) -> bytes:
         # A notebook draws plain figures only once pyplot has started its backend.
@@ -78,14 +76,15 @@ class Canvas:
         columns: int | None = None,
     ) -> None:
         check_title(title)
-        self._sheet, self._caption = None, plain(caption) if title is True else title or ""
+        self._new, self._caption = None, plain(caption) if title is True else title or ""
         if ax is None:
-            self._sheet, self.axes = sheet(titles, f"{subject} ({caption})", columns=columns)
-            self._sheet.retitle(title)
+            self._new, self.axes = new_figure(titles, f"{subject} ({caption})", columns=columns)
+            self._new.retitle(title)
         else:
             self.axes = _users_axes(ax, titles)
         self._figure: Any = self.axes[0].figure.figure  # The root, also from a subfigure.
-        self._earlier = self.axes[0].get_legend_handles_labels()
+        handles, names = self.axes[0].get_legend_handles_labels()
+        self._earlier = list(zip(names, handles, strict=True))
         self.letters = letters(self._figure.get_figwidth() - 0.3)  # In a line of the legend.
 
     def remarked(self, name: str, remarks: Sequence[str]) -> str:
@@ -101,11 +100,11 @@ class Canvas:
         for panel in self.axes:
             tidy(panel)
             panel.xaxis.label.set_wrap(True)
-        if self._sheet:
-            self._sheet.add_legend(entries)
+        if self._new:
+            self._new.add_legend(entries)
         else:
             embed_truetype(self._figure)
-            legend_for(self.axes[0], entries, self._caption, self._earlier)
+            legends.for_users_axes(self.axes[0], entries, self._caption, self._earlier)
         return self._figure
 
 
@@ -129,14 +128,14 @@ def _users_axes(ax: Any, envs: Sequence[str]) -> list[Axes]:
     return axes
 
 
-def sheet(
+def new_figure(
     titles: Sequence[str],
     heading: str,
     *,
     columns: int | None = None,
     height: float | None = None,
     margin: float = 0,
-) -> tuple[Sheet, list[Axes]]:
+) -> tuple[ReflowingFigure, list[Axes]]:
     """A panel for each of `titles`, `height` inches high, with `margin` inches on the left."""
     count = len(titles)
     columns = columns or (2 if count == 4 else min(count, 3))
@@ -144,7 +143,7 @@ def sheet(
     columns = max(1, min(columns, int((width - margin) / 2.1)))
     rows = math.ceil(count / columns)
     height = height or min(3.5, 0.6 + 0.5 * width / columns)
-    figure = Sheet(figsize=(width, 0.4 + height * rows), layout="constrained")
+    figure = ReflowingFigure(figsize=(width, 0.4 + height * rows), layout="constrained")
     embed_truetype(figure)
     figure.suptitle(plain(heading), fontsize=styled("figure.titlesize", "medium"), wrap=True)
     panels = [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
@@ -185,71 +184,6 @@ def _save(figure: Figure, fname: Any, **options: Any) -> None:
     fonts: Any = {} if isinstance(fname, PdfPages) else {"pdf.fonttype": 42, "ps.fonttype": 42}
     with rc_context(fonts):
         type(figure).savefig(figure, fname, **options)
-
-
-def legend_for(panel: Axes, entries: Entries, title: str, earlier: tuple[list, list]) -> None:
-    """A legend for a user's axes: inside them if it leaves room for the curves, else below.
-
-    It also lists what `earlier` handles and labels of theirs the figure's legends do not.
-    """
-    figure: Any = panel.figure
-    legends = [*figure.legends, *(axes.get_legend() for axes in figure.axes)]
-    if not earlier[0] and any(box and _says(box, entries, title) for box in legends):
-        return
-    listed = {label.get_text() for box in figure.legends for label in box.get_texts()}
-    entries = [*((x, line) for line, x in zip(*earlier, strict=True) if x not in listed), *entries]
-    if replaced := panel.get_legend():
-        title = "\n".join(dict.fromkeys([*replaced.get_title().get_text().splitlines(), title]))
-    inside = _legend(panel, entries, title=title)
-    across, up = np.divide(inside.get_window_extent().size, panel.bbox.size)
-    if max(across, up) <= 0.9 and across * up <= 0.3:
-        return
-    inside.remove()
-    if figure.get_constrained_layout() and not figure.legends:
-        _legend_below(figure, entries, title=title)
-        return
-    # The pad, in font sizes, clears the ticks and the axis label.
-    below = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "borderaxespad": 4, "title": title}
-    _in_columns(panel, entries, panel.bbox.width, **below)
-    if not figure.get_constrained_layout() and all(x.get_subplotspec() for x in figure.axes):
-        # Without a layout, the legend would be cut off.
-        figure.figure.set_layout_engine("tight", pad=0.4)
-
-
-def _says(box: Legend, entries: Entries, title: str) -> bool:
-    """Whether a legend already explains these lines, as it may for a neighbouring panel."""
-    shown = [
-        (label.get_text(), line.get_color(), line.get_marker())
-        for label, line in zip(box.get_texts(), box.get_lines(), strict=False)
-    ]
-    wanted = [(name, style["color"], style["marker"]) for name, style in entries]
-    return box.get_title().get_text() == title and repr(shown) == repr(wanted)
-
-
-def _legend_below(figure: Figure, entries: Entries, **options: Any) -> Legend:
-    return _in_columns(figure, entries, figure.bbox.width, loc="outside lower center", **options)
-
-
-def _in_columns(owner: Axes | Figure, entries: Entries, width: float, **options: Any) -> Legend:
-    """A legend in as many columns as fit into `width` pixels."""
-    single = _legend(owner, entries, loc="center")
-    fitting = max(1, int(width / (1.05 * single.get_window_extent().width)))
-    single.remove()
-    rows = math.ceil(len(entries) / fitting)
-    return _legend(owner, entries, ncols=math.ceil(len(entries) / rows), **options)
-
-
-def _legend(owner: Axes | Figure, entries: Entries, **options: Any) -> Legend:
-    ours = {"frameon": False, "handlelength": 2.8, "labelspacing": 0.3, "columnspacing": 1.0}
-    size = styled("legend.fontsize", "small")
-    return owner.legend(
-        [Line2D([], [], **line) if isinstance(line, dict) else line for _, line in entries],
-        [name for name, _ in entries],
-        fontsize=size,
-        title_fontsize=styled("legend.title_fontsize", size),
-        **{key: styled(f"legend.{key}", value) for key, value in ours.items()},
-        **options,
-    )
 
 
 def alert(panel: Axes, notes: Sequence[str]) -> None:

@@ -16,8 +16,8 @@ from .curves import draw, draw_with_violation
 from .displays import VIOLATION, display
 from .estimates import Band, describe_band
 from .finals import plot_distribution, plot_option
+from .labels import stem
 from .looks import Looks
-from .names import parse_label
 from .releases import releases
 from .selections import (
     array_axes,
@@ -29,7 +29,7 @@ from .selections import (
     recorded,
     time_units,
 )
-from .settings import settings, swept
+from .settings import families, settings_by_label, swept
 from .stopping import stopping_table
 from .summary import summary
 from .text import counted, number, plural
@@ -58,8 +58,8 @@ class Contents(NamedTuple):
     """What the report was asked to show."""
 
     measures: list[str]  # What is shown beside regret.
-    featured: list[str]  # Those of them whose distribution is drawn.
-    timed: list[str]  # Those that have stopping times.
+    featured: list[str]  # The measures whose distribution is drawn.
+    timed: list[str]  # The measures that have stopping times.
     below: Any
     band: Band
     by: str
@@ -235,9 +235,9 @@ class Report:
         table = stopping_table(data, name, below, count=5)
         cells = tables.stopping_layout(table)
         note = _STOPPING.format(plural(time_units(data)), display(name).name)
-        stem = quote(f"stopping_{name}", safe="")
-        self.files[f"{stem}.csv"] = tables.csv(table).encode()
-        self.files[f"{stem}.tex"] = tables.latex(cells, [note], self.labels).encode()
+        file = quote(f"stopping_{name}", safe="")
+        self.files[f"{file}.csv"] = tables.csv(table).encode()
+        self.files[f"{file}.tex"] = tables.latex(cells, [note], self.labels).encode()
         return [self.figure(figure, f"stopping_{name}"), page.paragraph(note), tables.html(cells)]
 
     def provenance(self) -> list[str]:
@@ -286,9 +286,18 @@ def as_png(figure: Figure) -> bytes:
 
 
 def _gridded(data: xr.Dataset) -> list[str]:
-    """The swept options, less words that no label names: those tell algorithms apart."""
-    named = {option for label in labels_of(data, "agent") for option in parse_label(label)[1]}
-    return [x for x in swept(data, "agent") if x in named or data[f"agent_{x}"].dtype.kind in "iuf"]
+    """The swept options, less words that set apart agents with different names: algorithms."""
+    stems = [stem(label) for label in labels_of(data, "agent")]
+
+    def varies_under_one_name(option: str) -> bool:
+        groups = families(data, "agent", [option]).values()
+        return any(len({stems[i] for i in group}) < len(group) for group in groups)
+
+    return [
+        option
+        for option in swept(data, "agent")
+        if data[f"agent_{option}"].dtype.kind in "iuf" or varies_under_one_name(option)
+    ]
 
 
 def _sizes(data: xr.Dataset) -> str:
@@ -316,16 +325,13 @@ def _setup(data: xr.Dataset, optima: dict[str, str]) -> dict[str, dict[str, str]
     """The settings of each environment and agent, and how the results were computed."""
     described = {}
     for dim, title in (("env", "Environments"), ("agent", "Agents")):
-        options = settings(data, dim)
-        lines = {label: _describe(options, i) for i, label in enumerate(labels_of(data, dim))}
-        described[title] = {label: line for label, line in lines.items() if line}
+        by_label = settings_by_label(data, dim).items()
+        described[title] = {label: _describe(options) for label, options in by_label if options}
     return described | {"Optimal policies": optima, "Computation": data.attrs}
 
 
-def _describe(options: dict[str, list], position: int) -> str:
-    values = {option: column[position] for option, column in options.items()}
+def _describe(options: dict[str, Any]) -> str:
     return ", ".join(
         f"{option}={value:.10g}" if isinstance(value, float) else f"{option}={value}"
-        for option, value in values.items()
-        if value is not None
+        for option, value in options.items()
     )

@@ -1,7 +1,6 @@
 """Which agents, or environments, are one thing at several values of its options."""
 
 import json
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 import xarray as xr
 
+from .labels import without
 from .selections import labels_of, time_units
 
 
@@ -35,6 +35,21 @@ def settings(data: xr.Dataset, dim: str) -> dict[str, list[Any]]:
     }
 
 
+def sweep_settings(data: xr.Dataset) -> dict[str, dict[str, Any]]:
+    """The settings of each agent of the sweep, also of those that `data` leaves out."""
+    agents = json.loads(data.attrs.get("settings", "{}")).get("agents", {})
+    return {label: agent["settings"] for label, agent in agents.items()}
+
+
+def settings_by_label(data: xr.Dataset, dim: str) -> dict[str, dict[str, Any]]:
+    """`settings` for each label, with just the options that apply to it."""
+    columns = settings(data, dim)
+    return {
+        label: {option: values[i] for option, values in columns.items() if values[i] is not None}
+        for i, label in enumerate(labels_of(data, dim))
+    }
+
+
 def swept(data: xr.Dataset, dim: str) -> list[str]:
     """The options that take several values while all the others stay fixed."""
     return [
@@ -51,7 +66,7 @@ def families(data: xr.Dataset, dim: str, options: Sequence[str]) -> dict[str, li
     # Episodes and steps are never one thing, whatever the settings say.
     fixed = [*others.values(), time_units(data)] if dim == "env" else [*others.values()]
     full = labels_of(data, dim)
-    short = [_without(label, options) for label in full]
+    short = [without(label, options) for label in full]
 
     def identity(i: int) -> Hashable:
         applies = any(value is not None for value in values[i])
@@ -93,11 +108,3 @@ def _name(group: list[int], short: list[str], functions: list[Any] | None) -> st
     if len({short[i] for i in group}) == 1:
         return short[group[0]]
     return functions[group[0]] if functions else None
-
-
-def _without(label: str, options: Sequence[str]) -> str:
-    """`label` less each `option=value`, where it has the form NAME:key=value,..."""
-    for option in options:
-        setting = rf'{re.escape(option)}=(?:"[^"]*"|[^,]*)'
-        label = re.sub(rf",{setting}|(?<=:){setting},|:{setting}$", "", label, count=1)
-    return label

@@ -178,7 +178,7 @@ def _joined(cells: Iterable[dict[str, Any]]) -> dict[str, np.ndarray]:
 
 
 def _paired(present: np.ndarray, means: np.ndarray) -> tuple[list[int], np.ndarray]:
-    """Each environment's best agent, and the runs whose seed that agent ran too."""
+    """Each environment's best agent, and a mask of the runs whose seed the best ran too."""
     leaders = [lowest(row) for row in means.reshape(present.shape[:2])]
     return leaders, present & present[np.arange(len(present)), leaders, None]
 

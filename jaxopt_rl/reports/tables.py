@@ -184,7 +184,7 @@ def _columns(part: pd.DataFrame) -> list[Column]:
 
 
 def _tail_heading(part: pd.DataFrame) -> str:
-    """It names the tail, since the reader cannot otherwise tell which was taken for the worst."""
+    """Names the tail, since the reader cannot otherwise tell which was taken for the worst."""
     row = part.iloc[0]
     share = f" {100 * row['worst_share']:g}%" if "worst_share" in row else ""
     return f"{row.get('worst_tail', 'worst')}{share}"

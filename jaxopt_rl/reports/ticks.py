@@ -38,7 +38,7 @@ class _Numbers(Formatter):
         return self.fix_minus(short(x))
 
     def format_ticks(self, values: Sequence[float]) -> list[str]:
-        """It runs at each drawing, so a label is left out only at a size where it has no room."""
+        """Matplotlib calls this at each drawing, so the labels always suit the figure's size."""
         ticks = np.array(values, float)
         if not ticks.size:
             return []

@@ -87,8 +87,8 @@ class _Contest(NamedTuple):
     """The choice among one agent's values in one environment."""
 
     entrants: list[int]  # The agents that ran seeds of both halves.
-    losses: np.ndarray  # Theirs, which are NaN if any of their runs is.
-    seeds: int  # The fewest seeds behind one of those.
+    losses: np.ndarray  # Each entrant's mean loss, or NaN if any of its runs is NaN.
+    seeds: int  # The fewest seeds behind any of these means.
 
 
 def tune(
@@ -142,10 +142,10 @@ def _contest(
     if (shared := seeds.all(0)).any():
         seeds = seeds & shared
     means = [
-        average(among(losses[i, choosing], own))
+        average(among(losses[i, choosing], compared))
         if np.isfinite(losses[i, present[i]]).all()
         else np.nan
-        for i, own in zip(entrants, seeds, strict=True)
+        for i, compared in zip(entrants, seeds, strict=True)
     ]
     return _Contest(entrants, np.array(means), int(seeds.sum(1).min(initial=len(choosing))))
 
@@ -212,14 +212,14 @@ def _blanked(
 def _untuned_notices(
     data: xr.Dataset, over: list[str], groups: dict[str, list[int]]
 ) -> Iterator[str]:
-    """A setting that follows from the option makes each point an agent of its own."""
+    """If another setting changes with the tuned one, no two points are compared."""
     known, kinds = settings(data, "agent"), defaultdict(list)
     for group in groups.values():
         kinds[known["name"][group[0]] if "name" in known else "the agents"].append(group)
-    for name, own in kinds.items():
-        varying = [x for x, values in known.items() if len({values[g[0]] for g in own}) > 1]
+    for name, namesakes in kinds.items():
+        varying = [x for x, values in known.items() if len({values[g[0]] for g in namesakes}) > 1]
         others = [x for x in varying if x not in over]
-        if len(varying) > len(others) > 0 and all(len(group) == 1 for group in own):
+        if len(varying) > len(others) > 0 and all(len(group) == 1 for group in namesakes):
             yield (
                 f"Nothing was chosen for {name}, whose points also differ in {', '.join(others)}. "
                 f"To choose among them all, pass over={[*over, *others]}."
@@ -258,10 +258,10 @@ def _nan_notices(
     by: str,
 ) -> Iterator[str]:
     agents, values = np.array(labels_of(data, "agent")), final(data, by)
-    spoilt = (included(data, by) & ~np.isfinite(values)).any(-1)
+    has_nan = (included(data, by) & ~np.isfinite(values)).any(-1)
     failed = broken(data).any(-1)
-    undefined = spoilt & np.isnan(values).all(-1) & ~failed
-    if names := ", ".join(agents[(spoilt & ~undefined).any(0)]):
+    undefined = has_nan & np.isnan(values).all(-1) & ~failed
+    if names := ", ".join(agents[(has_nan & ~undefined).any(0)]):
         subject = "Regret" if by == "regret" else f"Regret or {by}"
         yield f"{subject} is NaN for {names}; the runs kept may not show it."
     # A variable that an agent lacks matters only if there was a choice to make.

@@ -17,7 +17,7 @@ import msgpack
 import numpy as np
 
 from jaxopt_rl.storage import disk
-from jaxopt_rl.storage.manifests import FORMAT_VERSION, RELEASE_OF, Fault, Source, check_version
+from jaxopt_rl.storage.manifests import FORMAT_VERSION, RELEASE_OF, Fault, Provenance, check_version
 from jaxopt_rl.storage.results import Runs
 
 _NAME = re.compile(rf"(\d{{8}})\.ckpt({re.escape(disk.DRAFT)})?", re.ASCII)
@@ -60,7 +60,7 @@ def _is_ours(path: Path) -> bool:
 
 
 class Checkpoints:
-    """Users keep checkpoints in folders of this name too. Those are never touched."""
+    """A folder of checkpoints. Files that a user keeps in it are never touched."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -90,7 +90,7 @@ class Checkpoints:
                     stamp=tile["stamp"],
                     release=tile["release"],
                     fault=Fault(fault["seed"], fault["episode"], fault["cause"]) if fault else None,
-                    computed_with=[Source(**x) for x in tile.get("computed_with", [])],
+                    computed_with=[Provenance(**x) for x in tile.get("computed_with", [])],
                     state=functools.partial(self._state, path, place),
                     state_types=[(x.shape[1:], x.dtype) for x in tile["state"]],
                     file=number,
@@ -120,5 +120,5 @@ class Checkpoints:
         for number, path in self._files():
             if (number not in numbers or path.suffix == disk.DRAFT) and _is_ours(path):
                 path.unlink()
-        with contextlib.suppress(OSError):  # unless it is empty
+        with contextlib.suppress(OSError):  # raised if the folder is not empty
             self._folder.rmdir()

@@ -56,7 +56,7 @@ def set_aside(path: Path, reason: str) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path, patience: float = 0) -> Iterator[None]:
-    """One writer at a time. The lock of one that was killed does not outlive it."""
+    """One writer at a time. A writer that is killed loses its lock."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = _acquire(folder, patience)

@@ -22,7 +22,7 @@ _REFRESH = (
 
 
 class Folder:
-    """That of one shard, which is the root itself if there is only one.
+    """One shard's folder, which is the root itself if there is only one shard.
 
     Attributes:
         manifest: of all the work here, finished or not.
@@ -47,7 +47,7 @@ class Folder:
 
     def _read(self) -> None:
         try:
-            self.results = results.read_own(self.path / RESULTS)
+            self.results = results.read_unchanged(self.path / RESULTS)
         except FileNotFoundError:
             pass
         except Damaged as error:
@@ -70,7 +70,7 @@ class Folder:
         """The manifests of the other shards."""
         for shard in joining.shards_in(self.root):
             if shard != self.shard and shard[1] == self.shard[1]:
-                with contextlib.suppress(ValueError, OSError):  # their own runs will say so
+                with contextlib.suppress(ValueError, OSError):  # that shard's sweep will report it
                     yield _parse(joining.shard_folder(self.root, shard) / SETTINGS)
 
     @contextlib.contextmanager
@@ -114,9 +114,9 @@ class Folder:
             results.write(self.path / RESULTS, new.dataset())
         self.write_manifest(whole)
 
-    def meet(self, own: Results, meanwhile: Callable[[], None]) -> Results:
+    def meet(self, this_shard: Results, meanwhile: Callable[[], None]) -> Results:
         """Wait, however long it takes, for all shards of this call, and join them."""
-        asked = own.manifest
+        asked = this_shard.manifest
         parts = [self._wait_for(index, asked, meanwhile) for index in range(self.shard[1])]
         whole = joining.joined_manifest([x.manifest for x in parts]).only(asked.entries)
         whole.seeds, whole.envs, whole.agents = asked.seeds, asked.envs, asked.agents
@@ -128,7 +128,7 @@ class Folder:
         while True:
             with contextlib.suppress(FileNotFoundError, ValueError):
                 if (written := path.stat().st_mtime_ns) != last_read:
-                    part, last_read = results.read_own(path), written
+                    part, last_read = results.read_unchanged(path), written
                     if _progress(part.manifest.only(asked.entries)) == _progress(asked):
                         return part
             meanwhile()
@@ -166,7 +166,7 @@ class Folder:
             with disk.locked(other.path, patience=5 if self.shard[1] > 1 else 0):
                 other.clear()
             if other.path != self.root:
-                with contextlib.suppress(OSError):  # unless nothing else is in it
+                with contextlib.suppress(OSError):  # raised if other files are in the folder
                     (other.path / ".lock").unlink(missing_ok=True)
                     other.path.rmdir()
 
@@ -176,14 +176,17 @@ def _parse(path: Path) -> Manifest:
 
 
 def _overlaid(begun: Manifest | None, finished: Manifest) -> Manifest:
-    """The results' own entries count, unless a later call has begun to add to that very cell."""
+    """Merge the manifests of sweep.json and of the results.
+
+    For each cell the results' entry counts, unless a later call has begun to extend that cell.
+    """
     if begun is None or next(finished.differences(begun), None):
         return finished
     entries = begun.entries
     for cell in finished.cells:
         later = entries.get(cell.labels)
         if later and _continues(later, cell):
-            # The manifests of earlier formats lack these, and a crash can come between the files.
+            # Earlier formats lack these fields, and after a crash sweep.json may be stale.
             later.variables = later.variables or cell.variables
             later.fault = later.fault or cell.fault
             later.per_seed |= cell.per_seed

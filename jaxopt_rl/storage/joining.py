@@ -59,7 +59,7 @@ def shard_folder(folder: Path, shard: Sequence[int]) -> Path:
 
 
 def shards_in(folder: Path) -> list[tuple[int, int]]:
-    """Those that hold a sweep."""
+    """The index and count of each shard whose folder holds a sweep."""
     used = {x.parent.name for name in (RESULTS, SETTINGS) for x in folder.glob(f"shard-*/{name}")}
     return sorted((int(x[1]), int(x[2])) for x in map(_SHARD.fullmatch, used) if x)
 
@@ -86,7 +86,7 @@ def _load_shards(folder: Path, counts: list[int]) -> Results:
             f"{folder} lacks the results of shard {', '.join(missing)}. Run the sweep again with "
             f"--shard {missing[0]}{', and likewise the others' if missing[1:] else ''}."
         )
-    parts = [results.read_own(path) for path in paths.values()]
+    parts = [results.read_unchanged(path) for path in paths.values()]
     for shard, (name, path), part in zip(shards, paths.items(), parts, strict=True):
         if part.manifest.shard != shard:
             raise ValueError(
@@ -103,7 +103,7 @@ def _load_shards(folder: Path, counts: list[int]) -> Results:
 
 
 def disagreement(first: Manifest, second: Manifest) -> str | None:
-    """What shows two shards to be of different sweeps."""
+    """The first difference which shows that two shards are of different sweeps, if any."""
     for key in "budget", "records", "precision", "seeds", "block":
         if getattr(first, key) != getattr(second, key):
             return key
@@ -121,7 +121,7 @@ def disagreement(first: Manifest, second: Manifest) -> str | None:
 
 
 def _conflict(one: Entry, other: Entry) -> str | None:
-    """What two entries show to be different things under one label."""
+    """The environment, agent or measure that has one label in both entries but differs."""
     a, b, same_env = one.fingerprint, other.fingerprint, one.env == other.env
     # With an MDP for each seed, the digests cover the same MDPs only if the seeds are the same.
     same_draws = one.seeds == other.seeds or not (one.per_seed and other.per_seed)
@@ -164,13 +164,13 @@ def _clash(first: Results, second: Results) -> str | None:
             continue
         if conflict := _conflict(one, other):
             return conflict
-        both_drawn = one.env == other.env and one.per_seed and other.per_seed
-        if both_drawn and _drawn_otherwise(one.env, first, second):
+        both_per_seed = one.env == other.env and one.per_seed and other.per_seed
+        if both_per_seed and _other_generator(one.env, first, second):
             return f"the environment '{one.env}'"
     return None
 
 
-def _drawn_otherwise(env: str, first: Results, second: Results) -> bool:
+def _other_generator(env: str, first: Results, second: Results) -> bool:
     """Where the seeds differ, only settings and optimal values can tell two functions apart."""
     one, other = first.manifest.envs[env], second.manifest.envs[env]
     if (one.settings, one.time_unit) != (other.settings, other.time_unit):
@@ -212,11 +212,11 @@ def join(parts: Sequence[Results], manifest: Manifest | None = None) -> Results:
         whole.take_optimal(part, cell.labels)
         found.setdefault(cell.labels, []).append((part, cell))
     for labels, holders in found.items():
-        # Among equally long runs the first part's are put last, and so count.
+        # Among equally long runs the first part's are written last, and so win.
         stored = [runs for part, cell in reversed(holders) for runs in part.runs(cell)]
         for runs in stored:
             if runs.done == last and last not in runs.episodes:
-                # Without the last record they must not look complete, and so broken.
+                # These runs lack the last record. As complete runs, their NaN would mean broken.
                 runs.done = int(runs.episodes.max(initial=0))
         for runs in sorted(stored, key=lambda x: -x.done):
             runs = runs.only(np.isin(runs.seeds, seeds))
@@ -237,7 +237,7 @@ def joined_manifest(parts: Sequence[Manifest]) -> Manifest:
         cell.variables = results.largest(x.variables for x in same)
         for other in same[1:]:
             cell.note(other.computed_with, other.fault)
-        cell.pool_sources()
+        cell.merge_provenance()
         cells.append(cell)
     precision = max(part.precision for part in parts)
     return dataclasses.replace(

@@ -37,14 +37,14 @@ class Fingerprint:
 
     release: str
     diagnostics: bool
-    mdp: str  # of its tables, over the cell's seeds
-    agent: str  # of its fields
+    mdp: str  # of the MDP's tables, over the cell's seeds
+    agent: str  # of the agent's fields
     tables: str = ""  # the names of those tables
-    source: str = ""  # of the files that define it all; only if no other code takes part
-    tracer: str = ""  # of the libraries and the types of numbers, which also shape the next three
+    source: str = ""  # of the library's and agent's files, if no other code takes part
+    tracer: str = ""  # of the libraries and the types of numbers, which also affect the next three
     code: str = ""  # of the traced run
     measure: str = ""  # of the traced run with its measures
-    bytecode: str = ""  # of the agent's methods, which unlike its trace is the same in every MDP
+    bytecode: str = ""  # of the agent's methods, which unlike a trace do not depend on the MDP
 
     def same_mdp(self, other: Self) -> bool:
         unnamed = not self.tables or not other.tables  # in the earlier formats
@@ -56,7 +56,7 @@ class Fingerprint:
 
 
 @dataclasses.dataclass
-class Source:
+class Provenance:
     """Where, and by which release, some runs were computed."""
 
     device: str
@@ -81,37 +81,37 @@ class Entry:
     agent: str
     fingerprint: Fingerprint
     stamp: str  # names this version of the cell to its checkpoints; a refresh gives a new one
-    seeds: Ranges  # all that were ever asked for
-    num_episodes: int  # the most that were
+    seeds: Ranges  # every seed that was ever asked for
+    num_episodes: int  # the most that were ever asked for
     engine: Literal["kernel", "xla"]
-    tile_size: int | None  # where the bits depend on it
+    tile_size: int | None  # only for an engine whose bits depend on it
     turn: int  # the shard that takes its first block of seeds
     variables: dict[str, tuple[int, ...]]  # the shape of each record
-    per_seed: bool  # whether each seed has an MDP of its own
+    per_seed: bool  # whether the MDP depends on the seed
     pooled: str
     outdated: bool  # whether its agent or environment has since been refreshed in other cells
     fault: Fault | None
-    computed_with: list[Source]
+    computed_with: list[Provenance]
 
     @property
     def labels(self) -> Labels:
         return self.env, self.agent
 
-    def note(self, sources: Iterable[Source], fault: Fault | None) -> None:
-        """Take in where more of its runs were computed, and the first of them that broke."""
+    def note(self, sources: Iterable[Provenance], fault: Fault | None) -> None:
+        """Add the provenance of more runs, and keep the fault with the lowest seed."""
         self.computed_with = [*self.computed_with, *sources]
         if fault and (self.fault is None or fault.seed < self.fault.seed):
             self.fault = fault
 
-    def pool_sources(self) -> None:
-        """Leave one for each device and set of versions."""
+    def merge_provenance(self) -> None:
+        """Leave one entry in `computed_with` for each device and set of versions."""
         spans: dict[tuple[str, str], set[tuple[int, int]]] = {}
         for source in self.computed_with:
             spans.setdefault((source.device, source.versions), set()).update(
                 (first, end) for first, end in source.seeds
             )
         self.computed_with = [
-            Source(*key, ranges(np.unique(seeds_of(list(x))))) for key, x in spans.items()
+            Provenance(*key, ranges(np.unique(seeds_of(list(x))))) for key, x in spans.items()
         ]
 
 
@@ -133,7 +133,7 @@ class Manifest:
         return {cell.labels: cell for cell in self.cells}
 
     def only(self, labels: Iterable[Labels]) -> Self:
-        """Of these cells, in their order."""
+        """The manifest of just these cells, in the given order."""
         entries = self.entries
         cells = [entries[x] for x in labels if x in entries]
         envs, agents = {x.env for x in cells}, {x.agent for x in cells}
@@ -145,7 +145,7 @@ class Manifest:
         )
 
     def updated(self, newer: Self) -> Self:
-        """With all that `newer` holds, in place of anything under the same label."""
+        """Both manifests merged. Under a label that both have, `newer` wins."""
 
         def merged(old: dict[Any, T], new: dict[Any, T]) -> dict[Any, T]:
             return new if old.keys() <= new.keys() else old | new
@@ -159,7 +159,7 @@ class Manifest:
         )
 
     def to_json(self, indent: int | None = None) -> str:
-        """With a summary of the cells on top, for users' scripts."""
+        """The stored text. It starts with a summary of the cells, for users' scripts."""
         sources = dict.fromkeys((x.device, x.versions) for c in self.cells for x in c.computed_with)
         summary = {
             "format_version": FORMAT_VERSION,
@@ -173,7 +173,7 @@ class Manifest:
         return json.dumps(summary | vars(self), indent=indent, default=_as_stored)
 
     def differences(self, other: Self) -> Iterator[str]:
-        """In what every cell of a folder shares."""
+        """A sentence for each difference in the settings that all cells of a folder share."""
         if self.budget != other.budget:
             yield (
                 f"the budget was {self.budget:,} and is now {other.budget:,} (it defaults to the "
@@ -267,17 +267,17 @@ def seeds_of(spans: Ranges) -> np.ndarray:
 
 
 def union(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """In the order of `new` if that has all, else with its others last."""
+    """`new` if it includes `old`; otherwise `old`, followed by the rest of `new`."""
     return new if np.isin(old, new).all() else np.concatenate([old, new[~np.isin(new, old)]])
 
 
 def share(num_seeds: int, block: int, turn: int, shard: Sequence[int]) -> np.ndarray:
-    """Which of a folder's seeds a shard takes in a cell: blocks in turn, so that more move none."""
+    """A mask of a shard's seeds in a cell. Blocks go round robin, so added seeds move no others."""
     return (np.arange(num_seeds) // block + turn) % shard[1] == shard[0]
 
 
 def locate(wanted: np.ndarray, among: np.ndarray, order: np.ndarray | None = None) -> np.ndarray:
-    """The position of each wanted number among distinct ones, or -1. `order` sorts those."""
+    """The position of each wanted number in `among`, or -1. `order` is the argsort of `among`."""
     if not len(among):
         return np.full(len(wanted), -1)
     order = np.argsort(among, stable=True) if order is None else order

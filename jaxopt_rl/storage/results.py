@@ -11,11 +11,19 @@ import numpy as np
 import xarray as xr
 
 from jaxopt_rl.storage import disk, manifests
-from jaxopt_rl.storage.manifests import Damaged, Described, Entry, Fault, Labels, Manifest, Source
+from jaxopt_rl.storage.manifests import (
+    Damaged,
+    Described,
+    Entry,
+    Fault,
+    Labels,
+    Manifest,
+    Provenance,
+)
 
 DIMS = ("env", "agent", "seed", "episode")
 PLAYED, TIME_UNIT = "episodes_played", "time_unit"
-# It follows the NetCDF file, whose readers ignore it, and a checksum of that file follows it.
+# This marker and a checksum are appended to the NetCDF file, whose readers ignore both.
 _SEAL = b"jaxopt_rl crc32 "
 
 
@@ -48,16 +56,16 @@ class Runs:
     curves: dict[str, np.ndarray]
     finals: dict[str, np.ndarray]
     fault: Fault | None = None
-    computed_with: list[Source] = dataclasses.field(default_factory=list)
+    computed_with: list[Provenance] = dataclasses.field(default_factory=list)
     # The rest is only in checkpoints.
     stamp: str = ""
     release: str = ""
-    state: Callable[[], list[np.ndarray]] = list  # read when it is needed, since it is large
+    state: Callable[[], list[np.ndarray]] = list  # read lazily, since states are large
     state_types: list[tuple[tuple[int, ...], np.dtype]] = dataclasses.field(default_factory=list)
     file: int | None = None
 
     def only(self, chosen: np.ndarray) -> Self:
-        """The seeds and records of those in a mask."""
+        """The runs that a mask selects. Their state is not narrowed."""
         if chosen.all():
             return self
         curves = {name: x[chosen] for name, x in self.curves.items()}
@@ -100,7 +108,7 @@ class Results:
         return self._envs[labels[0]], self._agents[labels[1]]
 
     def rows(self, seeds: np.ndarray) -> Any:
-        """Their places on the axis of seeds: a slice if that can be, which is far quicker."""
+        """The seeds' positions on their axis. Consecutive ones give a slice, which is faster."""
         first = int(manifests.locate(seeds[:1], self.seeds, self._order).max(initial=0))
         if np.array_equal(self.seeds[first : first + len(seeds)], seeds):
             return slice(first, first + len(seeds))
@@ -133,13 +141,13 @@ class Results:
         return Runs(labels, seeds, done, episodes, curves, finals)
 
     def runs(self, cell: Entry) -> Iterator[Runs]:
-        """All that a cell has played."""
+        """A cell's runs, grouped by how many episodes they have played."""
         played = self.played[self.place(cell.labels)]
         for done in np.unique(played[played > 0]).tolist():
             yield self.get(cell.labels, self.seeds[played == done], done, self.variables(cell))
 
     def put(self, runs: Runs) -> None:
-        """Their records must be consecutive, but for a last one that has no column here."""
+        """Write runs whose records are consecutive. A last record with no column is dropped."""
         place, rows = self.place(runs.labels), self.rows(runs.seeds)
         self.played[place][rows] = runs.done
         if len(runs.episodes):
@@ -162,7 +170,7 @@ class Results:
         optimal[rows[unknown]] = known[unknown]
 
     def optimal_of(self, env: str) -> np.ndarray:
-        """A view of its value for each seed, or of its one value."""
+        """A view of an environment's optimal values: one for each seed, or a single one."""
         return self.optimal[self._envs[env], ...].reshape(-1)
 
     def dataset(self) -> xr.Dataset:
@@ -172,9 +180,9 @@ class Results:
             coords |= {axis: list(described), **coordinates(axis, described.values())}
         variables: dict[str, Any] = {}
         for name, values in self.curves.items():
-            variables[name] = (*DIMS, *own_axes(name, values.ndim - 4)), values
+            variables[name] = (*DIMS, *array_dims(name, values.ndim - 4)), values
         for name, values in self.finals.items():
-            variables[name] = (*DIMS[:3], *own_axes(name, values.ndim - 3)), values, {"final": 1}
+            variables[name] = (*DIMS[:3], *array_dims(name, values.ndim - 3)), values, {"final": 1}
         variables["optimal_value"] = ("env", "seed")[: self.optimal.ndim], self.optimal
         notes: dict[str, Any] = {"pooled": self._by_cell("pooled", "U5")}
         if any(cell.outdated for cell in cells):
@@ -224,16 +232,16 @@ class Results:
         return results
 
     def _migrate(self, cell: Entry) -> None:
-        """Every cell had every variable, and just the runs that fell to the shard."""
+        """In formats 1 and 2 every cell had every variable, and only the shard's seeds were run."""
         cell.variables = {name: x.shape[4:] for name, x in self.curves.items()}
         cell.per_seed = self.optimal.ndim > 1
         manifest, seeds = self.manifest, manifests.seeds_of(self.manifest.seeds)
-        own = seeds[manifests.share(len(seeds), manifest.block, cell.turn, manifest.shard)]
-        self.played[self.place(cell.labels)] *= np.isin(self.seeds, own)
+        in_shard = seeds[manifests.share(len(seeds), manifest.block, cell.turn, manifest.shard)]
+        self.played[self.place(cell.labels)][~np.isin(self.seeds, in_shard)] = 0
 
 
 def largest(several: Iterable[dict[str, tuple[int, ...]]]) -> dict[str, tuple[int, ...]]:
-    """For each name, the least shape that holds all of its own."""
+    """For each name, the smallest shape that holds all shapes given for it."""
     found: dict[str, tuple[int, ...]] = {}
     for name, shape in (item for shapes in several for item in shapes.items()):
         if len(found.setdefault(name, shape)) != len(shape):
@@ -248,7 +256,7 @@ def copy_into(target: np.ndarray, rows: Any, values: np.ndarray) -> None:
     target[rows, *common] = values[:, *common]
 
 
-def own_axes(name: str, count: int) -> list[str]:
+def array_dims(name: str, count: int) -> list[str]:
     """The dimensions of a measure that is an array."""
     return [f"{name}_{axis}" for axis in range(count)]
 
@@ -303,7 +311,7 @@ def read(path: Path) -> xr.Dataset:
     return data
 
 
-def read_own(path: Path) -> Results:
+def read_unchanged(path: Path) -> Results:
     """Results to build on, which must be just as a sweep wrote them."""
     data = read(path)
     with path.open("rb") as file:

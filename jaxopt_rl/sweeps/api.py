@@ -25,9 +25,9 @@ from jaxopt_rl.sweeps.cells import time_units, trace
 from jaxopt_rl.sweeps.curves import Curves, describe
 from jaxopt_rl.sweeps.execution import Piece, Task, execute
 from jaxopt_rl.sweeps.fingerprints import compare
-from jaxopt_rl.sweeps.placement import Layout
+from jaxopt_rl.sweeps.placement import Placement
 from jaxopt_rl.sweeps.request import Environment, Request, check
-from jaxopt_rl.sweeps.resuming import Store
+from jaxopt_rl.sweeps.resuming import Checkpointer
 
 Say = Callable[[str], None]
 
@@ -110,28 +110,31 @@ def request_for(*arguments: Any, **options: Any) -> Request:
     return check(Request(**bound.arguments))
 
 
-def prepare(request: Request) -> tuple[Layout, Folder | None]:
+def prepare(request: Request) -> tuple[Placement, Folder | None]:
     """All that can be decided, or refused, before anything is written."""
     folder = Folder(request.out, request.shard, request.overwrite) if request.out else None
     cells = trace(request, folder.manifest if folder else None)
     if folder and folder.manifest:
         compare(request, cells, folder, folder.manifest)
-    return Layout(request, cells, folder), folder
+    return Placement(request, cells, folder), folder
 
 
 def complete(request: Request, announce: Say | None = None) -> xr.Dataset:
-    """`announce` is told what the sweep is about to do."""
+    """Run a checked request to its end. `announce` is told what the sweep is about to do."""
     data = compute(*prepare(request), announce).dataset()
     joining.warn_of_outdated(data)
     _warn_of_faults(data)
-    # The folder may spell a label's numbers otherwise.
+    # The folder may have scale=1 in a label where the request has scale=1.0.
     return data.assign_coords(env=list(request.envs), agent=list(request.agents))
 
 
-def compute(layout: Layout, folder: Folder | None, announce: Say | None = None) -> Results:
-    display, distributed = Display(layout.request.progress, announce), jax.process_count() > 1
+def compute(placement: Placement, folder: Folder | None, announce: Say | None = None) -> Results:
+    display, distributed = (
+        ProgressDisplay(placement.request.progress, announce),
+        jax.process_count() > 1,
+    )
     if distributed:
-        first, *others = hosts.all_gather(describe(layout))
+        first, *others = hosts.all_gather(describe(placement))
         for other in others:
             if key := joining.disagreement(first, other):
                 raise ValueError(
@@ -139,32 +142,32 @@ def compute(layout: Layout, folder: Folder | None, announce: Say | None = None) 
                 )
     with signals.deferred() as pending:
         if folder:
-            results = _compute_in(folder, layout, display, pending)
+            results = _compute_in(folder, placement, display, pending)
             return folder.meet(results, pending.check) if distributed else results
-        curves = Curves(layout)
-        for piece in display.follow(layout, curves, curves.unplayed(), pending, None):
+        curves = Curves(placement)
+        for piece in display.follow(placement, curves, curves.unplayed(), pending, None):
             curves.put(piece)
     return joining.join(hosts.all_gather(curves.so_far())) if distributed else curves.so_far()
 
 
 def _compute_in(
-    folder: Folder, layout: Layout, display: "Display", pending: signals.Signals
+    folder: Folder, placement: Placement, display: "ProgressDisplay", pending: signals.Signals
 ) -> Results:
     with folder.claimed():
-        store = Store(folder, layout)
-        if changed := store.settle_changes(pending):
+        checkpointer = Checkpointer(folder, placement)
+        if changed := checkpointer.settle_changes(pending):
             display.say(f"Computing again, as changed: {', '.join(map(str, changed))}.")
-        curves = Curves(layout)
-        tasks = store.resume(curves)
-        with store.saving_on_failure():
-            period = layout.request.checkpoint_seconds
-            for piece in display.follow(layout, curves, tasks, pending, period):
+        curves = Curves(placement)
+        tasks = checkpointer.resume(curves)
+        with checkpointer.saving_on_failure():
+            period = placement.request.checkpoint_seconds
+            for piece in display.follow(placement, curves, tasks, pending, period):
                 curves.put(piece)
-                store.save(piece)
-        return store.finish()
+                checkpointer.save(piece)
+        return checkpointer.finish()
 
 
-class Display:
+class ProgressDisplay:
     """What a sweep shows while it runs."""
 
     def __init__(self, progress: bool | None, announce: Say | None) -> None:
@@ -180,7 +183,7 @@ class Display:
 
     def follow(
         self,
-        layout: Layout,
+        placement: Placement,
         curves: Curves,
         tasks: list[Task],
         pending: signals.Signals,
@@ -188,13 +191,13 @@ class Display:
     ) -> Iterator[Piece]:
         """Execute the tasks, with a bar."""
         if self._announce or self._progress:
-            places = layout.places(task.cell for task in tasks)
+            places = placement.places(task.cell for task in tasks)
             self.say(f"Running on {places}." if tasks else "All of these runs are stored already.")
-        episodes = layout.request.episodes
-        total = sum(map(len, layout.seeds.values())) * int(episodes[-1])
-        size = f"{total:,} {time_units(layout.cells)}"
+        episodes = placement.request.episodes
+        total = sum(map(len, placement.seeds.values())) * int(episodes[-1])
+        size = f"{total:,} {time_units(placement.cells)}"
         played = int(curves.results.played.sum())
-        pieces = execute(tasks, layout.engine, episodes, pending, period)
+        pieces = execute(tasks, placement.engine, episodes, pending, period)
         # Drawn rarely, since drawing takes a core from the tiles.
         bar = rich.progress.Progress(
             console=self._console, disable=not self._progress, transient=True, refresh_per_second=2

@@ -19,51 +19,52 @@ from jaxopt_rl.planning.solutions import solve
 from jaxopt_rl.runner.episodes import check_agent, check_mdp, warn_of_caveats
 from jaxopt_rl.runner.schedule import check_length
 from jaxopt_rl.storage.manifests import Described, Entry, Labels, Manifest
-from jaxopt_rl.sweeps.programs import Options, Program, program_for, structure
+from jaxopt_rl.sweeps.programs import RunOptions, RunProgram, program_for, structure
 from jaxopt_rl.sweeps.request import Environment, Request, check_room
 from jaxopt_rl.sweeps.settings import by_value, describe_agent, describe_env
 
 
-class Model:
+class HostMDP:
     """One MDP, with what a sweep needs of it more than once."""
 
     def __init__(self, mdp: MDP) -> None:
         self.mdp = mdp
-        # On the host, where a fault of the device cannot reach them.
+        # Copied to the host, so that the tables survive a failure of the device.
         self.tables: Leaves = [np.asarray(x) for x in jax.tree.leaves(mdp)]
         self.kind = structure(mdp)
         self.spec = functools.cache(lambda budget: jax.eval_shape(lambda: mdp.spec(budget)))
 
     @functools.cached_property
     def digest(self) -> str:
-        if self.mdp.is_continuing:  # its gaps come last, and their rounding may change
+        if self.mdp.is_continuing:  # without the last table, the derived bias gaps
             return digest(["continuing", self.mdp.reward_noise, *self.tables[:-1]])
         return digest([self.mdp.horizon, self.mdp.reward_noise, *self.tables])
 
     @functools.cached_property
     def names(self) -> str:
-        """Of its tables. Without them, features could pass for observations."""
+        """The tables' names. Without these, features could pass for observations."""
         paths = [path for path, _ in jax.tree.leaves_with_path(self.mdp)]
         return "".join(map(jax.tree_util.keystr, paths))
 
     @functools.cached_property
     def optimal_value(self) -> float:
-        with jax.enable_x64(self.mdp.is_continuing or jax.enable_x64.value):  # as its gaps were
+        with jax.enable_x64(self.mdp.is_continuing or jax.enable_x64.value):  # like the bias gaps
             return float(solve(self.mdp).value)
 
 
-class Models:
+class HostMDPs:
     """An environment's MDP, or its MDP for each seed, which is built when it is first needed."""
 
     def __init__(self, label: str, env: Environment, seeds: np.ndarray) -> None:
         self._label, self._env, self.per_seed = label, env, callable(env)
-        self._built: dict[int, Model] = {}
-        self.seeds, first = seeds, self[seeds[0]]  # those that were asked for
-        if self.per_seed:  # each of an MDP's tables is an object of its own
+        self._built: dict[int, HostMDP] = {}
+        self.seeds = seeds  # of the request
+        first = self[seeds[0]]
+        if self.per_seed:  # each table also costs about 1 KiB as a Python object
             check_room(len(seeds) * sum(table.nbytes + 1024 for table in first.tables))
         self.described = describe_env(label, first.mdp, self.per_seed)
 
-    def __getitem__(self, seed: int) -> Model:
+    def __getitem__(self, seed: int) -> HostMDP:
         seed = int(seed) if self.per_seed else 0
         if seed not in self._built:
             with blaming(f"'{self._label}'"):
@@ -74,7 +75,7 @@ class Models:
                     f"'{self._label}' was built in {mdp.rewards.dtype}. {advice}", stacklevel=2
                 )
             self._check_setting(seed, mdp)
-            self._built[seed] = Model(mdp)
+            self._built[seed] = HostMDP(mdp)
         return self._built[seed]
 
     def _check_setting(self, seed: int, mdp: MDP) -> None:
@@ -87,7 +88,7 @@ class Models:
                     f"{_setting_of(mdp)} for seed {seed}. Make them two environments."
                 )
 
-    def of(self, seeds: np.ndarray) -> list[Model]:
+    def of(self, seeds: np.ndarray) -> list[HostMDP]:
         """One for each seed, or one for all."""
         return [self[seed] for seed in (seeds.tolist() if self.per_seed else [0])]
 
@@ -112,41 +113,41 @@ def _setting_of(mdp: MDP) -> str:
 class Cell:
     labels: Labels  # as the folder spells them
     agent: Agent
-    described: Described  # its agent
-    models: Models
-    options: Options
-    find_program: Callable[[Agent, Model, Options], Program]
+    described: Described  # the agent's settings
+    models: HostMDPs
+    options: RunOptions
+    find_program: Callable[[Agent, HostMDP, RunOptions], RunProgram]
     stored: Entry | None
-    changes: list[str] = dataclasses.field(default_factory=list)  # since it was stored
-    needs_replay: bool = False  # to tell whether its code has changed
-    unedited: bool = False  # whether its source files show that it has not
+    changes: list[str] = dataclasses.field(default_factory=list)  # since the cell was stored
+    needs_replay: bool = False  # whether only a replay can tell if the code has changed
+    unedited: bool = False  # whether the source files show that the code has not changed
 
     def __str__(self) -> str:
         return f"'{self.labels[1]}' on '{self.labels[0]}'"
 
     @property
     def kept(self) -> Entry | None:
-        """Its entry in the folder, if the runs there still count."""
+        """The cell's entry in the folder, unless the cell has changed since."""
         return None if self.changes else self.stored
 
-    def program(self, seed: int) -> Program:
+    def program(self, seed: int) -> RunProgram:
         with blaming(self):
             program = self.find_program(self.agent, self.models[seed], self.options)
             program.outline  # noqa: B018  # traced here, where an error can be blamed
         return program
 
-    def programs(self, seeds: np.ndarray) -> list[Program]:
+    def programs(self, seeds: np.ndarray) -> list[RunProgram]:
         return [self.program(seeds[places[0]]) for places in self.models.kinds(seeds)]
 
     @functools.cached_property
     def shared(self) -> Leaves:
-        """Among its runs."""
+        """The arguments that all runs of the cell have in common."""
         leaves = jax.tree.leaves(self.agent)
         fields = [np.asarray(x) if isinstance(x, jax.Array) else x for x in leaves]
         return fields if self.models.per_seed else [*fields, *self.models[0].tables]
 
     def pooled(self, seeds: np.ndarray) -> str:
-        if self.models[seeds[0]].mdp.is_continuing:  # it has no stages to pool
+        if self.models[seeds[0]].mdp.is_continuing:  # there are no stages to pool
             return ""
         firsts = (self.models[seeds[places[0]]] for places in self.models.kinds(seeds))
         with blaming(self):
@@ -156,23 +157,23 @@ class Cell:
 
 def trace(request: Request, stored: Manifest | None) -> list[Cell]:
     """Every cell of the request. A program is traced when it is first needed."""
-    programs: dict[Any, Program] = {}
+    programs: dict[Any, RunProgram] = {}
 
-    def find_program(agent: Agent, model: Model, options: Options) -> Program:
+    def find_program(agent: Agent, model: HostMDP, options: RunOptions) -> RunProgram:
         if (key := (structure(agent), model.kind, options.per_seed)) not in programs:
             programs[key] = program_for(agent, model.mdp, options)
         return programs[key]
 
     cells, entries = [], stored.entries if stored else {}
     stored_envs, stored_agents = (stored.envs, stored.agents) if stored else ({}, {})
-    names = _spelt(request.agents, stored_agents)
+    names = _stored_labels(request.agents, stored_agents)
     described: dict[str, Described] = {}
-    for label, env in _spelt(request.envs, stored_envs).items():
-        models = Models(label, request.envs[label], request.seeds)
+    for label, env in _stored_labels(request.envs, stored_envs).items():
+        models = HostMDPs(label, request.envs[label], request.seeds)
         _keep_spelling(models.described, stored_envs.get(env))
         mdps = [model.mdp for model in models.of(request.seeds)]
         functions = request.measure, request.final, request.tally
-        options = Options(request.budget, request.diagnostics, *functions, models.per_seed)
+        options = RunOptions(request.budget, request.diagnostics, *functions, models.per_seed)
         for asked, name in names.items():
             with blaming(f"'{name}' on '{env}'"):
                 agent = check_agent(request.agents[asked])
@@ -186,7 +187,7 @@ def trace(request: Request, stored: Manifest | None) -> list[Cell]:
     return cells
 
 
-def _spelt(asked: Collection[str], stored: Collection[str]) -> dict[str, str]:
+def _stored_labels(asked: Collection[str], stored: Collection[str]) -> dict[str, str]:
     """Each label as the folder has it, which may differ only in how a number is written."""
     others = {by_value(x): x for x in sorted(set(stored) - set(map(str, asked)))}
     return {x: str(x) if str(x) in stored else others.pop(by_value(x), str(x)) for x in asked}
@@ -205,7 +206,7 @@ def time_units(cells: Iterable[Cell]) -> str:
 
 @contextlib.contextmanager
 def blaming(culprit: object) -> Iterator[None]:
-    """Name it in any error, which keeps its type."""
+    """Name `culprit` in any exception, without changing the exception's type."""
     try:
         yield
     except Exception as error:

@@ -19,7 +19,7 @@ from jaxopt_rl.runner.faults import CAUSES
 from jaxopt_rl.storage.manifests import Fault
 from jaxopt_rl.storage.results import Runs
 from jaxopt_rl.sweeps.cells import Cell
-from jaxopt_rl.sweeps.programs import Program
+from jaxopt_rl.sweeps.programs import RunProgram
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,10 +29,10 @@ class Task:
     cell: Cell
     seeds: np.ndarray
     done: int = 0
-    state: Callable[[np.ndarray], Leaves] | None = None  # fetches that of some of the seeds
+    state: Callable[[np.ndarray], Leaves] | None = None  # from seeds to their stored state
 
     @functools.cached_property
-    def program(self) -> Program:
+    def program(self) -> RunProgram:
         return self.cell.program(self.seeds[0])
 
     def __len__(self) -> int:
@@ -46,7 +46,7 @@ class Task:
         models = self.cell.models
         tables = [model.tables for model in models.of(self.seeds)] if models.per_seed else []
         state = self.state(self.seeds) if self.state else None
-        return Group(self.shared, Program.own(self.seeds, tables), state)
+        return Group(self.shared, RunProgram.per_run(self.seeds, tables), state)
 
     def sample(self, runs: int) -> Group:
         return Task(self.cell, self.seeds[:runs]).group()

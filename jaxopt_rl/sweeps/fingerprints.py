@@ -17,14 +17,14 @@ from jaxopt_rl.engines import cache
 from jaxopt_rl.storage.folders import Folder
 from jaxopt_rl.storage.manifests import OPAQUE, Described, Entry, Fingerprint, Manifest, seeds_of
 from jaxopt_rl.storage.results import Runs
-from jaxopt_rl.sweeps.cells import Cell, Models, time_units
+from jaxopt_rl.sweeps.cells import Cell, HostMDPs, time_units
 from jaxopt_rl.sweeps.programs import generator, source_of
 from jaxopt_rl.sweeps.request import Request
 from jaxopt_rl.sweeps.settings import bytecode, fields_of, plain
 
 
 def fingerprint(cell: Cell, seeds: np.ndarray, traced: bool = True) -> Fingerprint:
-    """Of a cell with these seeds. Its code is that for the first."""
+    """The fingerprint of a cell with these seeds. Its code is traced in the first seed's MDP."""
     numbers = [type(x).__name__ for x in fields_of(cell.agent).values() if type(x) in (int, float)]
     source = source_of(cell.agent, cell.options)
     outline = cell.program(seeds[0]).outline if traced else None
@@ -43,13 +43,13 @@ def fingerprint(cell: Cell, seeds: np.ndarray, traced: bool = True) -> Fingerpri
     )
 
 
-def _of_models(models: Models, seeds: np.ndarray) -> tuple[str, str]:
+def _of_models(models: HostMDPs, seeds: np.ndarray) -> tuple[str, str]:
     chosen = models.of(seeds)
     return digest(x.digest for x in chosen), digest(x.names for x in chosen)
 
 
 def of_agent(agent: Agent) -> str:
-    """Of its class and its fields, whatever it is labelled."""
+    """A digest of the agent's class and fields. Its label plays no part."""
     fields = fields_of(agent)
     for field in dataclasses.fields(agent):
         if ADDED in field.metadata and fields[field.name] == field.default:
@@ -59,7 +59,7 @@ def of_agent(agent: Agent) -> str:
 
 
 def _spellings(agent: Agent, described: Described) -> Iterator[str]:
-    """Its digests with whole numbers written in other ways, since equal numbers are one setting."""
+    """The agent's digests with whole numbers as ints or floats, since 1 and 1.0 are one setting."""
     yield of_agent(agent)
     whole = {k: x for k, x in fields_of(agent).items() if type(x) in (int, float) and x % 1 == 0}
     stored = {k: described.settings[k] for k, x in whole.items() if described.settings.get(k) == x}
@@ -69,10 +69,10 @@ def _spellings(agent: Agent, described: Described) -> Iterator[str]:
 
 
 def version_stamp(now: Fingerprint, replaced: Entry | None) -> str:
-    """For a new version of a cell. The same refresh gets the same, so it resumes after a kill."""
-    unknown = secrets.token_hex() if replaced and now.measure == OPAQUE else ""
+    """Names a new version of a cell. A repeated refresh gets the same stamp, and so resumes."""
+    salt = secrets.token_hex() if replaced and now.measure == OPAQUE else ""
     earlier = replaced.stamp if replaced else None
-    return digest([now.agent, now.measure, now.tables, earlier, unknown])
+    return digest([now.agent, now.measure, now.tables, earlier, salt])
 
 
 def tile_stamp(cell: Cell, entry: Entry, request: Request, runs: Runs) -> str:
@@ -81,7 +81,7 @@ def tile_stamp(cell: Cell, entry: Entry, request: Request, runs: Runs) -> str:
     if cell.models.per_seed:
         model = None if runs.release == "0.1.0" else _of_models(cell.models, runs.seeds)[0]
     settings = entry.fingerprint.agent, request.budget, request.records, request.diagnostics
-    version = [entry.stamp] if entry.stamp else []  # the earlier formats had none
+    version = [entry.stamp] if entry.stamp else []  # formats 1 and 2 had no stamp
     return digest([model, *settings, entry.tile_size or entry.engine, *version])
 
 
@@ -169,7 +169,7 @@ def edited(agent: str) -> str:
 
 
 def outdated(cells: list[Cell], stored: Manifest | None) -> dict[tuple[str, str], list[str]]:
-    """Stored cells that were not asked for, whose agent or environment is now another."""
+    """Stored cells that were not asked for, but whose agent or environment has changed."""
     if stored is None:
         return {}
     asked, found = {cell.labels for cell in cells}, {}

@@ -19,7 +19,8 @@ def grid(function: Callable[..., Any], /, **options: Any) -> dict[str, Any]:
 
     Args:
         function: makes an agent or an MDP.
-        **options: its own. Ranges and one-axis arrays count as lists; tuples are passed on whole.
+        **options: those of `function`. Ranges and one-axis arrays count as lists; tuples are passed
+            on whole.
 
     Returns:
         A dict of at most 10,000 points. In a sweep, the options in its labels become coordinates.

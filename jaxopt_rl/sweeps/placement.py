@@ -25,7 +25,7 @@ from jaxopt_rl.storage.folders import Folder
 from jaxopt_rl.storage.manifests import Entry, Manifest
 from jaxopt_rl.storage.results import Variables
 from jaxopt_rl.sweeps.cells import Cell, blaming
-from jaxopt_rl.sweeps.programs import Program
+from jaxopt_rl.sweeps.programs import RunProgram
 from jaxopt_rl.sweeps.request import FEWER_RESULTS, PER_SEED, Request
 
 _ENGINES: dict[str, type[Engine]] = {Kernel.name: Kernel, Xla.name: Xla}
@@ -33,8 +33,8 @@ _LIBRARIES = 2**29  # bytes for Python, JAX and the compilers
 _BLOCK = 16  # seeds that go to a shard at a time, unless tiles are larger
 
 
-class Estimate(NamedTuple):
-    """In bytes of the host's memory."""
+class Footprint(NamedTuple):
+    """What a sweep needs of the host's memory, in bytes."""
 
     results: int
     tiles: int
@@ -44,13 +44,15 @@ class Estimate(NamedTuple):
         return _LIBRARIES + self.results + self.tiles
 
 
-class Layout:
-    """Making one refuses a sweep that cannot be traced, or that would not fit.
+class Placement:
+    """Where each cell runs. The constructor refuses a sweep that cannot be traced or would not fit.
 
     Attributes:
         busy: the cells that may have runs left. The others need neither a trace nor an engine.
-        all_seeds: the folder's, in the order that shares them out among shards.
-        seeds: for each cell, those of the request that fall to this shard.
+        all_seeds: every seed of the folder, in the order in which shards take them.
+        seeds: for each cell, the requested seeds that fall to this shard.
+        shard_seeds: the union of those over the cells.
+        block, turns: how many seeds a shard takes at a time, and which takes each cell's first.
     """
 
     def __init__(self, request: Request, cells: list[Cell], folder: Folder | None = None) -> None:
@@ -60,21 +62,23 @@ class Layout:
         self._engines: dict[Cell, Engine] = {}
         self._notices: set[str] = set()
         sibling = self._sibling()
-        guide = folder.manifest if folder and folder.manifest else sibling
-        self._begun = (sibling.entries if sibling else {}) | (guide.entries if guide else {})
-        earlier = manifests.seeds_of(guide.seeds if guide else [])
+        precedent = folder.manifest if folder and folder.manifest else sibling
+        self._begun = (sibling.entries if sibling else {}) | (
+            precedent.entries if precedent else {}
+        )
+        earlier = manifests.seeds_of(precedent.seeds if precedent else [])
         self.all_seeds = manifests.union(earlier, request.seeds)
-        self.block, self.turns = self._share(guide)
+        self.block, self.turns = self._share(precedent)
         size, positions = len(self.all_seeds), manifests.locate(request.seeds, self.all_seeds)
         shares = {
             turn: request.seeds[manifests.share(size, self.block, turn, request.shard)[positions]]
             for turn in set(self.turns.values())
         }
         self.seeds = {cell: shares[self.turns[cell]] for cell in cells}
-        self.own_seeds = request.seeds[np.isin(request.seeds, np.concatenate([*shares.values()]))]
+        self.shard_seeds = request.seeds[np.isin(request.seeds, np.concatenate([*shares.values()]))]
         self._check_memory()
 
-    def _program(self, cell: Cell) -> Program:
+    def _program(self, cell: Cell) -> RunProgram:
         return cell.program(self.request.seeds[0])
 
     def _is_finished(self, cell: Cell) -> bool:
@@ -84,35 +88,38 @@ class Layout:
         return bool(np.isin(self.request.seeds, manifests.seeds_of(entry.seeds)).all())
 
     def _sibling(self) -> Manifest | None:
-        """A shard follows the others, unless they are of another sweep."""
+        """The manifest of another shard of this sweep, whose placement this shard must follow."""
         request = self.request
         if self._folder is None or (request.overwrite and jax.process_count() > 1):
             return None
         others = (x for x in self._folder.siblings() if x.budget == request.budget)
         if request.overwrite:
-            own = manifests.ranges(request.seeds), [cell.labels for cell in self.cells]
-            others = (x for x in others if (x.seeds, list(x.entries)) == own)
+            asked = manifests.ranges(request.seeds), [cell.labels for cell in self.cells]
+            others = (x for x in others if (x.seeds, list(x.entries)) == asked)
         return next(others, None)
 
-    def _share(self, guide: Manifest | None) -> tuple[int, dict[Cell, int]]:
+    def _share(self, precedent: Manifest | None) -> tuple[int, dict[Cell, int]]:
         """How many seeds go to a shard at a time, and which shard takes each cell's first."""
         request, cells = self.request, len(self.cells)
         size, count = len(self.all_seeds), request.shard[1]
-        if guide or request.tile_size:
-            block = guide.block if guide else request.tile_size or 1
+        if precedent or request.tile_size:
+            block = precedent.block if precedent else request.tile_size or 1
         else:
             block = max(self.engine(cell).identity or _BLOCK for cell in self.cells)
-        # With too few blocks to go round, shards that meet again take different cells.
-        uneven = count * min(ceil_div(ceil_div(size, block), count) * block, size) > 1.25 * size
+        # With too few blocks, the first shards would get more than their share of every cell. If a
+        # folder or a gather joins the shards later, cells can start at different shards instead.
+        largest_share = min(ceil_div(ceil_div(size, block), count) * block, size)
+        uneven = count * largest_share > 1.25 * size
         rotate = uneven and cells > 1 and bool(self._folder or jax.process_count() > 1)
-        if uneven and not (guide or request.tile_size):
+        if uneven and not (precedent or request.tile_size):
             rotate = rotate and cells * size >= 4 * count * min(block, size)
             block = block if rotate else max(size // (4 * count), 1)
         blocks, turns = ceil_div(size, block), {}
         for number, cell in enumerate(self.cells):
-            # Each cell starts at the shard after the last one's. Where that would come round to the
-            # same shards for ever, it skips one.
-            turn = number * blocks + number * math.gcd(blocks, count) // count if rotate else 0
+            # Round robin: a cell starts where the previous cell's blocks ended. That reaches only
+            # every gcd-th shard, so the start moves on by one after each full cycle.
+            cycles = number * math.gcd(blocks, count) // count
+            turn = number * blocks + cycles if rotate else 0
             begun = self._begun.get(cell.labels)
             turns[cell] = begun.turn if begun else turn % count
         return block, turns
@@ -171,17 +178,17 @@ class Layout:
         return Variables.holding(map(self.variables, self.cells))
 
     def _memory(self, cell: Cell) -> Memory:
-        runs = len(self.own_seeds) * len(self.busy)
+        runs = len(self.shard_seeds) * len(self.busy)
         return self.engine(cell).memory(self._program(cell).process, max(runs, 1))
 
-    def estimate(self) -> Estimate:
+    def estimate(self) -> Footprint:
         request, (curves, finals) = self.request, self.all_variables()
         numbers = len(request.episodes) * sum(map(math.prod, curves.values()))
         numbers += sum(map(math.prod, finals.values())) + 1
-        size = len(self.own_seeds) * len(self.cells) * numbers * jnp.result_type(float).itemsize
+        size = len(self.shard_seeds) * len(self.cells) * numbers * jnp.result_type(float).itemsize
         copies = 3 if self._folder else 1  # the file is made in memory
         tiles = max((self._memory(cell).host for cell in self.busy), default=0)
-        return Estimate(copies * size + PER_SEED * len(request.seeds), tiles)
+        return Footprint(copies * size + PER_SEED * len(request.seeds), tiles)
 
     def _check_memory(self) -> None:
         def advice(cell: Cell) -> str:

@@ -24,16 +24,16 @@ from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.runner.episodes import Learner, learner
 from jaxopt_rl.runner.records import Measure, Progress, Tally, measured, play
 from jaxopt_rl.storage.manifests import OPAQUE
-from jaxopt_rl.storage.results import DIMS, PLAYED, own_axes
+from jaxopt_rl.storage.results import DIMS, PLAYED, array_dims
 from jaxopt_rl.sweeps.settings import fields_of
 
 _KEPT = 64
-_programs: collections.OrderedDict[Any, "Program"] = collections.OrderedDict()
+_programs: collections.OrderedDict[Any, "RunProgram"] = collections.OrderedDict()
 Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class RunOptions:
     """What a program depends on, besides the shapes of its agent and its MDP."""
 
     budget: int
@@ -41,7 +41,7 @@ class Options:
     measure: Measure | None
     final: Measure | None
     tally: Tally | None
-    per_seed: bool  # whether each run has an MDP of its own
+    per_seed: bool  # whether the MDP depends on the seed
 
 
 class Outline(NamedTuple):
@@ -50,21 +50,21 @@ class Outline(NamedTuple):
     variables: Shapes  # a record holds these in order, and then the fault
     finals: Shapes
     added: list[str]  # for each array of the state, the release that added it, or ""
-    revised: list[str]  # the releases that changed its draws or its rounding
-    code: str  # a digest without the measures
-    measure: str  # and with them
+    revised: list[str]  # the releases that changed the run's draws or rounding
+    code: str  # a digest of the trace without the measures
+    measure: str  # a digest of the whole trace
 
 
 def structure(tree: Any) -> Any:
-    leaves, layout = jax.tree.flatten(tree)
-    return layout, tuple(map(jax.typeof, leaves))
+    leaves, treedef = jax.tree.flatten(tree)
+    return treedef, tuple(map(jax.typeof, leaves))
 
 
 def generator() -> str:
     return str(jax.default_prng_impl.value)
 
 
-def source_of(agent: Agent, options: Options) -> str:
+def source_of(agent: Agent, options: RunOptions) -> str:
     """A digest of the files that decide what a run computes; "" if other code may take part."""
     values = fields_of(agent).values()
     if options.measure or options.final or options.tally or not is_trusted(agent):
@@ -79,17 +79,17 @@ def _source_of(kind: type) -> str:
     try:
         files = [inspect.getfile(x) for x in kind.__mro__ if issubclass(x, Agent)]
         return digest([cache.SOURCE, kind.__qualname__, *(Path(x).read_bytes() for x in files)])
-    except (OSError, TypeError):  # it was defined in a notebook
+    except (OSError, TypeError):  # the class was defined in a notebook
         return ""
 
 
-def program_for(agent: Agent, mdp: MDP, options: Options) -> "Program":
-    """Code that no file vouches for is traced every time, since it may have been edited."""
+def program_for(agent: Agent, mdp: MDP, options: RunOptions) -> "RunProgram":
+    """Without a digest of its source, an agent is traced every time: it may have been edited."""
     recipe = None
     if source := source_of(agent, options):
         settings = jax.enable_x64.value, jax.threefry_partitionable.value, generator()
         recipe = digest([source, structure((agent, mdp)), options, settings])
-    program = Program(agent, mdp, options, recipe)
+    program = RunProgram(agent, mdp, options, recipe)
     if (key := recipe or program.outline.measure) == OPAQUE:
         return program
     _programs.setdefault(key, program)
@@ -99,22 +99,20 @@ def program_for(agent: Agent, mdp: MDP, options: Options) -> "Program":
     return _programs[key]
 
 
-class Program:
-    """It is traced when something is asked of it that the cache does not hold."""
+class RunProgram:
+    """One run as an engine's `Process`. Tracing waits until the cache lacks something."""
 
-    def __init__(self, agent: Agent, mdp: MDP, options: Options, recipe: str | None) -> None:
-        self._options, self._recipe, self._layout = (
-            options,
-            recipe,
-            jax.tree.structure((agent, mdp)),
-        )
-        own = [np.int32(0), *(jax.tree.leaves(mdp) if options.per_seed else [])]
-        self._arguments = jax.tree.leaves(agent if options.per_seed else (agent, mdp)), own
+    def __init__(self, agent: Agent, mdp: MDP, options: RunOptions, recipe: str | None) -> None:
+        self._options, self._recipe = options, recipe
+        self._treedef = jax.tree.structure((agent, mdp))
+        per_run = [np.int32(0), *(jax.tree.leaves(mdp) if options.per_seed else [])]
+        self._arguments = jax.tree.leaves(agent if options.per_seed else (agent, mdp)), per_run
         self._variables: Shapes = {}
         self._finals: Shapes = {}
 
     @staticmethod
-    def own(seeds: np.ndarray, tables: Sequence[Leaves]) -> Leaves:
+    def per_run(seeds: np.ndarray, tables: Sequence[Leaves]) -> Leaves:
+        """The arguments that differ among runs: the seed, and any MDP drawn from it."""
         return [seeds, *map(np.stack, zip(*tables, strict=True))]
 
     @functools.cached_property
@@ -123,10 +121,10 @@ class Program:
 
     @functools.cached_property
     def ending(self) -> Process | None:
-        """Its one step takes the final measure of a state that it is given."""
+        """A process of one step, which takes the final measure of a given state."""
         state = self.process.state
 
-        def start(shared: Leaves, own: Leaves) -> Leaves:
+        def start(shared: Leaves, per_run: Leaves) -> Leaves:
             return [jnp.zeros(x.shape, x.dtype) for x in state]
 
         return Process(start, self._end, *self._arguments) if self._options.final else None
@@ -147,12 +145,12 @@ class Program:
         revised = releases.revisions(scopes)
         return Outline(self._variables, self._finals, self._added, revised, code or OPAQUE, whole)
 
-    def _learner(self, shared: Leaves, own: Leaves) -> tuple[Array, Learner]:
-        agent, mdp = jax.tree.unflatten(self._layout, [*shared, *own[1:]])
-        return jax.random.key(own[0]), learner(agent, mdp, budget=self._options.budget)
+    def _learner(self, shared: Leaves, per_run: Leaves) -> tuple[Array, Learner]:
+        agent, mdp = jax.tree.unflatten(self._treedef, [*shared, *per_run[1:]])
+        return jax.random.key(per_run[0]), learner(agent, mdp, budget=self._options.budget)
 
-    def _start(self, shared: Leaves, own: Leaves) -> Leaves:
-        key, loop = self._learner(shared, own)
+    def _start(self, shared: Leaves, per_run: Leaves) -> Leaves:
+        key, loop = self._learner(shared, per_run)
         first = Progress.create(key, loop, self._options.diagnostics, self._options.tally)
         leaves, self._state = jax.tree.flatten(first)
         self._types = [x.dtype for x in leaves]
@@ -166,10 +164,10 @@ class Program:
         return self._pack(first)
 
     def _step(
-        self, shared: Leaves, own: Leaves, state: Leaves, span: Array
+        self, shared: Leaves, per_run: Leaves, state: Leaves, span: Array
     ) -> tuple[Leaves, Leaves]:
-        key, loop = self._learner(shared, own)
-        # A span that ends between two records has the complement of its end.
+        key, loop = self._learner(shared, per_run)
+        # If a span ends between two records, its end is passed as ~end, which is negative.
         kept, end = span[1] >= 0, jnp.maximum(span[1], ~span[1])
         functions = self._options.measure, self._options.tally
         progress, record = play(
@@ -182,12 +180,12 @@ class Program:
         return self._pack(progress), [*curves.values(), record.fault]
 
     def _end(
-        self, shared: Leaves, own: Leaves, state: Leaves, span: Array
+        self, shared: Leaves, per_run: Leaves, state: Leaves, span: Array
     ) -> tuple[Leaves, Leaves]:
-        key, loop = self._learner(shared, own)
+        key, loop = self._learner(shared, per_run)
         assert self._options.final
         finals = measured(key, loop, self._unpack(state, loop).state, span[1], self._options.final)
-        axes = [x for name, shape in self._variables.items() for x in own_axes(name, len(shape))]
+        axes = [x for name, shape in self._variables.items() for x in array_dims(name, len(shape))]
         _check_names("final", finals, [*self._variables, *axes])
         self._finals = {name: x.shape for name, x in finals.items()}
         return state, list(finals.values())
@@ -217,7 +215,7 @@ def _is_key(dtype: Any) -> bool:
 
 def _check_names(function: str, arrays: dict[str, Array], taken: list[str]) -> None:
     taken = [*taken, *DIMS, PLAYED, "optimal_value"]
-    taken += [axis for name, x in arrays.items() for axis in own_axes(name, x.ndim)]
+    taken += [axis for name, x in arrays.items() for axis in array_dims(name, x.ndim)]
     for name in arrays:
         if name in taken or name.startswith(("env_", "agent_")):
             raise ValueError(

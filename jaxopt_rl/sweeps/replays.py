@@ -1,7 +1,7 @@
 """Where digests cannot tell an edit from an upgrade, stored runs are played again.
 
-They must come back, unless a release since has revised something that they use. Then only their
-distribution must, which takes many seeds to refute.
+A replay must reproduce the stored runs. If a later release has revised their draws or rounding,
+it need only reproduce their distribution, and telling two distributions apart takes many seeds.
 """
 
 import itertools
@@ -18,16 +18,16 @@ from jaxopt_rl.storage.results import Runs, copy_into
 from jaxopt_rl.sweeps.cells import Cell
 from jaxopt_rl.sweeps.execution import Task, execute
 from jaxopt_rl.sweeps.fingerprints import edited
-from jaxopt_rl.sweeps.placement import Layout
+from jaxopt_rl.sweeps.placement import Placement
 
 _SAMPLE = 64  # runs that are played again for their distribution
 _LEVEL = 1e-5  # the chance that an unedited variable is refused
-_MOST = 0.9  # of the runs. Other rounding may flip a tie in the rest
+_MOST = 0.9  # the share of runs that must match; other rounding may flip a tie in the rest
 Arrays = dict[str, np.ndarray]
 
 
-def confirm(layout: Layout, stored: dict[Cell, list[Runs]], signals: Signals) -> None:
-    """Note a change in each cell whose runs do not come back."""
+def confirm(placement: Placement, stored: dict[Cell, list[Runs]], signals: Signals) -> None:
+    """Note a change in each cell whose stored runs a replay does not reproduce."""
     unconfirmed = []
     for cell, pieces in stored.items():
         if not (cell.needs_replay and cell.kept and pieces):
@@ -38,9 +38,9 @@ def confirm(layout: Layout, stored: dict[Cell, list[Runs]], signals: Signals) ->
             continue
         oldest = _oldest_release(cell.kept)
         revised = any(is_after(x, oldest) for x in cell.program(runs.seeds[0]).outline.revised)
-        old, new = _replayed(layout, cell, runs, revised, signals)
+        old, new = _replayed(placement, cell, runs, revised, signals)
         exact = cell.kept.tile_size is None and oldest == jaxopt_rl.__version__
-        same = {name: _came_back(new[name], old[name][: len(new[name])], exact) for name in new}
+        same = {name: _reproduced(new[name], old[name][: len(new[name])], exact) for name in new}
         differing = [
             name for name, x in same.items() if x.mean() <= _MOST or (exact and not x.all())
         ]
@@ -50,7 +50,7 @@ def confirm(layout: Layout, stored: dict[Cell, list[Runs]], signals: Signals) ->
             cell.changes.append(change)
         elif differing:
             unconfirmed.append(cell)
-    if unconfirmed and (layout.request.refresh or not any(x.changes for x in layout.cells)):
+    if unconfirmed and (placement.request.refresh or not any(x.changes for x in placement.cells)):
         warnings.warn(
             f"The stored runs of {', '.join(map(str, unconfirmed))} are from a release with other "
             "draws or rounding, so an edit of your agent or measure since then might not show. "
@@ -62,7 +62,10 @@ def confirm(layout: Layout, stored: dict[Cell, list[Runs]], signals: Signals) ->
 def fits(cell: Cell, runs: Runs) -> bool:
     """Whether stored runs have the variables, and any state, that the code gives now."""
     program = cell.program(runs.seeds[0])
-    outline, state = program.outline, itertools.compress(program.process.state, held(cell, runs))
+    outline, state = (
+        program.outline,
+        itertools.compress(program.process.state, stored_leaves(cell, runs)),
+    )
     curves = {name: x.ndim - 2 for name, x in runs.curves.items()}
     finals = {name: x.ndim - 1 for name, x in runs.finals.items()}
     if curves != {name: len(shape) for name, shape in outline.variables.items()}:
@@ -73,7 +76,7 @@ def fits(cell: Cell, runs: Runs) -> bool:
     return in_mid_run or finals == {name: len(shape) for name, shape in outline.finals.items()}
 
 
-def held(cell: Cell, runs: Runs) -> list[bool]:
+def stored_leaves(cell: Cell, runs: Runs) -> list[bool]:
     """Which of the state's arrays the release of a checkpoint had."""
     return [not is_after(x, runs.release) for x in cell.program(runs.seeds[0]).outline.added]
 
@@ -87,13 +90,13 @@ def _oldest_release(entry: Entry) -> str:
 
 
 def _replayed(
-    layout: Layout, cell: Cell, runs: Runs, many: bool, signals: Signals
+    placement: Placement, cell: Cell, runs: Runs, many: bool, signals: Signals
 ) -> tuple[Arrays, Arrays]:
     """The stored arrays, and the first runs' arrays when they are played again."""
     assert cell.kept
-    engine, rows = layout.engine(cell), cell.models.kinds(runs.seeds)[0]
+    engine, rows = placement.engine(cell), cell.models.kinds(runs.seeds)[0]
     if all(x.device == "cpu" for x in cell.kept.computed_with):
-        engine = engine.on_cpu()  # XLA rounds otherwise elsewhere
+        engine = engine.on_cpu()  # XLA rounds differently on other devices
     seeds = runs.seeds[rows[: max(engine.width, _SAMPLE) if many else engine.width]]
     old = {name: x[rows] for name, x in (runs.curves | runs.finals).items()}
     new = {name: np.full_like(x[: len(seeds)], np.nan) for name, x in old.items()}
@@ -109,14 +112,14 @@ def _replayed(
         states[first] = piece.state or []
     if runs.state_types:
         again = (np.concatenate(x) for x in zip(*(states[k] for k in sorted(states)), strict=True))
-        kept = itertools.compress(again, held(cell, runs))
+        kept = itertools.compress(again, stored_leaves(cell, runs))
         for number, (before, now) in enumerate(zip(runs.state(), kept, strict=True)):
             old[f"state ({number})"], new[f"state ({number})"] = before[rows], now
     return old, new
 
 
-def _came_back(new: np.ndarray, old: np.ndarray, exact: bool) -> np.ndarray:
-    """For each run."""
+def _reproduced(new: np.ndarray, old: np.ndarray, exact: bool) -> np.ndarray:
+    """For each run, whether the replay matches what was stored."""
     new, old = (x.reshape(len(x), -1).astype(float) for x in (new, old))
     floor = 1e-4 * abs(old[np.isfinite(old)]).max(initial=1)
     relative, absolute = (0, 0) if exact else (1e-3, floor)

@@ -53,7 +53,7 @@ class Request:
 
     @functools.cached_property
     def episodes(self) -> np.ndarray:
-        """Those that this call records."""
+        """The episodes that this call records."""
         earlier = self.records[self.records < self.num_episodes]
         return np.append(earlier, self.num_episodes).astype(np.int32)
 
@@ -81,7 +81,7 @@ def check(given: Request) -> Request:
         device=checks.choice("device", given.device, ("auto", "cpu", "gpu")),
         tile_size=None if given.tile_size is None else checks.integer("tile_size", given.tile_size),
         out=None if given.out is None else Path(given.out).expanduser(),
-        shard=_own_shard(given.shard),
+        shard=_shard_of_this_process(given.shard),
         checkpoint_seconds=checks.number("checkpoint_seconds", given.checkpoint_seconds, 0),
         diagnostics=checks.flag("diagnostics", given.diagnostics),
         refresh=checks.flag("refresh", given.refresh),
@@ -93,7 +93,7 @@ def check(given: Request) -> Request:
     return dataclasses.replace(request, seeds=_seeds(given.seeds, records))
 
 
-def _own_shard(shard: tuple[int, int] | None) -> tuple[int, int]:
+def _shard_of_this_process(shard: tuple[int, int] | None) -> tuple[int, int]:
     if shard is None:
         return jax.process_index(), jax.process_count()
     if jax.process_count() > 1:

@@ -22,33 +22,37 @@ from jaxopt_rl.sweeps import fingerprints, replays
 from jaxopt_rl.sweeps.cells import Cell
 from jaxopt_rl.sweeps.curves import Curves
 from jaxopt_rl.sweeps.execution import Piece, Task
-from jaxopt_rl.sweeps.placement import Layout
+from jaxopt_rl.sweeps.placement import Placement
 
 _UNSAVED_BYTES = 2**28
 
 
-class Store:
-    def __init__(self, folder: Folder, layout: Layout) -> None:
-        self._folder, self._layout, self._request = folder, layout, layout.request
+class Checkpointer:
+    """Resumes a sweep from its folder, and saves checkpoints and results there."""
+
+    def __init__(self, folder: Folder, placement: Placement) -> None:
+        self._folder, self._placement, self._request = folder, placement, placement.request
         self._tiles: dict[Labels, list[Runs]] = {}
         for runs in folder.checkpoints.read():
             self._tiles.setdefault(runs.labels, []).append(runs)
         self._unsaved: dict[Task, Piece] = {}
         self._unsaved_bytes, self._saved_at = 0, time.monotonic()
         # The number of the checkpoint that holds each run of this call.
-        self._file_of = {x: np.full(len(layout.own_seeds), -1, np.int32) for x in layout.cells}
+        self._file_of = {
+            x: np.full(len(placement.shard_seeds), -1, np.int32) for x in placement.cells
+        }
 
     def settle_changes(self, signals: Signals) -> list[Cell]:
-        """The cells that have changed, once replays have settled any doubt. They may be refused."""
-        cells = self._layout.cells
-        doubted = {x: list(self._stored(x, x.kept)) for x in cells if x.needs_replay and x.kept}
-        replays.confirm(self._layout, doubted, signals)
+        """The cells that digests or replays show to have changed. They need refresh=True."""
+        cells = self._placement.cells
+        to_replay = {x: list(self._stored(x, x.kept)) for x in cells if x.needs_replay and x.kept}
+        replays.confirm(self._placement, to_replay, signals)
         fingerprints.refuse_changes(self._request, cells, self._folder)
         self._outdated = fingerprints.outdated(cells, self._folder.manifest)
         return [cell for cell in cells if cell.changes]
 
     def _stored(self, cell: Cell, entry: Entry) -> Iterator[Runs]:
-        """The runs of one version of a cell. Checkpoints come first, since runs can go on there."""
+        """The runs of one version of a cell. Checkpoints come first, since they hold a state."""
         for runs in self._tiles.get(cell.labels, []):
             if not np.isin(runs.seeds, manifests.seeds_of(entry.seeds)).all():
                 continue
@@ -62,9 +66,9 @@ class Store:
         self._curves, tasks = curves, []
         if self._folder.results:
             self._build_on(self._folder.results)
-        for cell in self._layout.cells:
+        for cell in self._placement.cells:
             stored = self._stored(cell, curves.entries[cell.labels])
-            needs_finals = bool(self._layout.variables(cell).finals)
+            needs_finals = bool(self._placement.variables(cell).finals)
             for runs in sorted(stored, key=lambda x: -x.done):
                 tasks += self._adopt(cell, runs, needs_finals)
         self._sort_files()
@@ -75,22 +79,22 @@ class Store:
     def _build_on(self, finished: Results) -> None:
         # A name that other cells use otherwise is refused now, and not after the work.
         others = (x for x in finished.manifest.cells if x.labels not in self._curves.entries)
-        Variables.holding([self._layout.all_variables(), *map(finished.variables, others)])
+        Variables.holding([self._placement.all_variables(), *map(finished.variables, others)])
         # Beside an outdated cell, an optimal value may be that of another MDP.
         mixed = {x.env for x in finished.manifest.cells if x.outdated}
-        for cell in self._layout.cells:
+        for cell in self._placement.cells:
             if cell.kept and self._folder.finished(cell.labels) and cell.labels[0] not in mixed:
                 self._curves.results.take_optimal(finished, cell.labels)
 
     def _adopt(self, cell: Cell, runs: Runs, needs_finals: bool) -> list[Task]:
-        """Take those of the runs that are still missing, if they are complete or can go on."""
+        """Fill in missing runs from `runs`, if complete or resumable. The latter become a task."""
         request, chosen = self._request, np.isin(runs.seeds, self._curves.missing(cell))
         complete = runs.done == request.num_episodes and bool(runs.finals) == needs_finals
-        can_go_on = runs.state_types and runs.done <= request.num_episodes
+        resumable = runs.state_types and runs.done <= request.num_episodes
         recorded = np.isin(request.episodes[request.episodes <= runs.done], runs.episodes).all()
-        if not (chosen.any() and recorded and (complete or can_go_on)):
+        if not (chosen.any() and recorded and (complete or resumable)):
             return []
-        if cell in self._layout.busy and not replays.fits(cell, runs):
+        if cell in self._placement.busy and not replays.fits(cell, runs):
             return []
         taken = runs.only(chosen)
         self._curves.adopt(taken if complete else dataclasses.replace(taken, finals={}))
@@ -99,10 +103,10 @@ class Store:
         return [] if complete else [Task(cell, taken.seeds, runs.done, _state_reader(cell, runs))]
 
     def _sort_files(self) -> None:
-        """Files with runs of other cells or seeds stay. So do old versions, until the end."""
+        """Find the checkpoints to keep: of other cells or seeds, and for now of replaced cells."""
         self._others: set[int | None] = set()
         self._replaced: set[int | None] = set()
-        asked = {cell.labels: cell for cell in self._layout.cells}
+        asked = {cell.labels: cell for cell in self._placement.cells}
         for labels, tiles in self._tiles.items():
             for runs in _latest(tiles):
                 if labels in asked and asked[labels].changes:
@@ -113,13 +117,18 @@ class Store:
 
     def _whole(self, finished: bool) -> Manifest:
         """The folder's manifest. Until this call has `finished`, changed cells are as they were."""
-        counted = [x.labels for x in self._layout.cells if finished or not x.changes]
-        own, stored = self._curves.so_far().manifest.only(counted), self._folder.manifest
-        own.seeds = manifests.ranges(self._layout.all_seeds)
+        counted = [x.labels for x in self._placement.cells if finished or not x.changes]
+        current, stored = self._curves.so_far().manifest.only(counted), self._folder.manifest
+        current.seeds = manifests.ranges(self._placement.all_seeds)
         if stored and not finished:
-            own.envs = {label: stored.envs.get(label, x) for label, x in own.envs.items()}
-            own.agents = {label: stored.agents.get(label, x) for label, x in own.agents.items()}
-        whole, outdated = stored.updated(own) if stored else own, self._outdated if finished else {}
+            current.envs = {label: stored.envs.get(label, x) for label, x in current.envs.items()}
+            current.agents = {
+                label: stored.agents.get(label, x) for label, x in current.agents.items()
+            }
+        whole, outdated = (
+            stored.updated(current) if stored else current,
+            self._outdated if finished else {},
+        )
         whole.cells = [
             dataclasses.replace(x, outdated=x.outdated or x.labels in outdated) for x in whole.cells
         ]
@@ -141,17 +150,17 @@ class Store:
 
     def _flush(self) -> None:
         checkpoints = self._folder.checkpoints
-        # Apart, so that finished tiles do not keep the outdated states of others on the disk.
+        # Finished tiles get a separate file, so that files of superseded states can be removed.
         for last in True, False:
             if pieces := [x for x in self._unsaved.values() if self._is_last(x) == last]:
                 number = checkpoints.write([self._tile(piece) for piece in pieces])
                 for task in (piece.task for piece in pieces):
                     self._file_of[task.cell][self._curves.results.rows(task.seeds)] = number
                     del self._unsaved[task]
-                checkpoints.keep_only(self._others | self._replaced | self._own_files())
+                checkpoints.keep_only(self._others | self._replaced | self._files_in_use())
         self._unsaved_bytes, self._saved_at = 0, time.monotonic()
 
-    def _own_files(self) -> set[int]:
+    def _files_in_use(self) -> set[int]:
         return set(np.unique(list(self._file_of.values())).tolist())
 
     def _tile(self, piece: Piece) -> Runs:
@@ -159,7 +168,7 @@ class Store:
         task, entry = piece.task, self._curves.entries[piece.runs.labels]
         variables = Variables(task.program.outline.variables, {})
         runs = self._curves.results.get(entry.labels, task.seeds, piece.runs.done, variables)
-        entry.pool_sources()
+        entry.merge_provenance()
         runs.finals, runs.state = piece.runs.finals, lambda: piece.state or []
         runs.fault, runs.computed_with = entry.fault, entry.computed_with
         runs.release = jaxopt_rl.__version__
@@ -177,19 +186,21 @@ class Store:
 
     def finish(self) -> Results:
         """Store the results, and drop the checkpoints that they outdate."""
-        goes_on = self._request.num_episodes < self._request.budget
-        if goes_on:
+        extendable = self._request.num_episodes < self._request.budget
+        if extendable:
             self._flush()
         results = self._curves.so_far()
-        changed = {cell.labels for cell in self._layout.cells if cell.changes}
+        changed = {cell.labels for cell in self._placement.cells if cell.changes}
         with self.saving_on_failure():
             self._folder.commit(results, self._whole(finished=True), changed)
-        self._folder.checkpoints.keep_only(self._others | (self._own_files() if goes_on else set()))
+        self._folder.checkpoints.keep_only(
+            self._others | (self._files_in_use() if extendable else set())
+        )
         return results
 
 
 def _latest(tiles: list[Runs]) -> Iterator[Runs]:
-    """Those of a cell's tiles, the latest first, that hold a run which no later one does."""
+    """Of a cell's tiles, given latest first, those that hold the latest copy of some run."""
     seen: dict[str, set[int]] = {}
     for runs in tiles:
         seeds, known = runs.seeds.tolist(), seen.setdefault(runs.stamp, set())
@@ -199,8 +210,8 @@ def _latest(tiles: list[Runs]) -> Iterator[Runs]:
 
 
 def _state_reader(cell: Cell, runs: Runs) -> Callable[[np.ndarray], Leaves]:
-    """From some of the seeds to their state, with zeros for what later releases added."""
-    shapes, held = cell.program(runs.seeds[0]).process.state, replays.held(cell, runs)
+    """A function from seeds to their stored state. Arrays that later releases added are 0."""
+    shapes, held = cell.program(runs.seeds[0]).process.state, replays.stored_leaves(cell, runs)
     read, among, order = runs.state, runs.seeds, np.argsort(runs.seeds)
 
     def state(seeds: np.ndarray) -> Leaves:

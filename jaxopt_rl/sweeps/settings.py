@@ -42,6 +42,7 @@ class Label(str):
 
 
 def distinct(labels: list[str]) -> list[str]:
+    """Labels that read alike get #2, #3, ... after the option in which they differ."""
     if len(set(map(str, labels))) == len(labels):
         return labels
     renamed: list[Any] = list(labels)
@@ -69,7 +70,7 @@ def spell(value: Any) -> str:
 
 
 def by_value(label: str) -> str:
-    """The same for `scale=1` and `scale=1.0`."""
+    """The label with 1.0 written as 1, so that both spellings compare equal."""
     return re.sub(r"(?<=[=( -])(\d+)\.0(?=$|[,) \"])", r"\1", label)
 
 
@@ -131,11 +132,11 @@ def identities(options: Mapping[str, Any]) -> dict[str, str]:
 def bytecode(agent: Agent) -> str:
     """A digest of an agent's methods, and of the functions among its fields."""
     members = (x for kind in type(agent).__mro__ for x in vars(kind).values())
-    own = [x for x in members if inspect.isfunction(x) and not x.__name__.startswith("__")]
+    methods = [x for x in members if inspect.isfunction(x) and not x.__name__.startswith("__")]
     fields = fields_of(agent)
-    functions = [x for x in [*own, *fields.values()] if inspect.isfunction(x)]
+    functions = [x for x in [*methods, *fields.values()] if inspect.isfunction(x)]
     used = [value for function in functions for value in globals_of(function)]
-    return digest([*parts_of([*own, *used]), *identities(fields).values()])
+    return digest([*parts_of([*methods, *used]), *identities(fields).values()])
 
 
 def fields_of(agent: Agent) -> dict[str, Any]:
@@ -144,19 +145,19 @@ def fields_of(agent: Agent) -> dict[str, Any]:
 
 def describe_agent(label: str, agent: Agent) -> Described:
     fields = fields_of(agent)
-    own = {name: setting(value) for name, value in fields.items() if value is not None}
-    settings = {**own, "name": type(agent).__name__, **getattr(label, "settings", {})}
+    options = {name: setting(value) for name, value in fields.items() if value is not None}
+    settings = {**options, "name": type(agent).__name__, **getattr(label, "settings", {})}
     return Described(settings, {**identities(fields), **getattr(label, "identities", {})})
 
 
 def describe_env(label: str, mdp: MDP, per_seed: bool) -> Described:
     """The options that a grid gave, or else the sizes. With `per_seed`, `mdp` is one of many."""
     sizes = {"num_states": mdp.num_states, "num_actions": mdp.num_actions, "horizon": mdp.horizon}
+    if mdp.is_continuing:
+        del sizes["horizon"]
     settings = getattr(label, "settings", {"name": str(label), **sizes})
     if mdp.limit is not None and not per_seed:
         # Through its shortest spelling, so that a float32 0.1 stays 0.1.
         settings = settings | {"limit": settings.get("limit", float(str(np.asarray(mdp.limit))))}
-    if mdp.is_continuing:
-        settings = {option: x for option, x in settings.items() if option != "horizon"}
     digests = dict(getattr(label, "identities", {}))
     return Described(settings, digests, "step" if mdp.is_continuing else "episode")

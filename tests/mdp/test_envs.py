@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxopt_rl as rl
-from jaxopt_rl.sweeps.cells import Model
+from jaxopt_rl.sweeps.cells import HostMDP
 from tests.support import values_of
 
 E = rl.envs
@@ -13,7 +13,7 @@ OTHER = {"form": "state_action", "reward_noise": "bernoulli", "layout": "S.#/..G
 
 
 def of_mdp(mdp):
-    return Model(mdp).digest
+    return HostMDP(mdp).digest
 
 
 def other_value(name, default):

@@ -4,6 +4,7 @@ import itertools
 import json
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 DIMS = ("env", "agent", "seed", "episode")
@@ -21,10 +22,11 @@ def dataset(regret, *, agents=None, envs=None, episodes=None, **settings):
     }
     coords |= {name: (name.split("_")[0], values) for name, values in settings.items()}
     variables = {"regret": (DIMS, regret), "optimal_value": ("env", np.ones(num_envs))}
-    names = settings.get("agent_name", coords["agent"])
-    agents = {
-        x: {"settings": {"name": name}} for x, name in zip(coords["agent"], names, strict=True)
-    }
+    agents = {label: {"settings": {"name": label}} for label in coords["agent"]}
+    for name in (x for x in settings if x.startswith("agent_")):
+        for label, value in zip(agents, np.asarray(settings[name]).tolist(), strict=True):
+            if value != "" and not pd.isna(value):
+                agents[label]["settings"][name.removeprefix("agent_")] = value
     attrs = {"format_version": 1, "device": "cpu", "settings": json.dumps({"agents": agents})}
     return xr.Dataset(variables, coords, attrs)
 

@@ -41,6 +41,22 @@ def test_a_numeric_grid_is_one_hue_that_darkens_with_the_value():
     assert colors.sum(1).reshape(2, 3).argsort().tolist() == [[0, 2, 1]] * 2
 
 
+def test_shades_follow_the_settings_and_not_the_labels():
+    options = {"agent_name": ["a"] * 3, "agent_scale": [0.1, 1, 0.01]}
+    data = noisy(1, 3, 2, 2, agents=["a:run=1", "a:run=2", "a:run=3"], **options)
+    plain = styles(noisy(1, 3, 2, 2, **grid("a", scale=[0.1, 1, 0.01])))
+    assert list(styles(data).values()) == list(plain.values())
+    assert list(styles(data.drop_attrs()).values()) == list(plain.values())
+
+
+@pytest.mark.parametrize(
+    ("agents", "scales"), [(["small", "large"], [0.1, 1]), (["a:run=1", "a:run=2"], [1, 1])]
+)
+def test_agents_named_apart_or_with_equal_settings_get_two_hues(agents, scales):
+    data = noisy(1, 2, 2, 2, agents=agents, agent_name=["a", "a"], agent_scale=scales)
+    assert [style["color"] for style in styles(data).values()] == ["#0072b2", "#d55e00"]
+
+
 def test_a_tuned_agent_keeps_its_grids_colour_whatever_was_chosen():
     means = np.array([[1, 2, 3, 4, 5, 6], [6, 5, 4, 3, 2, 1]])
     data = finals(means[..., None].repeat(2, -1), **GRID)

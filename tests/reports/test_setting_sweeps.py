@@ -59,23 +59,24 @@ def test_a_folder_notices_each_change_of_setting(tmp_path):
         (row,) = rl.summary(data).to_dict("records")
         assert (row["mean"], row.get("violation")) == pytest.approx((regret, violation))
         assert row.get("time_unit") == ("step" if mdp.is_continuing else None)
+        assert ("env_horizon" in row) != mdp.is_continuing
     xr.testing.assert_equal(data, plain)
 
 
 @pytest.mark.slow
 def test_each_environment_keeps_its_unit_through_folders(tmp_path):
-    def endless(horizon):
+    def endless(size):
         return lambda seed: PLAIN.continuing()
 
     sweep({"limited": PLAIN.with_constraint(COSTS, 0.5)}, tmp_path / "a")
     for shard in (0, 2), (1, 2):
-        sweep(rl.grid(endless, horizon=5), tmp_path / "b", shard=shard)
+        sweep(rl.grid(endless, size=5), tmp_path / "b", shard=shard)
     data = rl.load_results([tmp_path / "a", tmp_path / "b"])
     assert data.time_unit.values.tolist() == ["episode", "step"]
     assert data.pooled.values.ravel().tolist() == ["true", ""]
-    np.testing.assert_array_equal(data.env_horizon, [1, np.nan])
+    np.testing.assert_array_equal(data.env_limit, [0.5, np.nan])
     printed = write_summary(data, None)
-    assert "limited: 8 episodes" in printed and "endless:horizon=5: 8 steps" in printed
+    assert "limited: 8 episodes" in printed and "endless:size=5: 8 steps" in printed
     assert "best, but violates" in printed
     stored = json.loads(data.settings)["envs"]
     assert [x.get("time_unit") for x in stored.values()] == [None, "step"]

@@ -313,7 +313,7 @@ def test_an_error_in_a_measure_names_its_cell():
 def test_a_finished_folder_is_reopened_without_a_trace(tmp_path, monkeypatch):
     before = sweep(tmp_path)
     programs._programs.clear()
-    monkeypatch.setattr(programs.Program, "_start", None)
+    monkeypatch.setattr(programs.RunProgram, "_start", None)
     xr.testing.assert_identical(sweep(tmp_path), before)
 
 

@@ -44,7 +44,9 @@ def test_shards_take_every_run_once_and_about_equally_many(cells, seeds, count, 
     if seeds >= 4 * count or (meet and cells >= 4 * count):
         assert max(loads) <= 1.25 * np.mean(loads)
     if not meet:  # users join those along the seeds
-        assert all(len(x) == len(shard.own_seeds) for shard in shards for x in shard.seeds.values())
+        assert all(
+            len(x) == len(shard.shard_seeds) for shard in shards for x in shard.seeds.values()
+        )
 
 
 @pytest.fixture

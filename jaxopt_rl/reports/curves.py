@@ -209,8 +209,9 @@ def _draw_panels(
         log and is_signed and any(curve.spread.has_negatives() for curve in in_env)
         for is_signed, in_env in zip(signed(data, variable), curves, strict=True)
     ]
-    for env in np.flatnonzero([log and not x for x in symmetric]):
-        curves[env] = [curve.on_log_scale() for curve in curves[env]]
+    for env, is_symmetric in enumerate(symmetric):
+        if log and not is_symmetric:
+            curves[env] = [curve.on_log_scale() for curve in curves[env]]
     entries = []
     for i, label in enumerate(agents):
         remarks = _remarks(curves, bounds, i, shown.absent)
@@ -269,7 +270,8 @@ def _curves(data: xr.Dataset, variable: str, band: Band, log: bool) -> list[list
             x[kept], line, [why for why, applies in omitted.items() if applies], shortfall
         )
 
-    ends, failed, agents = extent(data), broken(data).any(-1), range(data.sizes["agent"])
+    ends, failed = extent(data), np.asarray(broken(data).any(-1))
+    agents = range(data.sizes["agent"])
     return [
         [curve(values[env, i], ends[env, i], failed[env, i], unit) for i in agents]
         for env, unit in enumerate(time_units(data))

@@ -71,11 +71,12 @@ def _columns(owner: Axes | Figure, entries: Entries, width: float) -> int:
 def _size(owner: Axes | Figure, entries: Entries, title: str | None = None) -> np.ndarray:
     """Of a legend in one column, in pixels. It is measured without being added to `owner`."""
     unattached = Legend(owner, *_handles_and_labels(entries), **_style(), title=title, loc="center")
-    return unattached.get_window_extent().size
+    return np.array(unattached.get_window_extent().size)
 
 
 def _legend(owner: Axes | Figure, entries: Entries, **options: Any) -> Legend:
-    return owner.legend(*_handles_and_labels(entries), **_style(), **options)
+    handles, labels = _handles_and_labels(entries)
+    return owner.legend(handles, labels, **_style(), **options)
 
 
 def _handles_and_labels(entries: Entries) -> tuple[list[Any], list[str]]:

@@ -44,7 +44,8 @@ PAPERS: dict[str, tuple[Callable[[], Any], bool]] = {
     "deep30": (lambda: rl.envs.deep_sea(30), True),
 }
 LINEAR = "lsvi_ucb", "lsvi_phe", "eleanor"
-TABULAR = [x for x in rl.agents.__all__ if x not in (*LINEAR, "optimistic", "neural_lsvi_ucb")]
+_APART = "optimistic", "neural_lsvi_ucb", "opt_cmdp", "dope"
+TABULAR = [x for x in rl.agents.__all__ if x not in (*LINEAR, *_APART)]
 # Every agent without a network, with its default options.
 CASES = [
     *(("ucbvi", workload) for workload in ("river_swim", "garnet", "dense")),

@@ -12,6 +12,11 @@ import numpy as np
 import jaxopt_rl as rl
 
 ROOT = Path(__file__).parent.parent
+CONSTRAINED = (
+    "opt_cmdp",
+    "dope",
+)  # they need a constraint; tests/agents/test_constrained.py has them
+UNCONSTRAINED = [name for name in rl.agents.__all__ if name not in CONSTRAINED]
 
 
 def keys(count):

@@ -11,9 +11,9 @@ import pytest
 
 import jaxopt_rl as rl
 from jaxopt_rl.mdp.stacking import widen
-from tests.support import awkward_mdp, keys, random_tables, values_of
+from tests.support import UNCONSTRAINED, awkward_mdp, keys, random_tables, values_of
 
-NAMES = [name for name in rl.agents.__all__ if name != "optimistic"]
+NAMES = [name for name in UNCONSTRAINED if name != "optimistic"]
 SMALL = {"eleanor": {"starts": 3, "steps": 2}}
 
 
@@ -72,7 +72,8 @@ def test_environment(name):
     np.testing.assert_allclose(transitions.sum(-1), 1, atol=1e-5)
     assert mdp.reward_range[0] <= rewards.min() <= rewards.max() <= mdp.reward_range[1]
     solution = rl.solve(mdp)
-    assert solution.value == pytest.approx(np.asarray(mdp.initial) @ values_of(mdp)[0], rel=1e-5)
+    values = values_of(mdp, None if mdp.costs is None else solution.policy)
+    assert solution.value == pytest.approx(np.asarray(mdp.initial) @ values[0], rel=1e-5)
     paths = jax.jit(jax.vmap(lambda key: rl.rollout(key, mdp, solution.policy)))(keys(2000))
     assert (transitions[paths.states[:, :-1], paths.actions, paths.states[:, 1:]] > 0).all()
     returns = np.asarray(paths.rewards, float).sum(1)

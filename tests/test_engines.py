@@ -15,9 +15,9 @@ import xarray as xr
 import jaxopt_rl as rl
 from jaxopt_rl.engines.contract import Group, Process
 from jaxopt_rl.engines.kernel import compiler, cpu
-from tests.support import awkward_mdp, keys, staged
+from tests.support import UNCONSTRAINED, awkward_mdp, keys, staged
 
-NAMES = [name for name in rl.agents.__all__ if name not in ("optimistic", "neural_lsvi_ucb")]
+NAMES = [name for name in UNCONSTRAINED if name not in ("optimistic", "neural_lsvi_ucb")]
 LINEAR = "lsvi_ucb", "lsvi_phe", "eleanor"
 MDPS = {
     "sparse": lambda: rl.envs.garnet(8, 3, 2, 4, reward_noise=0.3),
@@ -30,6 +30,11 @@ MDPS = {
 
 
 def agent_and_mdp(name):
+    if name in ("opt_cmdp", "dope"):
+        baseline = (1, 0.0) if name == "dope" else ()
+        return getattr(rl.agents, name)(*baseline, scale=0.01), rl.envs.streaming_queue(2, 2, 1.5)
+    if name == "continuing":
+        return rl.agents.ucrl2(scale=0.1), rl.envs.river_swim().continuing()
     options = {"starts": 3, "steps": 2} if name == "eleanor" else {}
     options |= {} if name in ("psrl", "opsrl", "randql", "epsilon_greedy") else {"scale": 0.1}
     return getattr(rl.agents, name)(**options), MDPS["mixed" if name in LINEAR else "by stage"]()
@@ -152,7 +157,13 @@ def test_plans_agree_on_fixed_states_and_regret_in_distribution(name, tmp_path):
     assert scipy.stats.ks_2samp(*samples, method="asymp").pvalue > 1e-4
 
 
-@pytest.mark.parametrize("name", slow_but("ucrl2"))
+@pytest.mark.parametrize(
+    "name",
+    [
+        *slow_but("ucrl2"),
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("opt_cmdp", "continuing")),
+    ],
+)
 def test_a_seed_has_the_same_bits_at_any_width_and_with_any_instructions(name, monkeypatch):
     agent, mdp = agent_and_mdp(name)
     host = cpu.host()

@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+import re
 
 import jax
 import jax.numpy as jnp
@@ -33,8 +34,8 @@ def test_every_public_function_documents_its_arguments_and_its_result():
         assert text, name
         if not inspect.isclass(thing) and callable(thing):
             assert "Returns:" in text or inspect.signature(thing).return_annotation is None, name
-            for argument in inspect.signature(thing).parameters:
-                assert argument in text.partition("Args:")[2], f"{name}: {argument}"
+            entries = re.findall(r"^ +\*{0,2}(\w+): ", text.partition("Args:")[2], re.M)
+            assert not inspect.signature(thing).parameters.keys() - entries, name
     assert inspect.isfunction(rl.agents.ucrl2)
 
 

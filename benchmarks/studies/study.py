@@ -73,7 +73,7 @@ def margin(samples: np.ndarray) -> np.ndarray:
 
 
 def mean_text(samples: np.ndarray) -> str:
-    digits = 0 if samples.mean() >= 100 else 1
+    digits = 0 if abs(samples.mean()) >= 100 else 1
     return f"{samples.mean():,.{digits}f} ± {margin(samples):,.{digits}f}"
 
 

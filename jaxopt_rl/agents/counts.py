@@ -177,6 +177,10 @@ class Counts(struct.PyTreeNode, Slotted):
 
     def dense(self) -> Int[Array, "... S A S"]:
         """How often each next state followed each row."""
+        return self.spread(self._slots)
+
+    def spread(self, table: Array) -> Array:
+        """A table over the listed states [..., S, A, G] as one over all [..., S, A, S]."""
         *rows, _ = self._slots.shape
         check_size("This agent weighs every next state in every row, and", *rows, rows[-2])
-        return to_states(self._slots, self._successors, rows[-2])
+        return to_states(table, self._successors, rows[-2])

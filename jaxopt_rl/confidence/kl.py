@@ -1,7 +1,6 @@
 """The two KL sets. In both, the best model tilts the center, and a search finds the tilt t."""
 
 import math
-from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +14,6 @@ from jaxopt_rl.confidence.rows import Rows
 _STEEPEST = 1e8
 _LARGEST_X = 16 * (_STEEPEST ** (1 / 16) - 1)  # at which `_compound` reaches it
 _NOTHING = -60.0  # no sum can tell this exponent from a lower one, whose products would underflow
-_BISECTIONS = 26
 
 
 class ReverseKL(ConfidenceSet):
@@ -41,6 +39,11 @@ class ReverseKL(ConfidenceSet):
         u = t[..., None] * gaps
         mean_log, weights = (p * jnp.log1p(u)).sum(-1), p / (1 + u)
         return mean_log, mean_log + _log_near_one(weights.sum(-1), -(weights * u).sum(-1))
+
+    def _spent(self, p: Array, gaps: Array, t: Array) -> tuple[Array, Array]:
+        """The divergence, and its slope in ln t."""
+        weights = 1 / (1 + t * gaps)
+        return self._tilt(p, gaps, t)[1], _variance(p, weights) / (p * weights).sum()
 
     def _probe(self, p: Array, gaps: Array, x: Array) -> newton.Probe:
         """For gaps in units of their mean."""
@@ -79,7 +82,10 @@ class ReverseKL(ConfidenceSet):
     def maximizer_rows(self, rows: Rows, radius: Array) -> Array:
         rows = rows.dense()
         p, gaps, size = rows.mass, rows.gaps(), jnp.clip(radius, 1e-14, 20)
-        t = _feasible_tilt(lambda t: self._tilt(p, gaps, t)[1], size)
+        least = jnp.where(p > 0, gaps, 1).min(-1)
+        variance = _variance(p, gaps - least[..., None])
+        room = jnp.sqrt(variance / (2 * size)) - least
+        t = newton.feasible_tilt(self._spent, p, gaps, size, 1 / jnp.maximum(room, 0), _STEEPEST)
         mean_log, used = self._tilt(p, gaps, t)
         q = p * jnp.exp(mean_log - size)[..., None] / (1 + t[..., None] * gaps)
         q = q + jnp.maximum(-jnp.expm1(used - size), 0)[..., None] * rows.best_vertex()
@@ -123,11 +129,14 @@ class ForwardKL(ConfidenceSet):
         mean, square = ((weights * x).sum() / weights.sum() for x in (gaps, gaps * gaps))
         return newton.Probe(divergence, t * t * (square - mean * mean), jnp.ones(()), 1 / t)
 
-    def _best_tilt(self, p: Array, gaps: Array, radius: Array) -> Array:
-        variance = (p * (gaps - (p * gaps).sum(-1, keepdims=True)) ** 2).sum(-1)
+    def _first_tilt(self, p: Array, gaps: Array, radius: Array) -> Array:
         # No tilt spends more than it takes to keep only the best states.
         spent = jnp.where(gaps == 0, p, 0).sum(-1) < jnp.exp(-radius)
-        start = jnp.where(spent, jnp.minimum(jnp.sqrt(2 * radius / variance), _STEEPEST), jnp.inf)
+        guess = jnp.minimum(jnp.sqrt(2 * radius / _variance(p, gaps)), _STEEPEST)
+        return jnp.where(spent, guess, jnp.inf)
+
+    def _best_tilt(self, p: Array, gaps: Array, radius: Array) -> Array:
+        start = self._first_tilt(p, gaps, radius)
         return newton.search(self._probe, p, gaps, radius, start, _STEEPEST)
 
     def conjugate_rows(self, rows: Rows, radius: Array) -> Array:
@@ -140,7 +149,9 @@ class ForwardKL(ConfidenceSet):
     def maximizer_rows(self, rows: Rows, radius: Array) -> Array:
         rows = rows.dense()
         p, gaps = rows.mass, rows.support_gaps()
-        t = _feasible_tilt(lambda t: self._tilt(p, gaps, t)[2], jnp.clip(radius, 1e-14, 100))
+        size = jnp.clip(radius, 1e-14, 100)
+        start = self._first_tilt(p, gaps, size)
+        t = newton.feasible_tilt(lambda *x: self._probe(*x)[:2], p, gaps, size, start, _STEEPEST)
         weights = self._tilt(p, gaps, t)[0]
         return jnp.where(radius[..., None] > 0, weights / weights.sum(-1, keepdims=True), p)
 
@@ -164,15 +175,8 @@ def _kl(q: Array, p: Array) -> Array:
     return (jnp.where(q > 0, q * logarithm, 0) - (q - p)).sum(-1)
 
 
-def _feasible_tilt(divergence: Callable[[Array], Array], radius: Array) -> Array:
-    """For the maximizer, which must lie in the set: bisect ln t, and take the lower end."""
-
-    def halve(low: Array, factor: Array) -> tuple[Array, None]:
-        return jnp.where(divergence(low * factor) <= radius, low * factor, low), None
-
-    low, steps = jnp.sqrt(8 * radius), _BISECTIONS * radius.dtype.itemsize // 4
-    _, factors = lax.scan(lambda x, _: (jnp.sqrt(x),) * 2, _STEEPEST / low, length=steps)
-    return lax.scan(halve, low, factors)[0]
+def _variance(p: Array, values: Array) -> Array:
+    return (p * (values - (p * values).sum(-1, keepdims=True)) ** 2).sum(-1)
 
 
 def _compound(x: Array) -> Array:

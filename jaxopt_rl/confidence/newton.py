@@ -72,3 +72,46 @@ def _search(
     bracket = start * 1e-6, jnp.full_like(start, highest)
     first: tuple[Array, ...] = jnp.minimum(start, highest), *bracket, steps
     return lax.while_loop(lambda carry: carry[3] > 0, step, first)[0]
+
+
+@revised("0.3.0")
+def feasible_tilt(
+    probe: Callable[[Array, Array, Array], tuple[Array, Array]],
+    p: Array,
+    gaps: Array,
+    radius: Array,
+    start: Array,
+    highest: float,
+) -> Array:
+    """For each row, a tilt whose model lies in the set, and within the tolerance of the best.
+
+    `probe` gives a tilt's divergence and its slope in ln t. A model falls short of the dual bound
+    by `(radius - divergence)/t`, so the steps aim at the middle of what is allowed.
+    """
+    tolerance = _TOLERANCE[radius.dtype.itemsize] / 2
+
+    def one_row(p: Array, gaps: Array, radius: Array, start: Array) -> Array:
+        def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            t, low, high, left = carry
+            spent, slope = probe(p, gaps, t)
+            below = spent <= radius
+            low, high = jnp.where(below, t, low), jnp.where(below, high, t)
+            target = radius - jnp.minimum(tolerance * t, radius / 8) / 2
+            proposed = jnp.minimum(t * jnp.exp(jnp.log(target / spent) * spent / slope), highest)
+            untried = (proposed < high) | (high == highest) & below
+            inside = (low < proposed) & untried & (left & 3 != 1)
+            done = below & (radius - spent <= tolerance * t) | (high <= low * (1 + tolerance))
+            following = jnp.where(inside, proposed, jnp.sqrt(low * high))
+            return following, low, high, jnp.where(done | jnp.isnan(spent), 0, left - 1)
+
+        low = jnp.sqrt(8 * radius)  # in the set, by Hoeffding's lemma
+        first = (
+            jnp.clip(start, low, highest),
+            low,
+            jnp.full_like(low, highest),
+            jnp.int32(2 * _STEPS),
+        )
+        return lax.while_loop(lambda carry: carry[3] > 0, step, first)[1]
+
+    arguments = lax.stop_gradient((*jnp.broadcast_arrays(p, gaps), radius, start))
+    return jnp.vectorize(one_row, signature="(g),(g),(),()->()")(*arguments)

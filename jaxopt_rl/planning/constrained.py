@@ -28,7 +28,8 @@ from jaxopt_rl.planning.exact import action_gaps, best_solution, stage_occupancy
 from jaxopt_rl.planning.induction import Backup, Plan, backward_induction
 
 MAX_PASSES = 64  # about ten are usual
-_NEARBY = 1.02  # a warm start brackets its lambda by this factor, before it tries 0 or infinity
+# A warm start moves lambda by these factors, before it tries 0 or infinity.
+_NEARBY = 1.001, 1.01, 1.2
 T = TypeVar("T")
 # From the weights of reward and cost to the best policy, its occupancy and the rewards that it met.
 Respond = Callable[[Array, Array], tuple[Array, Array, Array]]
@@ -59,6 +60,7 @@ class _Bracket(NamedTuple):
     over: _Line
     weights: Float[Array, " 2"]  # of reward and cost in the next pass; lambda is their ratio
     bound: Float[Array, ""]  # the least dual value so far
+    multiplier: Float[Array, ""]  # the lambda that gave it
     passes: Int[Array, ""]
     done: Bool[Array, ""]
 
@@ -73,7 +75,7 @@ class _Bracket(NamedTuple):
 
 def relative_rounding(horizon: int) -> float:
     """Of an expected sum over an episode."""
-    return 4 * (1 + math.sqrt(horizon)) * float(jnp.finfo(float).eps)
+    return 4 * (1 + math.sqrt(horizon)) * float(jnp.finfo(jnp.result_type(float)).eps)
 
 
 def _pick(test: Array, one: T, other: T) -> T:
@@ -111,7 +113,8 @@ def _search(respond: Respond, spec: Spec, costs: Array, start: ArrayLike, max_pa
         under = _pick((useful & meets) | broken, line, old.under)
         over = _pick(useful & ~meets, line, old.over)
         dual = jnp.where(for_reward > 0, line.reward - multiplier * line.excess, jnp.inf)
-        new = old._replace(under=under, over=over, bound=jnp.minimum(old.bound, dual))
+        bound, best = _pick(dual < old.bound, (dual, multiplier), (old.bound, old.multiplier))
+        new = old._replace(under=under, over=over, bound=bound, multiplier=best)
 
         size = jnp.maximum(jnp.abs(under.reward), jnp.abs(over.reward))
         closed = under.found & (new.bound - new.mixture()[1] <= precision / 2 * size)
@@ -120,19 +123,18 @@ def _search(respond: Respond, spec: Spec, costs: Array, start: ArrayLike, max_pa
         crossing = jnp.stack(
             [over.excess - under.excess, jnp.maximum(over.reward - under.reward, 0)]
         )
-        nearby = jnp.stack([for_reward, for_cost * jnp.where(meets, 1 / _NEARBY, _NEARBY)])
+        factor = jnp.asarray(_NEARBY)[jnp.minimum(old.passes, len(_NEARBY) - 1)]
+        nearby = jnp.stack([for_reward, for_cost * jnp.where(meets, 1 / factor, factor)])
         end = jnp.stack([meets, ~meets]).astype(float)
-        outward = jnp.where((old.passes == 0) & (for_cost > 0), nearby, end)
+        outward = jnp.where((old.passes < len(_NEARBY)) & (for_cost > 0), nearby, end)
         weights = jnp.where(under.found & over.found, crossing / crossing.max(), outward)
         done = closed | at_an_end | broken | ~useful
-        return new._replace(
-            weights=jnp.where(done, old.weights, weights), passes=old.passes + 1, done=done
-        )
+        return new._replace(weights=weights, passes=old.passes + 1, done=done)
 
     zero, no = jnp.zeros(()), jnp.array(False)
     none = _Line(no, zero, zero, zero, jnp.zeros(shape[:2], jnp.int32), jnp.zeros(shape[:2]))
     weights = jnp.stack([1.0, jnp.where((start > 0) & jnp.isfinite(start), start, 0)]).astype(float)
-    first = _Bracket(none, none, weights, zero + jnp.inf, jnp.int32(0), no)
+    first = _Bracket(none, none, weights, zero + jnp.inf, zero, jnp.int32(0), no)
     return _plan(lax.while_loop(lambda x: ~x.done & (x.passes < max_passes), narrow, first), spec)
 
 
@@ -144,7 +146,7 @@ def _plan(last: _Bracket, spec: Spec) -> Plan:
     policy = weight * jax.nn.one_hot(over.policy, spec.num_actions)
     policy += (1 - weight) * jax.nn.one_hot(under.policy, spec.num_actions)
     cost = spec.limit + (1 - share) * under.excess + share * over.excess
-    multiplier = last.weights[1] / last.weights[0]
+    multiplier = jnp.where(under.found, last.multiplier, jnp.inf)
     rounding = jnp.maximum(under.rounding, share * over.rounding)
     info = Search(value, cost, multiplier, under.found, last.passes, rounding)
     return Plan(jnp.where(last.done & ~jnp.isnan(value), policy, jnp.nan), None, info, last.done)

@@ -89,7 +89,9 @@ def test_bad_input_is_refused(call, message):
         call()
 
 
-@pytest.mark.parametrize("name", [*(x for x in A.__all__ if x != "optimistic"), "a user's"])
+@pytest.mark.parametrize(
+    "name", [*(x for x in A.__all__ if x not in ("optimistic", "dope")), "a user's"]
+)
 def test_rewards_in_the_mdps_own_units_are_refused(name):
     agent, path = getattr(A, name, RMax)(), episode(AWKWARD, 0)
     with pytest.raises(ValueError, match=r"mdp\.to_unit"):

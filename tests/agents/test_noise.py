@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxopt_rl as rl
+from tests.support import UNCONSTRAINED
 
 A = rl.agents
 
@@ -43,7 +44,7 @@ def unbiased(name):
 
 
 IGNORE_REWARDS = {"rf_ucrl", "rf_express", "offline"}
-OTHERS = sorted(set(A.__all__) - {"opsrl", "optimistic", "neural_lsvi_ucb"} - IGNORE_REWARDS)
+OTHERS = sorted(set(UNCONSTRAINED) - {"opsrl", "optimistic", "neural_lsvi_ucb"} - IGNORE_REWARDS)
 
 
 @pytest.mark.parametrize(

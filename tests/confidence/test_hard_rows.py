@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jaxopt_rl.confidence import Rows
-from tests.confidence.oracles import SETS
+from tests.confidence.oracles import SETS, holds
 from tests.confidence.oracles import conjugate as solved
 
 
@@ -91,3 +91,19 @@ def test_the_oracles_agree_with_cvxpy(name):
         values, center = np.append(rng.random(7), [0, 1]), rng.dirichlet(np.ones(9))
         found = oracle(name, 1 - values, center[None], np.array([radius]))[0]
         assert found == pytest.approx(solved(name, values, center, radius), abs=1e-6)
+
+
+@pytest.mark.parametrize("states", [6, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["reverse_kl", "forward_kl"])
+def test_maximizers_lie_in_the_set_and_attain_the_conjugate(name, states):
+    confidence, rng, count = SETS[name], np.random.default_rng(states), 6000 // states
+    maximizer = jax.jit(confidence.maximizer_rows)
+    for _ in range(6):
+        values, listed, visits, radius = awkward_rows(rng, states, count)
+        dense = np.full((count, states), confidence.smoothing)
+        np.put_along_axis(dense, listed, visits + confidence.smoothing, -1)
+        p, gaps = dense / dense.sum(-1, keepdims=True), 1 - values.astype(float)
+        rows = Rows(jnp.asarray(values)[None], jnp.asarray(p), jnp.asarray(values))
+        q = np.asarray(maximizer(rows, jnp.asarray(radius)), float)
+        assert all(holds(name, *row) for row in zip(q, p, radius, strict=True))
+        np.testing.assert_allclose((p - q) @ gaps, oracle(name, gaps, p, radius), atol=1e-5)

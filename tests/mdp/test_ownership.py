@@ -72,4 +72,6 @@ def test_an_agents_numbers_are_its_own(name):
     options = inspect.signature(build).parameters
     numbers = {key: x.default for key, x in options.items() if isinstance(x.default, float)}
     sets = [rl.confidence.L1()] * ("confidence" in options)
+    if name == "dope":
+        numbers |= {"baseline": np.full((2, 2, 2), 0.5), "baseline_cost": 0.5}
     assert_keeps_copies(lambda **x: build(*sets, **x), numbers)

@@ -51,7 +51,7 @@ for name in sys.argv[1:]:
     print(name)
 """
 QUICK = ["ucbvi"]
-OTHERS = sorted(set(rl.agents.__all__) - {*QUICK, "optimistic", "neural_lsvi_ucb"})
+OTHERS = sorted({*rl.agents.__all__, "continuing"} - {*QUICK, "optimistic", "neural_lsvi_ucb"})
 
 
 @pytest.mark.parametrize(

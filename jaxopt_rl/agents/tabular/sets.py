@@ -1,5 +1,6 @@
 """A confidence set on all rows of one stage, in the quickest form that heeds its overrides."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
@@ -13,6 +14,7 @@ from jaxopt_rl.mdp.dynamics import to_states
 from jaxopt_rl.mdp.model import MDP
 
 BUILT_IN = L1(), Bernstein(), ForwardKL(), ReverseKL(), ChiSquared()
+_ON_SUPPORT = L1(), ReverseKL()  # their best models add mass to no unlisted state but the best
 # These need every state, but can meet the unlisted ones all at once. That pays in a larger MDP.
 _SPARSE, _DENSE_STATES = (Bernstein.conjugate_rows, ChiSquared.conjugate_rows), 12
 
@@ -50,13 +52,30 @@ def maximizers(
 ) -> Float[Array, "S A S"]:
     """Each row's best model. Without visits it leads to the best state."""
     rows = Rows(values[None, None], centers(confidence, here), values)
-    if overrides(confidence, "maximizer", after="maximizer_rows"):
+    if confidence in _ON_SUPPORT and here.sparse().shape[-1] + 1 < len(values):
+        best = _sparse_maximizers(confidence, here, values, radius)
+    elif overrides(confidence, "maximizer", after="maximizer_rows"):
         one_row = jnp.vectorize(confidence.maximizer, excluded={0}, signature="(s),()->(s)")
         best = one_row(values, rows.mass, radius)
     else:
         best = confidence.maximizer_rows(rows, radius)
     best = jnp.where(here.visits[..., None] > 0, best, rows.best_vertex())
     return best if confidence in BUILT_IN else jnp.where(radius[..., None] >= 0, best, jnp.nan)
+
+
+def _sparse_maximizers(
+    confidence: ConfidenceSet, here: Counts, values: Array, radius: Array
+) -> Float[Array, "S A S"]:
+    """Each row's problem has only its listed states, and the best of all as one more."""
+
+    def one_row(listed: Array, mass: Array, radius: Array) -> Array:
+        worth = jnp.append(listed, values.max())
+        return confidence.maximizer_rows(Rows(worth, jnp.append(mass, 0), worth), radius)
+
+    each = jnp.vectorize(one_row, signature="(g),(g),()->(h)")
+    best = each(here.listed(values), here.frequencies, radius)
+    on_top = jax.nn.one_hot(values.argmax(), len(values))[None, None]
+    return here.spread(best[..., :-1]) + best[..., -1:] * on_top
 
 
 def _rows(confidence: ConfidenceSet, method: str, here: Counts, values: Array) -> Rows:

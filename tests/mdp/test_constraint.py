@@ -1,0 +1,123 @@
+"""MDPs with a constraint, against SciPy's linear programs and cases worked by hand."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxopt_rl as rl
+from jaxopt_rl.planning import constrained
+from jaxopt_rl.sweeps.cells import Model
+from tests.mdp.programs import occupancy_program
+from tests.support import awkward_mdp, staged, values_of
+
+ONE_STEP = rl.MDP.from_arrays([[0, 0]], [[0.1, 1]], horizon=1)
+COSTS = [[0.2, 1]]
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "cost", "share"), [(0.2, 0.1, 0.2, 0), (0.4, 0.325, 0.4, 0.25), (2, 1, 1, 1)]
+)
+def test_one_step_by_hand(limit, value, cost, share):
+    best = rl.solve(ONE_STEP.with_constraint(COSTS, limit))
+    np.testing.assert_allclose(
+        [best.value, best.cost, best.policy[0, 0, 1]], [value, cost, share], atol=1e-6
+    )
+
+
+@pytest.mark.parametrize(("limit", "value"), [(1, 1.016511), (5, 3.253296), (10, 4.606862)])
+def test_the_queue_has_the_optima_of_a_linear_program(limit, value):
+    mdp = rl.envs.streaming_queue(limit=limit)
+    assert occupancy_program(mdp, staged(mdp)[1], mdp.costs, limit) == pytest.approx(
+        value, abs=2e-6
+    )
+    assert rl.solve(mdp).value == pytest.approx(value, abs=3e-6)
+
+
+@given(st.integers(0, 10**6), st.sampled_from([0, 0.001, 0.3, 0.7, 1, 1.5]), st.booleans())
+def test_the_optimum_is_that_of_a_linear_program(seed, tightness, ties):
+    """At tightness 0 only the cheapest policies meet the limit, and from 1 all do."""
+    mdp, rng = awkward_mdp(seed), np.random.default_rng(seed)
+    costs = rng.normal(size=(4, 7, 3)).astype(np.float32).astype(float)
+    if ties:
+        mdp, costs = mdp.replace(rewards=np.round(mdp.rewards / 2)), costs.round()
+    least, most = -occupancy_program(mdp, -costs), occupancy_program(mdp, costs)
+    limit = least + tightness * (most - least)
+    limited = mdp.with_constraint(costs, limit)
+    best, expected = rl.solve(limited), occupancy_program(mdp, staged(mdp)[1], costs, limit + 1e-9)
+    assert best.value == pytest.approx(expected, abs=2e-4)  # 1e-5 of the span, 4 stages of 5
+    assert mdp.initial @ values_of(mdp, best.policy)[0] == pytest.approx(expected, abs=2e-4)
+    paid = mdp.initial @ values_of(mdp.replace(rewards=costs), best.policy)[0]
+    assert paid == pytest.approx(float(best.cost), abs=1e-5)
+    assert paid <= limit + 1e-5
+
+
+def test_a_policy_has_its_cost_whether_or_not_it_meets_the_limit():
+    found = rl.evaluate(rl.envs.streaming_queue(), jnp.zeros((10, 10), int))
+    np.testing.assert_allclose([found.value, found.cost], [4.606862, 10], rtol=1e-6)
+    assert rl.solve(ONE_STEP).cost is None
+
+
+@pytest.mark.parametrize(
+    ("costs", "limit", "message"),
+    [
+        (COSTS, 0.1, "limit 0.1: the least expected cost that one can have is 0.2"),
+        ([0.2, 1], 1, r"costs has shape \(2,\)"),
+        ([[np.nan, 1]], 1, r"costs\[0, 0\] is NaN"),
+        ([[np.inf, 1]], 1, "finite"),
+        (COSTS, np.inf, "limit must be a finite"),
+        (COSTS, [1, 2], "limit must be a finite"),
+        (COSTS, None, "both its costs and its limit"),
+    ],
+)
+def test_a_bad_constraint_is_refused(costs, limit, message):
+    with pytest.raises(ValueError, match=message):
+        ONE_STEP.with_constraint(costs, limit)
+
+
+def test_a_change_that_makes_the_limit_impossible_is_refused():
+    mdp = ONE_STEP.with_constraint(COSTS, 0.4)
+    for change in {"horizon": 3}, {"available": np.array([[False, True]])}, {"limit": 0.0}:
+        with pytest.raises(ValueError, match="No policy meets"):
+            mdp.replace(**change)
+    assert mdp.replace(costs=None, limit=None).costs is None
+
+
+def test_traced_limits_map_and_an_impossible_one_is_nan():
+    values = jax.vmap(lambda x: rl.solve(ONE_STEP.with_constraint(COSTS, x)).value)
+    np.testing.assert_allclose(values(jnp.array([0.1, 0.4, 2])), [np.nan, 0.325, 1], atol=1e-6)
+
+
+def test_stacks_and_digests_know_the_constraint():
+    mdps = [ONE_STEP.with_constraint(*x) for x in ((COSTS, 0.4), (COSTS, 2), ([[0, 1]], 0.4))]
+    np.testing.assert_allclose(
+        jax.vmap(rl.solve)(rl.stack_mdps(mdps)).value, [0.325, 1, 0.46], atol=1e-6
+    )
+    assert len({Model(x).digest for x in [ONE_STEP, *mdps]}) == 4
+    with pytest.raises(ValueError, match="shape of costs"):
+        rl.stack_mdps([ONE_STEP, mdps[0]])
+
+
+def test_a_search_that_is_cut_short_is_an_error(monkeypatch):
+    monkeypatch.setattr(constrained, "MAX_PASSES", 2)
+    with pytest.raises(ValueError, match="found none"):
+        rl.solve(rl.envs.streaming_queue(3, 7, 2.0))  # a shape that nothing else compiles
+
+
+def test_the_description_has_the_mixture():
+    found = rl.describe(ONE_STEP.with_constraint(COSTS, 0.4))
+    assert (found.optimal_value, found.cost, found.limit) == pytest.approx((0.325, 0.4, 0.4))
+    np.testing.assert_allclose(found.probabilities, [[[0.75, 0.25]]], atol=1e-6)
+
+
+def test_what_would_ignore_the_constraint_refuses_it():
+    mdp = ONE_STEP.with_constraint(COSTS, 0.4)
+    for call in (
+        lambda: rl.worst_case(mdp, rl.confidence.L1(), 0.1),
+        lambda: rl.primal.known(mdp),
+        mdp.continuing,
+    ):
+        with pytest.raises(ValueError, match="constraint"):
+            call()

@@ -1,0 +1,151 @@
+"""Gains, biases and diameters, against linear programs and cases worked by hand."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxopt_rl as rl
+from jaxopt_rl.mdp import long_run
+from jaxopt_rl.sweeps.cells import Model
+from tests.mdp import programs
+from tests.support import awkward_mdp, random_tables
+
+SLOW = pytest.mark.slow
+
+
+def endless(transitions, rewards, **options):
+    layout = {} if np.ndim(transitions) == 2 else {"layout": "sas"}
+    return rl.MDP.from_arrays(transitions, rewards, horizon=1, **layout, **options).continuing()
+
+
+def test_a_periodic_chain():
+    best = rl.solve(endless([[1], [2], [0]], [[3], [0], [0]]))
+    np.testing.assert_allclose([best.value, *best.bias], [1, 1, -1, 0], atol=1e-6)
+
+
+def test_rare_moves():
+    mdp = endless([[[1 - 1e-8, 1e-8]], [[3e-8, 1 - 3e-8]]], [[1], [0]])
+    assert rl.solve(mdp).value == pytest.approx(0.75, abs=1e-6)
+    np.testing.assert_allclose(rl.occupancy(mdp, np.zeros(2, int)).ravel(), [0.75, 0.25], atol=1e-6)
+
+
+FORK = np.array([[[0, 0.25, 0.75]] * 2, [[0, 1, 0], [1, 0, 0]], [[0, 0, 1], [1, 0, 0]]])
+FORK_PAYS = np.array([[0, 0], [1, 0], [0.2, 0]])
+
+
+def test_a_policy_may_have_several_recurrent_classes():
+    found = rl.evaluate(endless(FORK, FORK_PAYS), np.zeros(3, int))
+    np.testing.assert_allclose([found.value, *found.gains], [0.4, 0.4, 1, 0.2], atol=1e-6)
+    np.testing.assert_allclose(found.bias, [-0.4, 0, 0], atol=1e-6)
+
+
+def test_optimal_gains_that_differ_are_refused_with_two_states():
+    with pytest.raises(ValueError, match=r"is 1 from state b but 0\.2 from state c"):
+        endless(FORK[:, :1], FORK_PAYS[:, :1], state_names="abc")
+    mdp = endless(FORK[:, :1], FORK_PAYS[:, :1], initial=2)  # the others cannot be reached
+    assert rl.solve(mdp).value == pytest.approx(0.2)
+    with pytest.raises(ValueError, match="both can be reached"):
+        mdp.replace(initial=0)
+    traced = jax.jit(lambda start: mdp.replace(initial=start))(0)
+    assert np.isnan(traced.bias_gaps).all()
+
+
+@pytest.mark.parametrize(
+    ("states", "diameter"),
+    [
+        (6, 14.722338),
+        *(pytest.param(*x, marks=SLOW) for x in ((12, 34.72), (40, 128.06), (100, 328.06))),
+    ],
+)
+def test_river_swim(states, diameter):
+    """Swimming right, each inner state is 7 times as likely as the one before it."""
+    mdp = rl.envs.river_swim(states).continuing()
+    shares = np.cumprod([1, 12, *[7.0] * (states - 3), 0.875])
+    gain, best, found = shares[-1] / shares.sum(), rl.solve(mdp), rl.describe(mdp)
+    steps = gain * shares.cumsum()[:-1] / shares[:-1] / np.array([0.6, *[0.35] * (states - 2)])
+    assert best.value.dtype == np.float32
+    assert (best.value, found.optimal_value) == pytest.approx((gain, gain), abs=2e-7)
+    assert (np.ptp(best.bias), found.bias_span) == pytest.approx([steps.sum()] * 2, rel=2e-6)
+    assert found.diameter == pytest.approx(diameter, abs=0.005)
+    if states == 6:
+        assert (gain, steps.sum()) == pytest.approx((0.4286224338, 6.310324))
+        assert found.diameter == pytest.approx(programs.diameter(mdp.to_arrays()[0]), rel=1e-5)
+
+
+@pytest.mark.parametrize(("last", "diameter"), [([0, 1, 0], 12), ([0, 0, 1], np.inf)])
+def test_the_diameter_counts_expected_steps(last, diameter):
+    rows = [[[0.9, 0.1, 0], [1, 0, 0]], [[0, 0.5, 0.5], [1, 0, 0]], [[0, 0, 1], last]]
+    assert rl.describe(endless(rows, np.zeros((3, 2)))).diameter == pytest.approx(diameter)
+
+
+@given(st.integers(0, 10**6), st.integers(1, 3), st.booleans())
+def test_gains_are_those_of_a_linear_program(seed, branching, ties):
+    """So few successors often give periods and several classes."""
+    transitions, rewards = random_tables(seed, 7, 2, branching)
+    rewards, available = (rewards.round() if ties else rewards), np.ones((7, 2), bool)
+    available[seed % 7, seed % 2] = False
+    mdp = rl.MDP.from_arrays(transitions, rewards, horizon=1, available=available)
+    gains = programs.optimal_gains(transitions, rewards, available)
+    found = long_run.optimum(mdp.dynamics, mdp.rewards, mdp.available)
+    assert found.converged
+    np.testing.assert_allclose(found.gains, gains, atol=2e-6)
+
+    links = (transitions * available[..., None]).any(1) | np.eye(7, dtype=bool)
+    reached = np.linalg.matrix_power(links, 7)[0]
+    if np.ptp(gains[reached]) > 1e-5:
+        with pytest.raises(ValueError, match="both can be reached"):
+            mdp.continuing()
+        return
+    mdp = mdp.continuing()
+    best = rl.solve(mdp)
+    assert rl.evaluate(mdp, best.policy).value == pytest.approx(gains[0], abs=2e-6)
+    bias = np.asarray(best.bias, float)
+    gaps = np.where(available, gains[0] + bias[:, None] - rewards - transitions @ bias, np.nan)
+    np.testing.assert_allclose(np.nanmin(gaps[reached], -1), 0, atol=1e-5 * (1 + np.ptp(bias)))
+    assert (np.nanmin(mdp.bias_gaps[reached], -1) == 0).all()
+
+
+def test_a_random_policy_has_the_gain_and_the_bias_of_its_fundamental_matrix():
+    transitions, rewards = random_tables(3, 7, 3, 7)
+    policy = np.random.default_rng(0).dirichlet(np.ones(3), 7)
+    chain, paid = np.einsum("sa,sat->st", policy, transitions), (policy * rewards).sum(-1)
+    limit = np.linalg.matrix_power(chain, 1000)
+    found = rl.evaluate(endless(transitions, rewards), policy)
+    np.testing.assert_allclose(found.gains, limit @ paid, atol=1e-6)
+    bias = np.linalg.solve(np.eye(7) - chain + limit, paid - limit @ paid)
+    np.testing.assert_allclose(found.bias, bias, atol=1e-6)
+
+
+def test_rounding_that_hides_the_best_action_is_an_error():
+    """Two pairs of states, which are left once in 10^9 steps, have biases near 10^8."""
+    swap = np.eye(4)[[1, 0, 3, 2]] * (1 - 1e-9) + np.eye(4)[[2, 3, 0, 1]] * 1e-9
+    mdp = endless(np.stack([swap, swap], 1), [[1, 0.9], [0.5, 1], [0, 0.1], [0, 0]])
+    np.testing.assert_allclose(mdp.bias_gaps, [[0, 0.1], [0.5, 0], [0.1, 0], [0, 0]], atol=1e-6)
+    with pytest.raises(ValueError, match="did not converge"):
+        rl.solve(mdp)
+    assert np.isnan(jax.jit(rl.solve)(mdp).value)
+
+
+def test_stages_and_sizes_are_refused():
+    for mdp, message in (
+        (awkward_mdp(), "depend on the stage"),
+        (rl.envs.river_swim(2049, 1), "2,048"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            mdp.continuing()
+    with pytest.raises(ValueError, match="no horizon"):
+        rl.envs.river_swim().continuing().replace(horizon=5)
+
+
+def test_changes_stacks_and_digests():
+    bandit = rl.MDP.from_arrays([[0, 0]], [[0.1, 1]], horizon=1)
+    first = bandit.continuing()
+    second = first.replace(rewards=jnp.array([[0.5, 0.25]]))
+    np.testing.assert_allclose(second.bias_gaps, [[0, 0.25]])
+    np.testing.assert_allclose(jax.vmap(rl.solve)(rl.stack_mdps([first, second])).value, [1, 0.5])
+    assert len({Model(x).digest for x in (bandit, first, second)}) == 3
+    with pytest.raises(ValueError, match="being continuing"):
+        rl.stack_mdps([bandit, first])

@@ -44,10 +44,11 @@ lint: .venv/.dev
 
 install: .venv/.run
 
-benchmark: .venv/.dev .venv-rlberry/.ready
+benchmark: .venv/.dev .venv-rlberry/.ready .venv-statisticalrl/.ready
 	$(BIN)/python -m benchmarks.engines
 	$(BIN)/python -m tests.stand_in $(BIN)/python -m benchmarks.ptx
 	$(BIN)/python -m benchmarks.peers --rlberry .venv-rlberry/bin/python
+	$(BIN)/python -m benchmarks.settings --statisticalrl .venv-statisticalrl/bin/python
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -76,4 +77,9 @@ $(BIN)/pip:
 .venv-rlberry/.ready:
 	$(PYTHON) -m venv .venv-rlberry
 	.venv-rlberry/bin/pip install -q rlberry==0.5.0 numba gymnasium==0.29.1
+	@touch $@
+
+.venv-statisticalrl/.ready:
+	$(PYTHON) -m venv .venv-statisticalrl
+	.venv-statisticalrl/bin/pip install -q statisticalrl-learners==2.2507 statisticalrl-environments==2.2507
 	@touch $@

@@ -105,7 +105,7 @@ def feasible_tilt(
             return following, low, high, jnp.where(done | jnp.isnan(spent), 0, left - 1)
 
         low = jnp.sqrt(8 * radius)  # in the set, by Hoeffding's lemma
-        first = (
+        first: tuple[Array, ...] = (
             jnp.clip(start, low, highest),
             low,
             jnp.full_like(low, highest),

@@ -181,7 +181,7 @@ def optimum(
     return lax.while_loop(unfinished, improve, (first, jnp.zeros(())))[0]
 
 
-def hitting_times(dynamics: Sparse | Factored, available: Array, target: Array) -> Array:
+def hitting_times(dynamics: Sparse | Factored, available: Array, target: int) -> Array:
     """The least expected number of steps from each state to `target`, which all must reach."""
     arrived = jnp.arange(len(available)) == target
     found = optimum(

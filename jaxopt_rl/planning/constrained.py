@@ -86,13 +86,15 @@ def _search(respond: Respond, spec: Spec, costs: Array, start: ArrayLike, max_pa
     shape = spec.horizon, spec.num_states, spec.num_actions
     precision = relative_rounding(spec.horizon)
 
+    limit = constraint_of(spec, "A constrained plan")[1]
+
     def line_for(weights: Array) -> _Line:
         policy, pairs, rewards = respond(weights[0], weights[1])
 
         def expected(table: Array) -> Array:
             return sum_of((pairs * jnp.broadcast_to(table, shape)).sum((1, 2)))
 
-        excess, rounding = expected(costs) - spec.limit, precision * expected(jnp.abs(costs))
+        excess, rounding = expected(costs) - limit, precision * expected(jnp.abs(costs))
         excess = jnp.where(jnp.abs(excess) <= rounding, 0, excess)
         reward = jnp.where(policy.min() < 0, jnp.nan, expected(rewards))
         return _Line(jnp.array(True), reward, excess, rounding, policy, pairs.sum(-1))
@@ -133,6 +135,7 @@ def _search(respond: Respond, spec: Spec, costs: Array, start: ArrayLike, max_pa
 
     zero, no = jnp.zeros(()), jnp.array(False)
     none = _Line(no, zero, zero, zero, jnp.zeros(shape[:2], jnp.int32), jnp.zeros(shape[:2]))
+    start = jnp.asarray(start)
     weights = jnp.stack([1.0, jnp.where((start > 0) & jnp.isfinite(start), start, 0)]).astype(float)
     first = _Bracket(none, none, weights, zero + jnp.inf, zero, jnp.int32(0), no)
     return _plan(lax.while_loop(lambda x: ~x.done & (x.passes < max_passes), narrow, first), spec)
@@ -145,7 +148,11 @@ def _plan(last: _Bracket, spec: Spec) -> Plan:
     weight = jnp.where(mass > 0, share * over.states / mass, share)[..., None]
     policy = weight * jax.nn.one_hot(over.policy, spec.num_actions)
     policy += (1 - weight) * jax.nn.one_hot(under.policy, spec.num_actions)
-    cost = spec.limit + (1 - share) * under.excess + share * over.excess
+    cost = (
+        constraint_of(spec, "A constrained plan")[1]
+        + (1 - share) * under.excess
+        + share * over.excess
+    )
     multiplier = jnp.where(under.found, last.multiplier, jnp.inf)
     rounding = jnp.maximum(under.rounding, share * over.rounding)
     info = Search(value, cost, multiplier, under.found, last.passes, rounding)

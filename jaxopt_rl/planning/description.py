@@ -201,7 +201,7 @@ def _diameter(mdp: MDP, reached: np.ndarray) -> float | None:
             return math.inf
         if mdp.num_states > MAX_DIAMETER_STATES:
             return None
-        times = [long_run.hitting_times(mdp.dynamics, mdp.available, target) for target in states]
+        times = [long_run.hitting_times(mdp.dynamics, mdp.available, int(x)) for x in states]
         longest = np.max(np.asarray(times)[:, states])
     if np.isnan(longest):
         raise ValueError(UNSETTLED.format(dtype="float64"))

@@ -71,7 +71,8 @@ def relative_value_iteration(
     def unfinished(carry: tuple[Array, ...]) -> Array:
         return ~carry[4] & (carry[3] < _PATIENCE + (1 + _DISCOUNTED) / leak)
 
-    first = jnp.zeros(shape[0]), jnp.zeros(shape), jnp.zeros(()), jnp.int32(0), jnp.array(False)
+    values, gain = jnp.zeros(shape[0]), jnp.zeros(())
+    first: tuple[Array, ...] = values, jnp.zeros(shape), gain, jnp.int32(0), jnp.array(False)
     _, q_values, gain, _, settled = lax.while_loop(unfinished, sweep, first)
     policy = jnp.where(settled & jnp.isfinite(gain), greedy(key, shape)(q_values), -1)
     return Plan(policy[None], q_values[None], gain, settled)

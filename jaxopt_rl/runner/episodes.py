@@ -123,7 +123,7 @@ class Learner(struct.PyTreeNode):
 
     def excess(self, policy: Array) -> Float[Array, ""] | None:
         """The policy's expected cost less the limit. Within rounding of it, that is exactly 0."""
-        if self.optimum is None or self.mdp.costs is None:
+        if self.optimum is None or self.mdp.costs is None or self.mdp.limit is None:
             return None
         excess = self._expected(self.mdp.costs, policy) - self.mdp.limit
         return jnp.where(jnp.abs(excess) <= 2 * self.optimum.rounding, 0, excess)

@@ -16,7 +16,7 @@ from jaxopt_rl.core.digests import digest
 from jaxopt_rl.engines.contract import Leaves
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.planning.solutions import solve
-from jaxopt_rl.runner.episodes import check_agent, check_mdp, warn_of_caveats
+from jaxopt_rl.runner.episodes import agent_for, check_agent, check_mdp, warn_of_caveats
 from jaxopt_rl.runner.schedule import check_length
 from jaxopt_rl.storage.manifests import Described, Entry, Labels, Manifest
 from jaxopt_rl.sweeps.programs import RunOptions, RunProgram, program_for, structure
@@ -178,6 +178,7 @@ def trace(request: Request, stored: Manifest | None) -> list[Cell]:
             with blaming(f"'{name}' on '{env}'"):
                 agent = check_agent(request.agents[asked])
                 check_length(request.num_episodes, request.budget, max(x.horizon for x in mdps))
+                agent_for(agent, mdps[0])  # a refusal comes before any caveat
                 warn_of_caveats(agent, next(filter(agent.caveats, mdps), mdps[0]))
             if name not in described:
                 described[name] = describe_agent(asked, agent)

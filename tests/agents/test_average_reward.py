@@ -55,7 +55,12 @@ def test_a_run_step_by_step():
         RIVER.to_arrays(),
     )
     best = rl.solve(RIVER)
-    gaps = best.value + np.asarray(best.bias)[:, None] - rewards - transitions @ best.bias
+    gaps = (
+        float(best.value)
+        + np.asarray(best.bias)[:, None]
+        - rewards
+        - transitions @ np.asarray(best.bias)
+    )
     step, state = jax.jit(loop.step), loop.init(KEY)
     visits, earlier, position, epochs = np.zeros((6, 2)), np.zeros((6, 2)), 0, 1
     for t in range(400):
@@ -208,7 +213,10 @@ class EveryStep(rl.Agent):
 
 def test_an_agent_may_act_at_every_step_and_its_faults_are_found():
     mask = np.array([[True, True, False]])
-    mdp = rl.MDP.from_arrays([[0, 0, 0]], [[0.25, 1, 0]], horizon=1, available=mask).continuing()
+    with pytest.warns(UserWarning, match="available in no state"):
+        mdp = rl.MDP.from_arrays(
+            [[0, 0, 0]], [[0.25, 1, 0]], horizon=1, available=mask
+        ).continuing()
     with pytest.warns(UserWarning, match="is broken") as caught:
         data = rl.sweep(
             {str(x): EveryStep(x) for x in range(4)}, {"e": mdp}, seeds=1, num_episodes=4

@@ -81,6 +81,7 @@ def test_the_diameter_counts_expected_steps(last, diameter):
     assert rl.describe(endless(rows, np.zeros((3, 2)))).diameter == pytest.approx(diameter)
 
 
+@SLOW
 @given(st.integers(0, 10**6), st.integers(1, 3), st.booleans())
 def test_gains_are_those_of_a_linear_program(seed, branching, ties):
     """So few successors often give periods and several classes."""

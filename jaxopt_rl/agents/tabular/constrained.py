@@ -61,8 +61,10 @@ class Constrained(CountingAgent):
 
     def search(self, key: Array, counts: Counts, spec: Spec, backup: Any, costs: Array) -> Plan:
         start = getattr(counts, "multiplier", 0.0)
-        options = {"costs": costs, "start": start, "max_passes": self.max_passes}
-        return constrained_plan(tie_key(key, self.ties), spec, backup, counts, **options)
+        key_for_ties = tie_key(key, self.ties)
+        return constrained_plan(
+            key_for_ties, spec, backup, counts, costs=costs, start=start, max_passes=self.max_passes
+        )
 
 
 class OptCMDP(Constrained, Optimistic, trusted=True):

@@ -81,7 +81,7 @@ def host_rate(seeds: int = 2**18, episodes: int = 10_000) -> float:
         rl.sweep, *players, num_episodes=episodes, tile_size=seeds, device="cpu"
     )
     job(seeds=1)
-    with unittest.mock.patch.object(cpu.Batch, "_call"):
+    with unittest.mock.patch.object(cpu.CpuBatch, "_call"):
         return seeds * episodes / timed(lambda: job(seeds=seeds), time.perf_counter)
 
 

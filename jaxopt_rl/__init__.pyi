@@ -45,5 +45,6 @@ from .runner.runs import run as run
 from .storage.joining import load_results as load_results
 from .sweeps.api import sweep as sweep
 from .sweeps.grids import grid as grid
+from .sweeps.listings import kernel_text as kernel_text
 
 __version__: str

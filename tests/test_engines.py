@@ -72,7 +72,7 @@ def planned_on_the_kernel(agent, mdp, states):
 
     own = [np.arange(256, dtype=np.int32), *map(np.asarray, leaves)]
     process = Process(start, lambda shared, own, state, span: (state, []), [], [x[0] for x in own])
-    program, shared = compiler.Program(process, cpu.host().target), []
+    program, shared = compiler.Compilation(process, cpu.host().target), []
     return cpu.executable(program, [shared], cpu.host())([Group(shared, own)]).states()[0][0]
 
 

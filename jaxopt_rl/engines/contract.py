@@ -34,8 +34,8 @@ class Process:
     ) -> None:
         self._functions, self.shared, self.own = (start, step), _shapes(shared), _shapes(own)
         outline = cache.remembered(recipe and ["process", recipe], self._outline)
-        self.state, self.record, self._largest, self.fingerprint = outline
-        self.compiled: dict[Any, Any] = {}  # the engines' own
+        self.state, self.record, self._largest, self.fingerprint, self.unrolled = outline
+        self.compiled: dict[Any, Any] = {}  # each engine keeps its compiled code here
 
     @functools.cached_property
     def _traced(self) -> tuple[Any, Any, Leaves, Leaves]:
@@ -52,10 +52,11 @@ class Process:
     def step(self) -> Any:
         return self._traced[1]
 
-    def _outline(self) -> tuple[Leaves, Leaves, int, str | None]:
+    def _outline(self) -> tuple[Leaves, Leaves, int, str | None, jaxprs.Unrolled]:
         start, step, state, record = self._traced
         per_run = [False] * len(self.shared) + [True] * (len(self.own) + len(state)) + [False]
-        return state, record, jaxprs.largest_array(step, per_run), jaxprs.fingerprint(start, step)
+        largest, fingerprint = jaxprs.largest_array(step, per_run), jaxprs.fingerprint(start, step)
+        return state, record, largest, fingerprint, jaxprs.unrolled(start, step)
 
     def run_bytes(self, temporaries: int = 2) -> int:
         """About what one run takes: old and new states, and so many of its largest array."""
@@ -75,7 +76,7 @@ def size_of(leaves: Leaves) -> int:
 
 
 class Group(NamedTuple):
-    """Runs with the same shared arrays. The others have a first axis of runs."""
+    """Runs with the same shared arrays. `own` and `state` have a first axis of runs."""
 
     shared: Leaves
     own: Leaves
@@ -175,10 +176,10 @@ class Engine(Protocol):
 
     @classmethod
     def suited(cls, process: Process, demand: Demand, notify: Callable[[str], None]) -> Self:
-        """Its choices follow from the demand and the machine, never from a timing."""
+        """Devices and tile size follow from the demand and the machine, never from a timing."""
 
     def on_cpu(self) -> Self:
-        """The same on the CPU, if that can be had."""
+        """The same engine on the CPU, if it can run there."""
 
     def memory(self, process: Process, runs: int) -> Memory:
         """At the peak, with so many runs in all."""
@@ -197,7 +198,7 @@ def ceil_div(total: int, size: int) -> int:
 
 
 def power_of_two(most: int) -> int:
-    """The largest that is at most `most`, and at least 1."""
+    """The largest power of two that is at most `most`, and at least 1."""
     return 1 << (max(most, 1).bit_length() - 1)
 
 

@@ -25,11 +25,9 @@ class Device:
 
     def __str__(self) -> str:
         number = getattr(self.handle, "number", getattr(self.handle, "id", 0))
-        return (
-            "CPU"
-            if self.kind == "cpu" and not number
-            else f"{self.kind.upper()} {number}: {self.name}"
-        )
+        if self.kind == "cpu" and not number:
+            return "CPU"
+        return f"{self.kind.upper()} {number}: {self.name}"
 
     def free_bytes(self) -> int | None:
         """None where the device is the host."""
@@ -42,7 +40,7 @@ CPU = Device("cpu", "cpu")
 
 
 def xla_devices(platform: str | None = None) -> list[Device]:
-    """By default those of JAX's first backend."""
+    """By default the devices of JAX's first backend."""
     try:
         return [Device(x.platform, x.device_kind, x) for x in jax.local_devices(backend=platform)]
     except RuntimeError:
@@ -54,11 +52,11 @@ def xla_devices(platform: str | None = None) -> list[Device]:
 class Gpus(NamedTuple):
     usable: list[Device]
     reason: str = ""  # why there are none
-    fixable: bool = False  # whether there is one that a command would make usable
+    fixable: bool = False  # whether there is a GPU that an install would make usable
 
 
 def gpus() -> Gpus:
-    """Those of the kernel engine."""
+    """The GPUs that the kernel engine may use."""
     platforms = jax.config.values["jax_platforms"]
     if platforms and not {"cuda", "gpu"} & set(platforms.split(",")):
         return Gpus([], f"JAX_PLATFORMS is {platforms}.")
@@ -67,7 +65,7 @@ def gpus() -> Gpus:
     found, chosen = _all_gpus(), jax.config.values.get("jax_cuda_visible_devices", "all")
     if chosen == "all" or len(found.usable) < 2:
         return found
-    # Under jax.distributed, processes on one host have shared them out.
+    # Under jax.distributed, the processes of one host have divided its GPUs among them.
     numbers = {int(number) % len(found.usable) for number in chosen.split(",")}
     return Gpus([found.usable[number] for number in sorted(numbers)])
 
@@ -79,17 +77,17 @@ def _all_gpus() -> Gpus:
         return Gpus([], "No NVIDIA driver is installed.")
     if version < 12000:
         return Gpus([], "Its driver is older than CUDA 12: install driver 525 or later.", True)
-    mend = f'pip install "cuda-bindings{">=12.9.1,<13" if version < 13000 else ">=13"}"'
+    cure = f'pip install "cuda-bindings{">=12.9.1,<13" if version < 13000 else ">=13"}"'
     try:
         return Gpus([Device("gpu", gpu.name, gpu) for gpu in driver.gpus()])
     except ImportError:
-        return Gpus([], f"The package cuda-bindings is missing. Run: {mend}", True)
+        return Gpus([], f"The package cuda-bindings is missing. Run: {cure}", True)
     except MemoryError:  # as under a limit on virtual memory
         return Gpus([], "Its driver ran out of memory as it started: check `ulimit -v`.", True)
     except RuntimeError as error:
         if "NO_DEVICE" in str(error):
             return Gpus([], "The NVIDIA driver finds no GPU.")
-        return Gpus([], f"{error}. Check that nvidia-smi works, and run: {mend}", True)
+        return Gpus([], f"{error}. Check that nvidia-smi works, and run: {cure}", True)
 
 
 def preallocation() -> str:

@@ -1,14 +1,17 @@
 """Reading jaxprs, in ways that hold for every JAX release that we allow."""
 
+import collections
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
+import jaxopt_rl
 from jaxopt_rl.core.digests import digest
 
 # Primitives that only call a jaxpr, and the parameter that holds it.
@@ -27,6 +30,7 @@ ELEMENTWISE = """
     is_finite le log log1p logistic lt max min mul ne neg not or pow rem rsqrt select_n shift_left
     shift_right_arithmetic shift_right_logical sign sqrt square stop_gradient sub tanh xor
 """.split()  # noqa: SIM905
+_MANY_PASSES = 32  # of a Python loop; shorter ones are often unrolled on purpose
 
 
 def opened(closed: Any) -> tuple[Any, Sequence[Any], list[Any]]:
@@ -50,7 +54,10 @@ def trace(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
 def _copied(x: Any, copies: dict[int, tuple[Any, Any]]) -> Any:
     """Any part of a jaxpr, with new arrays. What was one object stays one, to be compiled once."""
     if id(x) not in copies:
-        copies[id(x)] = x, _copy(x, lambda part: _copied(part, copies))  # `x` keeps its id taken
+        copies[id(x)] = (
+            x,
+            _copy(x, lambda part: _copied(part, copies)),
+        )  # holding `x` reserves its id
     return copies[id(x)][1]
 
 
@@ -78,7 +85,7 @@ def _copy(x: Any, copied: Callable[[Any], Any]) -> Any:
 def pruned(closed: Any, results: int | None = None) -> Any:
     """Without its dead code, and with only its first `results`.
 
-    JAX does not look for that in the body of a `while`.
+    JAX does not eliminate dead code inside a `while`, so a loop's body must be pruned by itself.
     """
     jaxpr, consts, _ = opened(closed)
     used = [results is None or k < results for k in range(len(jaxpr.outvars))]
@@ -162,7 +169,7 @@ def scopes(closed: Any) -> set[str]:
 
 
 def largest_array(closed: Any, per_run: list[bool]) -> int:
-    """In bytes, of any that depends on the arguments which differ between runs."""
+    """The bytes of the largest array that depends on arguments which differ between runs."""
     jaxpr, largest = opened(closed)[0], 0
     varying = {name for name, has in zip(jaxpr.invars[::-1], per_run[::-1], strict=False) if has}
     for equation in jaxpr.eqns:
@@ -175,8 +182,39 @@ def largest_array(closed: Any, per_run: list[bool]) -> int:
     return largest
 
 
+class Unrolled(NamedTuple):
+    """What long Python loops left in a trace."""
+
+    equations: int
+    line: str  # one that such a loop runs, outside this package if there is one
+
+
+def unrolled(*closed: Any) -> Unrolled:
+    """The passes of a Python loop are equations of one jaxpr that have the same call stack."""
+    repeats = [x for each in closed for x in _repeats(opened(each)[0])]
+    lines = [source_info_util.summarize(equations[0].source_info) for equations in repeats]
+    foreign = [line for line in lines if not line.startswith(jaxopt_rl.__path__[0])]
+    total = sum(len(list(nested(equations))) for equations in repeats)
+    return Unrolled(total, next(iter(foreign or lines), ""))
+
+
+def _repeats(jaxpr: Any) -> Iterator[list[Any]]:
+    by_origin = collections.defaultdict(list)
+    for equation in jaxpr.eqns:
+        if equation.source_info.traceback is not None:
+            by_origin[equation.source_info.traceback].append(equation)
+    for equations in by_origin.values():
+        # All equations of one inlined call share one object, and each pass makes a new one.
+        if len({id(x.source_info.traceback) for x in equations}) >= _MANY_PASSES:
+            yield equations
+            continue
+        for equation in equations:
+            for inner in jaxprs_in_params(equation.params):
+                yield from _repeats(inner)
+
+
 def may_not_end(equation: Any) -> bool:
-    """Such work must not move to where it would be done without being asked for."""
+    """Whether it holds a `while`. Such work must not be hoisted to where it is speculative."""
     return any(inner.primitive.name == "while" for inner in nested([equation]))
 
 

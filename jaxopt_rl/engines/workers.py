@@ -21,7 +21,7 @@ from jaxopt_rl.engines.signals import Signals
 # Results do not depend on where chunks end, so their length can follow the clock.
 _CHUNK_SECONDS = 0.25
 _POLL_SECONDS = 0.1
-_STOP_SECONDS = 10  # for chunks to end; a user's loop may never, and a scheduler soon kills
+_STOP_SECONDS = 10  # to wait for running chunks, since a user's loop may be endless
 
 
 class Part(Protocol):
@@ -65,8 +65,8 @@ class Chunk(NamedTuple):
     device: Device
     since: int
     done: int
-    episodes: np.ndarray  # the recorded ones that it reached
-    records: Leaves  # at those, and at `done` if that is between two
+    episodes: np.ndarray  # the recorded episodes that the call reached
+    records: Leaves  # at those episodes, and at `done` if the call paused between two
     finals: Leaves  # the ending's record, after the last episode
     state: Leaves | None  # if it is time for a checkpoint; empty at the budget, where none follows
 
@@ -87,7 +87,7 @@ class Pace:
         if self.each is None or (episodes == self.episodes == 1 and seconds < 3 * _CHUNK_SECONDS):
             self.episodes = 2
         else:
-            # Longer, where the fixed time would else be more than a tenth.
+            # A chunk is longer if a call's fixed time would otherwise be over a tenth of it.
             target = np.clip(9 * (self.first - self.each), _CHUNK_SECONDS, 3 * _CHUNK_SECONDS)
             self.episodes = int(np.clip(target / self.each, 1, min(16 * self.episodes, 2**30)))
 
@@ -109,7 +109,7 @@ class Workers:
         self._builds: dict[Build, Future[list[Executable]]] = {}
         self._paces: dict[Any, Pace] = {}
         self._open: set[Batch] = set()
-        # JAX keeps these for each thread.
+        # These settings of JAX are thread-local, so each worker gets a copy.
         self._settings = [
             (x, x.value)
             for x in (jax.enable_x64, jax.threefry_partitionable, jax.default_prng_impl)
@@ -134,6 +134,7 @@ class Workers:
             for place, waiting in queues.items()
             for _ in range(min(hardware.cores(), len(waiting)) if place == "cpu" else 1)
         ]
+        # Threads overlap XLA's compilations. llvmlite has one lock, so LLVM's take turns.
         compilers = [self._thread(self._build, unbuilt, members) for _ in range(hardware.cores())]
         try:
             for thread in compilers + workers:
@@ -148,7 +149,7 @@ class Workers:
     def _collect(self, working: int) -> Iterator[Chunk]:
         failure, deadline = None, np.inf
         while working and time.monotonic() < deadline:
-            if self._signals.count > 1 and self._events.empty():  # the user will not wait
+            if self._signals.count > 1 and self._events.empty():  # a second signal: stop at once
                 break
             with contextlib.suppress(queue.Empty):
                 event = self._events.get(timeout=_POLL_SECONDS)
@@ -236,10 +237,10 @@ class Workers:
             ahead = episodes[np.searchsorted(episodes, done, "right") :][: batch.most_steps]
             since, done = done, min(done + pace.episodes, int(ahead.max(initial=done)))
             reached, clock = ahead[ahead <= done], time.perf_counter()
-            # With no episodes left, the job is here only for its finals.
+            # A job with no episodes left takes one empty step, and then its finals.
             edges = np.union1d([since, done], reached) if since < done else np.array([done, done])
             if done not in reached:
-                edges[-1] = ~done
+                edges[-1] = ~done  # marks a pause, at which no measure is needed
             records = batch.advance(edges)
             pace.update(done - since, time.perf_counter() - clock)
             last = done == until or self._stop.is_set()

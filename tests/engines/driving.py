@@ -9,7 +9,7 @@ from llvmlite import binding
 from jaxopt_rl.engines.contract import Group, Process
 from jaxopt_rl.engines.jaxprs import evaluate
 from jaxopt_rl.engines.kernel import cpu
-from jaxopt_rl.engines.kernel.compiler import Program
+from jaxopt_rl.engines.kernel.compiler import Compilation
 from jaxopt_rl.engines.xla.lanes import runs_last
 
 RUNS = 19  # more than a vector, and not a whole number of them
@@ -48,8 +48,8 @@ def played(case, executable):
 
 def on_kernel(case, processor=None):
     processor = processor or cpu.host()
-    program = Program(case.process, processor.target)
-    return played(case, cpu.executable(program, [case.shared], processor))
+    compilation = Compilation(case.process, processor.target)
+    return played(case, cpu.executable(compilation, [case.shared], processor))
 
 
 def quickly(function):

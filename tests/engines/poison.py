@@ -1,4 +1,8 @@
-"""Fills a CPU kernel's scratch memory, stack and records with set bits, ahead of each call."""
+"""Makes a compiler's mistakes show, in every test.
+
+The verifier runs after each pass, in child processes too. A CPU kernel's scratch memory, stack and
+records are filled with set bits ahead of each call.
+"""
 
 import re
 
@@ -13,7 +17,7 @@ _DECLARATION = "declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)\n"
 
 
 def poison(patch):
-    call, object_code = cpu.Code.__call__, llvm.object_code
+    call, object_code = cpu.MachineCode.__call__, llvm.object_code
 
     def with_filled_regions(self, *arguments, **regions):
         for name in regions.keys() & {"scratch", "records"}:
@@ -23,5 +27,6 @@ def poison(patch):
     def with_a_filled_stack(text, *arguments, **options):
         return object_code(_DECLARATION + _ALLOCATION.sub(_FILLED, text), *arguments, **options)
 
-    patch.setattr(cpu.Code, "__call__", with_filled_regions)
+    patch.setenv("JAXOPT_RL_VERIFY", "1")
+    patch.setattr(cpu.MachineCode, "__call__", with_filled_regions)
     patch.setattr(llvm, "object_code", with_a_filled_stack)

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxopt_rl.engines.contract import Cancelled, Group, Process, Unsupported
 from jaxopt_rl.engines.kernel import cpu
-from jaxopt_rl.engines.kernel.compiler import Program
+from jaxopt_rl.engines.kernel.compiler import Compilation
 from jaxopt_rl.engines.kernel.rules import filled
 from jaxopt_rl.engines.xla import batches
 from tests.engines.driving import Case, assert_close, case_of, on_kernel, on_xla
@@ -94,8 +94,8 @@ def process_of(start, step):
 def is_cancelled():
     """In a process of its own, which is killed if it hangs."""
     for start, step in (abs, spins), (spins, abs), (abs, counts_for_ages):
-        program, shared = Program(process_of(start, step), cpu.host().target), []
-        executable = cpu.executable(program, [shared], cpu.host())
+        compilation, shared = Compilation(process_of(start, step), cpu.host().target), []
+        executable = cpu.executable(compilation, [shared], cpu.host())
         batch = executable([Group(shared, [NUMBERS])])
         threading.Timer(0.2, batch.cancel).start()
         for call in lambda batch=batch: batch.advance(NUMBERS[:2]), batch.states:

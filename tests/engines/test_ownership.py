@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 from jaxopt_rl.engines.kernel import cpu, cuda
-from jaxopt_rl.engines.kernel.compiler import Program
+from jaxopt_rl.engines.kernel.compiler import Compilation
 from tests.engines.driving import case_of, on_kernel, on_xla
 from tests.support import finish, python
 
@@ -55,10 +55,10 @@ def test_a_process_outlives_the_arrays_that_it_was_traced_with():
 def collect_code_in_cycles():
     """In a process of its own, which freeing anything twice would kill."""
     process = case_of(lambda x: x + 1, [], [NUMBERS]).process
-    program = Program(process, cpu.host().target)
+    compilation = Compilation(process, cpu.host().target)
     gc.disable()  # so that the collector meets the parts in the order of their making
     for _ in range(5):
-        code = cpu.Code(program, cpu.host(), ["start", "advance"], {})
+        code = cpu.MachineCode(compilation, cpu.host(), ["start", "advance"], {})
         code.cycle, alive = code, weakref.ref(code)
         del code
         gc.collect()
@@ -81,11 +81,11 @@ rl.sweep({"a": rl.agents.ucbvi()}, {"e": rl.envs.river_swim(3, 2)}, seeds=1, num
 @pytest.mark.parametrize("target", ["cpu", "gpu"])
 def test_a_malformed_module_is_an_exception(target, monkeypatch):
     """It parses, but a value is used ahead of its definition."""
-    process, text = case_of(lambda x: x + 1, [], [NUMBERS]).process, Program.text
+    process, text = case_of(lambda x: x + 1, [], [NUMBERS]).process, Compilation.text
     wrong = "\ndefine i32 @wrong() {\n%a = add i32 %b, 1\n%b = add i32 1, 1\nret i32 %a\n}"
-    monkeypatch.setattr(Program, "text", lambda *arguments: text(*arguments) + wrong)
+    monkeypatch.setattr(Compilation, "text", lambda *arguments: text(*arguments) + wrong)
     with pytest.raises(RuntimeError, match="does not dominate"):
         if target == "cpu":
-            cpu.Code(Program(process, cpu.host().target), cpu.host(), ["setup"], {})
+            cpu.MachineCode(Compilation(process, cpu.host().target), cpu.host(), ["setup"], {})
         else:
-            cuda.ptx(Program(process, cuda.TARGET), {})
+            cuda.ptx(Compilation(process, cuda.TARGET), {})

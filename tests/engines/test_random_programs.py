@@ -3,7 +3,7 @@
 import pytest
 
 from jaxopt_rl.engines.kernel import cpu
-from jaxopt_rl.engines.kernel.compiler import Program
+from jaxopt_rl.engines.kernel.compiler import Compilation
 from jaxopt_rl.engines.kernel.graph import Scope
 from jaxopt_rl.engines.kernel.loops import Copy, Let, address
 from tests.engines.driving import assert_close, on_kernel, on_lanes, on_xla
@@ -38,11 +38,11 @@ def accesses(statement):
 
 @pytest.mark.parametrize("seed", seeds(quick=10, slow=70))
 def test_every_position_is_proven_to_lie_in_its_buffer(seed):
-    program = Program(random_case(seed, size=20).process, cpu.host().target)
-    refs = list(accesses(program.schedule.functions["setup"]))
+    compilation = Compilation(random_case(seed, size=20).process, cpu.host().target)
+    refs = list(accesses(compilation.schedule.functions["setup"]))
     assert refs
     for ref in refs:
-        buffer, at = program.schedule.memory.buffer(ref.node.buffer), address(ref)
+        buffer, at = compilation.schedule.memory.buffer(ref.node.buffer), address(ref)
         if buffer.region in ("records", "spans"):  # these have a row for each step
             at = at._replace(terms={x for x in at.terms if getattr(x[0], "kind", "") != "steps"})
         assert at.within(buffer.size)

@@ -2,7 +2,6 @@
 
     jaxpr -> lowering -> graph -> loops -> memory -> codegen -> cpu | cuda
 
-`lowering` looks each primitive up in `rules`, or in `rewrites`, where it is JAX over simpler ones.
-`codegen` writes LLVM IR, with the operations of `scalars` and the functions of `mathematics`.
 Every result is a fixed sequence of IEEE operations, so its bits do not depend on the target.
+docs/compiler.md follows a small function through each step.
 """

@@ -1,7 +1,7 @@
 """Statements as LLVM functions: loads and stores, loops and branches.
 
-Memory is in words of 32 bits. A buffer that varies holds each word for all the runs of a vector or
-a warp side by side, so that they load it together.
+Memory is in words of 32 bits. A varying buffer holds each word for all the runs of a vector or a
+warp side by side, so that they load it together.
 """
 
 import itertools
@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxopt_rl.engines.kernel import operations
+from jaxopt_rl.engines.kernel.builder import Builder, Operand, constant
 from jaxopt_rl.engines.kernel.graph import (
     BOOL,
     INT,
@@ -19,139 +21,198 @@ from jaxopt_rl.engines.kernel.graph import (
     VARYING,
     WORD,
     Buffer,
+    Clamp,
+    Conditional,
+    Constant,
+    Elementwise,
+    For,
+    Function,
+    If,
+    Iota,
+    Loop,
     Node,
+    Region,
     Scope,
+    Steps,
+    While,
+    buffer_of,
 )
-from jaxopt_rl.engines.kernel.indices import Index, Ref, affine, shifted
-from jaxopt_rl.engines.kernel.loops import Copy, Let, Store, address, ancestors
-from jaxopt_rl.engines.kernel.memory import Memory
-from jaxopt_rl.engines.kernel.scalars import Code, Value, constant
+from jaxopt_rl.engines.kernel.indices import Atom, Index, Ref, index_of, shifted
+from jaxopt_rl.engines.kernel.memory import Allocation, Slot
+from jaxopt_rl.engines.kernel.statements import Assign, Copy, Let, address, ancestors
 
 _LONG = np.dtype("int64")
-REGIONS = "tables", "spans", "runs", "records", "scratch"  # a function's pointers
+POINTERS = tuple(region.value for region in Region if region != Region.STACK)
 _CACHED_BYTES, _PREFETCH_BYTES = 2**19, 4096
 _POLLED = 2**10  # passes, from which a scan may be as good as endless
+_COLD_UNROLL = 8  # instructions that a loop may grow to, if it does not run in every step
 
 
 class Target(NamedTuple):
     lanes: int  # runs in one call of a function
     group: int  # runs whose words lie side by side
-    unroll: int  # operations that a loop may grow to when it is written out
+    unroll: int  # instructions that a loop may grow to when it is unrolled
     few: int  # a run picks one of this many entries by comparisons, without a look-up
-    passes: int = 1  # of a longer loop that are written out together
+    passes: int = 1  # by which a longer loop is partly unrolled, at most
     space: str = "ptr"  # the type of a pointer to a region
     avx512: bool = False
     polls: bool = False  # whether long loops return once the byte at %cancelled is set
 
 
-class Module(Code):
+class Base(NamedTuple):
+    """Where a buffer begins."""
+
+    space: str  # the pointer's type
+    pointer: str
+    stride: int  # in words, between two of a run's words
+    offset: int  # in words, from the pointer
+
+
+class Module(Builder):
     """`known` holds the tables whose entries are compiled in."""
 
-    def __init__(self, memory: Memory, target: Target, known: dict[Buffer, np.ndarray]) -> None:
+    def __init__(
+        self, allocation: Allocation, target: Target, known: dict[Buffer, np.ndarray]
+    ) -> None:
         super().__init__(target.lanes, target.avx512)
-        self._memory, self._target, self._known = memory, target, known
+        self._allocation, self._target, self._known = allocation, target, known
         self._functions: list[str] = []
         self._metadata = ['!{!"memory"}']
-        self._tags: dict[Any, int] = {}
+        self._alias_tags: dict[Buffer | Slot, int] = {}
         self._globals: dict[Buffer, str] = {}
 
     def define(self, header: str, scope: Scope) -> None:
-        """Add a function, whose `header` opens it and defines %count and the regions."""
+        """Add a function, whose `header` opens it and defines %count and the pointers."""
         self.lines = []
-        self._space = self._target.space if scope.parent else "ptr"  # the setup runs on the CPU
-        self._polls = self._target.polls and bool(scope.parent)
-        self._stack: dict[Any, str] = {}
-        self._allocations: list[str] = []
-        self._values: dict[Any, Value] = {}  # of elements, and of loops' counters
-        self._mask: Value | None = None  # the lanes that are in the current loop or branch
+        for_runs = isinstance(scope, Function)  # the setup runs on the CPU, whatever the target
+        self._space = self._target.space if for_runs else "ptr"
+        self._polls = self._target.polls and for_runs
+        self._stack: dict[Buffer, str] = {}
+        self._allocas: list[str] = []
+        self._registers: dict[Atom, Operand] = {}  # of elements, and of loops' counters
+        self._mask: Operand | None = None  # the lanes that are in the current loop or branch
         self._body(scope)
-        self._functions.append("\n".join([header, *self._allocations, *self.lines, "ret void\n}"]))
+        self._functions.append("\n".join([header, *self._allocas, *self.lines, "ret void\n}"]))
 
     def text(self) -> str:
         metadata = [f"!{k} = {text}" for k, text in enumerate(self._metadata)]
         return "\n".join([*self.declarations, *self._functions, *metadata])
 
+    def _op(self, name: str, *operands: Any) -> Operand:
+        return operations.apply(self, name, *operands)
+
+    def _convert(self, x: Operand, dtype: np.dtype) -> Operand:
+        return operations.convert(self, x, dtype)
+
     # Statements
 
     def _body(self, scope: Scope) -> None:
         for statement in scope.body:
-            if isinstance(statement, Let):
-                self._let(statement)
-            elif isinstance(statement, Store):
-                self._assign(statement)
-            elif isinstance(statement, Copy):
-                self._copy(statement)
-            elif statement.kind in ("while", "if"):
-                self._branch(statement)
-            elif statement.kind != "function":
-                self._loop(statement, lambda statement=statement: self._body(statement))  # type: ignore[misc]
+            match statement:
+                case Let():
+                    self._let(statement)
+                case Assign():
+                    self._assign(statement)
+                case Copy():
+                    self._copy(statement)
+                case Conditional():
+                    self._branch(statement)
+                case Loop():
+                    self._loop(statement, self._body)
+                case Function():
+                    pass  # it has a definition of its own
 
     def _let(self, let: Let) -> None:
-        node, xs = let.ref.node, [self._value(x) for x in let.operands]
-        if let.op == "clamp":
-            self._values[let.ref] = self.op("min", self.op("max", xs[0], 0), node.detail - 1)
-        else:
-            self._values[let.ref] = self.op(let.op, *xs, dtype=node.dtype)
+        node, xs = let.node, [self._value(x) for x in let.operands]
+        if isinstance(node, Elementwise):
+            result = operations.apply(self, node.op, *xs, dtype=node.dtype)
+        elif isinstance(node, Clamp):
+            result = self._op("min", self._op("max", xs[0], 0), node.extent - 1)
+        else:  # a reduction's accumulator
+            (result,) = xs
+        self._registers[let.ref] = result
 
-    def _assign(self, store: Store) -> None:
-        buffer, at = self._memory.buffer(store.target.node.buffer), address(store.target)
-        value, *factor = (self._value(x) for x in store.values)
-        if shift := self._shift_of(store.target.node):
-            value = self.op("shift_left", value, shift)
-        guard = self._mask if store.masked else store.guard and self._value(store.guard)
-        # A processor scatters slowly, so a small table is swept instead.
-        for place, chosen in self._cases(at, 2 * self._target.few * (self.lanes > 1)):
-            new, tests = value, [x for x in (guard, chosen) if x]
-            old = self._load(buffer, place) if store.op or tests else value
+    def _assign(self, assign: Assign) -> None:
+        buffer, at = self._allocation.resolve(assign.buffer), address(assign.target)
+        value, *factor = (self._value(x) for x in assign.values)
+        if shift := self._prescaling(assign.target.node):
+            value = self._op("shift_left", value, shift)
+        guard = self._value(assign.guard) if assign.guard else None
+        mask = self._mask if assign.masked else None
+        # A processor scatters slowly, so every entry of a small table gets a masked write instead.
+        most = 2 * self._target.few if self.lanes > 1 else 0
+        for place, chosen in self._cases(at, most):
+            new, tests = value, [x for x in (mask, guard, chosen) if x]
+            old = self._load(buffer, place) if assign.op or tests else value
             if factor and value.dtype.kind == "f":
-                new = self.op("fma", value, *factor, old)
-            elif store.op:
-                new = self.op(store.op, old, self.op("mul", value, *factor) if factor else value)
+                new = self._op("fma", value, *factor, old)
+            elif assign.op:
+                term = self._op("mul", value, *factor) if factor else value
+                new = self._op(assign.op, old, term)
             for test in tests:
                 new = self.select(test, new, old)
             self._store(buffer, place, new)
 
-    def _cases(self, at: Index, most: int) -> list[tuple[Index, Value | None]]:
-        """The places that a run's own index may mean, each with its test; if few, else itself."""
-        own = {x for x in at.terms if isinstance(x[0], Ref) and x[0].node.level == VARYING}
-        if not own or math.prod(atom.extent for atom, _ in own) > most:
+    def _cases(self, at: Index, most: int) -> list[tuple[Index, Operand | None]]:
+        """Each uniform position that a varying one may equal, with the test of whether it does.
+
+        A position that is uniform, or has more than `most` cases, is given back with no test.
+        """
+        varying = frozenset((atom, step) for atom, step in at.terms if _varies(atom))
+        if not varying or math.prod(atom.extent for atom, _ in varying) > most:
             return [(at, None)]
-        position = self._value(Ref(IOTA, Index(0, frozenset(own))))
-        each = [range(0, atom.extent * step, step) for atom, step in own]
+        position = self._value(Ref(IOTA, Index(0, varying)))
+        each = [range(0, atom.extent * step, step) for atom, step in varying]
         offsets = sorted(set(map(sum, itertools.product(*each))))
-        return [(Index(at.offset + k, at.terms - own), self.op("eq", position, k)) for k in offsets]
+        uniform = at.terms - varying
+        return [(Index(at.offset + k, uniform), self._op("eq", position, k)) for k in offsets]
 
     def _copy(self, copy: Copy) -> None:
-        source, target = (self._memory.buffer(x.node.buffer) for x in (*copy.operands, copy.target))
-        if source is not target:
-            loop = Scope("for", copy.parent, source.size)
-            at = affine(0, [(loop, 1)])
-            self._loop(loop, lambda: self._store(target, at, self._load(source, at)))
+        source, target = map(self._allocation.resolve, (copy.source, copy.target))
 
-    def _loop(self, loop: Scope, body: Callable[[], None]) -> None:
-        n, before = next(self.names), self.cost
+        def move(loop: Loop) -> None:
+            self._store(target, index_of(loop), self._load(source, index_of(loop)))
+
+        if source is not target:
+            self._loop(For(copy.parent, source.size), move)
+
+    def _loop(self, loop: Loop, body: Callable[[Loop], None]) -> None:
+        n, cost_before = next(self.names), self.cost
         self.lines += [f"br label %before{n}", f"before{n}:", f"br label %loop{n}", f"loop{n}:"]
         passes = self.emit(f"phi i64 [0, %before{n}], [%next{n}, %latch{n}]", _LONG)
-        last = constant(loop.extent - 1, _LONG)
-        self._values[loop] = self.op("sub", last, passes) if loop.reverse else passes
-        body()
-        cost = self.cost - before
-        around = list(ancestors(loop))
-        hot = any(x.kind == "steps" for x in around) and all(x.kind != "if" for x in around)
-        fitting = (self._target.unroll if hot else 8) // max(cost, 1)
-        most = min(fitting, self._target.passes) if loop.kind == "for" else 1
-        times = max((k for k in range(2, most + 1) if loop.extent % k == 0), default=0)
-        wish = f'count", i32 {times}' if times else 'disable"'
-        self.cost += (loop.extent - 1) * cost if loop.extent <= fitting else self._target.unroll
-        tag = self._unrolling('full"' if loop.extent <= fitting else wish)
-        count = "%count" if loop.kind == "steps" else loop.extent
-        if loop.kind == "for" and loop.outputs and loop.extent >= _POLLED:
+        if isinstance(loop, For) and loop.reverse:
+            self._registers[loop] = self._op("sub", constant(loop.extent - 1, _LONG), passes)
+        else:
+            self._registers[loop] = passes
+        body(loop)
+        tag = self._unroll(loop, self.cost - cost_before)
+        count = "%count" if isinstance(loop, Steps) else loop.extent
+        if isinstance(loop, For) and loop.outputs and loop.extent >= _POLLED:
             self._poll()
         self.lines += [
             f"br label %latch{n}\nlatch{n}:\n%next{n} = add nuw nsw i64 {passes.text}, 1",
             f"%more{n} = icmp ult i64 %next{n}, {count}",
             f"br i1 %more{n}, label %loop{n}, label %after{n}, {tag}\nafter{n}:",
         ]
+
+    def _unroll(self, loop: Loop, cost: int) -> str:
+        """Decide how far LLVM unrolls a loop whose body has that cost. Gives the loop's tag."""
+        around = {type(x) for x in ancestors(loop)}
+        hot = Steps in around and If not in around
+        affordable = (self._target.unroll if hot else _COLD_UNROLL) // max(cost, 1)
+        if loop.extent <= affordable:
+            self.cost += (loop.extent - 1) * cost
+            return self._loop_tag("full")
+        self.cost += self._target.unroll  # so that no loop around this one is unrolled
+        most = min(affordable, self._target.passes) if isinstance(loop, For) else 1
+        divisors = [k for k in range(2, most + 1) if loop.extent % k == 0]
+        return self._loop_tag("count", max(divisors)) if divisors else self._loop_tag("disable")
+
+    def _loop_tag(self, unroll: str, count: int | None = None) -> str:
+        """Every loop has one. Otherwise it may inherit an inner loop's, and LLVM then warns."""
+        n, argument = len(self._metadata), f", i32 {count}" if count else ""
+        self._metadata.append(f'distinct !{{!{n}, !{{!"llvm.loop.unroll.{unroll}"{argument}}}}}')
+        return f"!llvm.loop !{n}"
 
     def _poll(self) -> None:
         """Return from the function if it is cancelled, whatever is left half done."""
@@ -161,62 +222,65 @@ class Module(Code):
             self.lines.append(f"br i1 {test.text}, label %quit{n}, label %stay{n}")
             self.lines += [f"quit{n}:", "ret void", f"stay{n}:"]
 
-    def _unrolling(self, wish: str) -> str:
-        """A loop's tag. Without one it may inherit an inner loop's, and LLVM then warns."""
-        n = len(self._metadata)
-        self._metadata.append(f'distinct !{{!{n}, !{{!"llvm.loop.unroll.{wish}}}}}')
-        return f"!llvm.loop !{n}"
-
-    def _branch(self, scope: Scope) -> None:
-        """A vector enters if any of its lanes does. The others' results are masked off."""
-        assert scope.test
+    def _branch(self, scope: Conditional) -> None:
+        """A vector enters if any of its lanes does. The other lanes' results are masked off."""
         n, outer = next(self.names), self._mask
         self.lines += [f"br label %test{n}", f"test{n}:"]
         test = self._value(scope.test)
         if test.vector:
-            self._mask = self.op("and", test, outer) if outer else test
-            test = self.any(self._mask)
+            self._mask = self._op("and", test, outer) if outer else test
+            test = self.in_any_lane(self._mask)
         self.lines += [f"br i1 {test.text}, label %taken{n}, label %after{n}", f"taken{n}:"]
         self._body(scope)
-        if scope.kind == "while":
+        tag = self._loop_tag("disable")
+        if isinstance(scope, While):
             self._poll()
-        again = f"test{n}, " + self._unrolling('disable"')
-        self.lines += [f"br label %{again if scope.kind == 'while' else f'after{n}'}", f"after{n}:"]
+            self.lines.append(f"br label %test{n}, {tag}")
+        else:
+            self.lines.append(f"br label %after{n}")
+        self.lines.append(f"after{n}:")
         self._mask = outer
         self.cost += self._target.unroll
 
     # Elements
 
-    def _value(self, ref: Ref) -> Value:
+    def _value(self, ref: Ref) -> Operand:
         node = ref.node
-        if node.op == "constant":
-            return constant(node.detail, node.dtype)
-        if node is IOTA:
+        if isinstance(node, Constant):
+            return constant(node.value, node.dtype)
+        if isinstance(node, Iota):
             total = constant(ref.at.offset, INT)
             for atom, step in _terms(ref.at):
-                term = self.op("mul", self.convert(self._atom(atom), INT), step)
-                total = self.op("add", total, term)
+                term = self._op("mul", self._convert(self._atom(atom), INT), step)
+                total = self._op("add", total, term)
             return total
-        if shift := self._shift_of(node):
-            return self.op("shift_right_logical", self._stored(ref), shift)
-        return self._stored(ref) if node.buffer else self._values[ref]
+        if shift := self._prescaling(node):
+            return self._op("shift_right_logical", self._stored(ref), shift)
+        return self._stored(ref) if node.buffer else self._registers[ref]
 
-    def _atom(self, atom: Any) -> Value:
-        return self._value(atom) if isinstance(atom, Ref) else self._values[atom]
+    def _atom(self, atom: Atom) -> Operand:
+        return self._value(atom) if isinstance(atom, Ref) else self._registers[atom]
 
-    def _shift_of(self, node: Node) -> int:
-        """Shared positions, such as successors, are stored in bytes, which saves a product."""
-        shared = node.op == "clamp" and node.buffer and node.level != VARYING
-        return self.lanes.bit_length() + 1 if shared and node.detail < 2**24 else 0
+    def _prescaling(self, node: Node) -> int:
+        """The bits by which a node's stored values are shifted left.
 
-    def _stored(self, ref: Ref) -> Value:
-        return self._load(self._memory.buffer(ref.node.buffer), address(ref))
+        A uniform position, such as a successor, is stored times the bytes of a vector. That saves
+        a multiplication in each address that uses the position.
+        """
+        if isinstance(node, Clamp) and node.buffer and node.uniformity != VARYING:
+            return self.lanes.bit_length() + 1 if node.extent < 2**24 else 0
+        return 0
 
-    def _load(self, buffer: Buffer, at: Index) -> Value:
-        known = self._known.get(buffer)
+    def _stored(self, ref: Ref) -> Operand:
+        buffer = buffer_of(ref.node)
+        assert buffer
+        return self._load(self._allocation.resolve(buffer), address(ref))
+
+    def _load(self, buffer: Buffer, at: Index) -> Operand:
+        known = self._known.get(buffer)  # one entry stands for a table of equal ones
         if known is not None and (len(known) == 1 or not at.terms):
             return constant(known[at.offset % len(known)], buffer.dtype)
-        few = self._target.few if self.lanes > 1 or buffer.region == "stack" else 0
+        few = self._target.few if self.lanes > 1 or buffer.region == Region.STACK else 0
         (first, test), *others = self._cases(at, few)
         if test:
             result = self._load(buffer, first)
@@ -225,110 +289,135 @@ class Module(Code):
                 result = self.select(chosen, self._load(buffer, place), result)
             return result
         if buffer.dtype == KEY:
-            return self.op("pack", *(self._access(buffer, shifted(at, k, 2)) for k in (0, 1)))
-        return self.convert(self._access(buffer, at), buffer.dtype)
+            return self._op("pack", *(self._load_word(buffer, shifted(at, k, 2)) for k in (0, 1)))
+        return self._convert(self._load_word(buffer, at), buffer.dtype)
 
-    def _store(self, buffer: Buffer, at: Index, x: Value) -> None:
+    def _store(self, buffer: Buffer, at: Index, x: Operand) -> None:
         if buffer.dtype != KEY:
-            self._access(buffer, at, self.convert(x, _word(buffer)))
+            self._store_word(buffer, at, self._convert(x, _word(buffer)))
             return
         for k in (0, 1):
-            self._access(buffer, shifted(at, k, 2), self.op("unpack", x, constant(k, INT)))
+            self._store_word(buffer, shifted(at, k, 2), self._op("unpack", x, constant(k, INT)))
 
-    def _access(self, buffer: Buffer, at: Index, new: Value | None = None) -> Value:
-        """Load a word of each run, or store `new`."""
-        vector, dtype = buffer.level == VARYING and self.lanes > 1, _word(buffer)
-        space, pointer, width, offset = self._base(buffer)
-        lanes = None
+    # Words
+
+    def _load_word(self, buffer: Buffer, at: Index) -> Operand:
+        vector, dtype, base = self._has_lanes(buffer), _word(buffer), self._base(buffer)
+        pointer, by_lane = self._pointer(base, at)
+        if by_lane:
+            kind, arguments = self.type(dtype, True), self._lane_pointers(buffer, pointer, by_lane)
+            name = f"llvm.masked.gather.{self.suffix(dtype, True)}.v{self.lanes}p0"
+            return self.emit(self.call(name, kind, *arguments, f"{kind} poison"), dtype, True)
+        if vector and 4 * buffer.words * base.stride > _CACHED_BYTES:
+            self._prefetch(pointer)
+        tag = self._alias_tag(buffer)
+        text = f"load {self.type(dtype, vector)}, {pointer}, align 4, !tbaa !{tag}"
+        return self.emit(text, dtype, vector)
+
+    def _store_word(self, buffer: Buffer, at: Index, x: Operand) -> None:
+        pointer, by_lane = self._pointer(self._base(buffer), at)
+        if by_lane:
+            arguments = self._lane_pointers(buffer, pointer, by_lane)
+            name = f"llvm.masked.scatter.{self.suffix(_word(buffer), True)}.v{self.lanes}p0"
+            self.lines.append(self.call(name, "void", self.typed(x, True), *arguments))
+        else:
+            value, tag = self.typed(x, self._has_lanes(buffer)), self._alias_tag(buffer)
+            self.lines.append(f"store {value}, {pointer}, align 4, !tbaa !{tag}")
+
+    def _has_lanes(self, buffer: Buffer) -> bool:
+        return buffer.uniformity == VARYING and self.lanes > 1
+
+    def _pointer(self, base: Base, at: Index) -> tuple[str, Operand | None]:
+        """A typed pointer for the uniform part of a position, and each lane's offset from it."""
+        space, pointer, by_lane = base.space, base.pointer, None
         for atom, step in _terms(at):
-            shift, size = (
-                self._shift_of(atom.node) if isinstance(atom, Ref) else 0,
-                4 * step * width,
-            )
-            if shift and size % 2**shift == 0:
-                value, size = self._stored(atom), size >> shift
-            elif (value := self._atom(atom)).vector:
-                part = self.op("mul", value, step * width)
-                lanes = self.op("add", lanes, part) if lanes else part
-                continue
-            # Unsigned, since an atom is never negative.
-            index = (
-                value if value.dtype == _LONG else self.convert(value._replace(dtype=WORD), _LONG)
-            )
-            index = self.op("mul", index, -1) if size < 0 else index
+            size = 4 * step * base.stride  # in bytes
+            shift = self._prescaling(atom.node) if isinstance(atom, Ref) else 0
+            if isinstance(atom, Ref) and shift and size % 2**shift == 0:
+                index, size = self._stored(atom), size >> shift
+            else:
+                index = self._atom(atom)
+                if index.vector:
+                    words = self._op("mul", index, step * base.stride)
+                    by_lane = self._op("add", by_lane, words) if by_lane else words
+                    continue
+            if index.dtype != _LONG:  # zero-extended, since an atom is never negative
+                index = self._convert(index._replace(dtype=WORD), _LONG)
+            if size < 0:
+                index = self._op("mul", index, -1)
             text = f"getelementptr [{abs(size)} x i8], {space} {pointer}, i64 {index.text}"
             pointer = self.emit(text).text
-        place = offset + at.offset * width
-        pointer = f"{space} " + self.emit(f"getelementptr i32, {space} {pointer}, i64 {place}").text
+        offset = base.offset + at.offset * base.stride
+        pointer = self.emit(f"getelementptr i32, {space} {pointer}, i64 {offset}").text
         self.cost += 1
-        if lanes is None:
-            if vector and not new and 4 * buffer.words * width > _CACHED_BYTES:
-                self._prefetch(pointer)
-            tail = f"{pointer}, align 4, !tbaa !{self._tag(buffer)}"
-            if new:
-                self.lines.append(f"store {self.typed(new, vector)}, {tail}")
-            return new or self.emit(f"load {self.type(dtype, vector)}, {tail}", dtype, vector)
-        if vector:
+        return f"{space} {pointer}", by_lane
+
+    def _lane_pointers(self, buffer: Buffer, pointer: str, by_lane: Operand) -> list[str]:
+        """What a gather and a scatter both take: the pointers, their alignment, and a full mask."""
+        if self._has_lanes(buffer):
             numbers = ", ".join(f"i32 {lane}" for lane in range(self.lanes))
-            lanes = self.op("add", lanes, Value(f"<{numbers}>", INT, True))
-        pointers = self.emit(f"getelementptr i32, {pointer}, {self.typed(lanes)}").text
-        common = f"<{self.lanes} x ptr> {pointers}", "i32 4", self.typed(constant(1, BOOL), True)
-        kind, suffix = self.type(dtype, True), f"{self.suffix(dtype, True)}.v{self.lanes}p0"
-        if new:
-            scatter = self.call(
-                f"llvm.masked.scatter.{suffix}", "void", self.typed(new, True), *common
-            )
-            self.lines.append(scatter)
-            return new
-        gather = self.call(f"llvm.masked.gather.{suffix}", kind, *common, f"{kind} poison")
-        return self.emit(gather, dtype, True)
+            by_lane = self._op("add", by_lane, Operand(f"<{numbers}>", INT, True))
+        pointers = self.emit(f"getelementptr i32, {pointer}, {self.typed(by_lane)}").text
+        return [f"<{self.lanes} x ptr> {pointers}", "i32 4", self.typed(constant(1, BOOL), True)]
 
     def _prefetch(self, pointer: str) -> None:
-        """A table too large for the cache is read in order. The processor stops at each page."""
+        """For a table that exceeds the cache, since hardware prefetching stops at each page."""
         ahead = self.emit(f"getelementptr i8, {pointer}, i64 {_PREFETCH_BYTES}").text
         self.lines.append(
             self.call("llvm.prefetch.p0", "void", f"ptr {ahead}", "i32 0", "i32 3", "i32 1")
         )
 
-    def _base(self, buffer: Buffer) -> tuple[str, str, int, int]:
-        """A pointer's type and name, the distance between a run's words, and the first word."""
-        target, varies = self._target, buffer.level == VARYING
+    def _base(self, buffer: Buffer) -> Base:
+        target, varies = self._target, buffer.uniformity == VARYING
         if buffer in self._known:
             if buffer not in self._globals:
                 name = self._globals[buffer] = f"@table{len(self._globals)}"
                 entries = [self.typed(constant(x, _word(buffer))) for x in self._known[buffer]]
                 kind = f"[{len(entries)} x {self.type(_word(buffer))}]"
-                # Aligned now: LLVM would raise it too late, when it joins loads for a GPU.
+                # LLVM would raise the alignment itself, but only after it has vectorized loads.
                 text = f"{name} = private constant {kind} [{', '.join(entries)}], align 16"
                 self.declarations[text] = None
-            return "ptr", self._globals[buffer], 1, 0
-        if buffer.region == "stack":
+            return Base("ptr", self._globals[buffer], 1, 0)
+        if buffer.region == Region.STACK:
             if buffer not in self._stack:
                 name = self._stack[buffer] = f"%stack{len(self._stack)}"
-                kind = self.type(_word(buffer), varies and self.lanes > 1)
-                self._allocations.append(f"{name} = alloca [{buffer.words} x {kind}]")
-            return "ptr", self._stack[buffer], self.lanes if varies else 1, 0
-        if buffer.region in ("tables", "spans"):
-            return self._space, f"%{buffer.region}", 1, buffer.offset
-        # Threads share nothing, so each has its own copy of what does not vary.
-        width = target.group if varies or self.lanes == 1 else 1
-        return self._space, f"%{buffer.region}", width, buffer.offset * target.group
+                kind = self.type(_word(buffer), self._has_lanes(buffer))
+                self._allocas.append(f"{name} = alloca [{buffer.words} x {kind}]")
+            return Base("ptr", self._stack[buffer], self.lanes if varies else 1, 0)
+        if buffer.region in (Region.TABLES, Region.SPANS):
+            return Base(self._space, f"%{buffer.region}", 1, buffer.offset)
+        # Threads share nothing, so on a GPU each has its own copy of a uniform buffer too.
+        stride = target.group if varies or self.lanes == 1 else 1
+        return Base(self._space, f"%{buffer.region}", stride, buffer.offset * target.group)
 
-    def _tag(self, buffer: Buffer) -> int:
+    def _alias_tag(self, buffer: Buffer) -> int:
         """Tells LLVM that buffers do not overlap, unless they share a slot."""
-        owner = id(self._memory.slots.get(buffer, buffer))
-        if owner not in self._tags:
+        owner = self._allocation.slots.get(buffer, buffer)
+        if owner not in self._alias_tags:
             n = len(self._metadata)
             self._metadata += [f'!{{!"b{n}", !0, i64 0}}', f"!{{!{n}, !{n}, i64 0}}"]
-            self._tags[owner] = n + 1
-        return self._tags[owner]
+            self._alias_tags[owner] = n + 1
+        return self._alias_tags[owner]
 
 
-def _terms(at: Index) -> list[tuple[Any, int]]:
-    """Outer loops first, so that their part of an address leaves the inner ones."""
-    return sorted(at.terms, key=lambda term: (getattr(term[0], "depth", np.inf), term[1]))
+def _varies(atom: Atom) -> bool:
+    return (
+        isinstance(atom, Ref) and isinstance(atom.node, Clamp) and atom.node.uniformity == VARYING
+    )
+
+
+def _terms(at: Index) -> list[tuple[Atom, int]]:
+    """Outer loops first, so that LLVM can hoist their part of an address out of the inner ones."""
+
+    def order(term: tuple[Atom, int]) -> tuple[float, int]:
+        atom, step = term
+        return atom.depth if isinstance(atom, Loop) else math.inf, step
+
+    return sorted(at.terms, key=order)
 
 
 def _word(buffer: Buffer) -> np.dtype:
     """What a buffer's elements are stored as."""
-    return buffer.dtype if buffer.dtype.itemsize == 4 else INT if buffer.dtype.kind == "i" else WORD
+    if buffer.dtype.itemsize == 4:
+        return buffer.dtype
+    return INT if buffer.dtype.kind == "i" else WORD

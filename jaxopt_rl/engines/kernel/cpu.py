@@ -12,15 +12,15 @@ import numpy as np
 from jaxopt_rl.core.digests import digest
 from jaxopt_rl.engines.contract import Cancelled, Executable, Group, Leaves, most_steps
 from jaxopt_rl.engines.kernel import llvm
-from jaxopt_rl.engines.kernel.codegen import REGIONS, Target
-from jaxopt_rl.engines.kernel.compiler import Known, Program, unpack
+from jaxopt_rl.engines.kernel.codegen import POINTERS, Target
+from jaxopt_rl.engines.kernel.compiler import Compilation, Known, unpack
 
-_ARRAYS = *REGIONS, "cancelled"
+_ARRAYS = *POINTERS, "cancelled"
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * len(_ARRAYS))
-# Another thread writes to the last one.
-_POINTERS = ", ".join([*(f"ptr noalias %{region}" for region in REGIONS), "ptr %cancelled"])
+# Another thread writes to %cancelled, so that one is not `noalias`.
+_PARAMETERS = ", ".join([*(f"ptr noalias %{region}" for region in POINTERS), "ptr %cancelled"])
 _WIDE = '"prefer-vector-width"="512" "min-legal-vector-width"="512" nounwind noinline'
-# Python makes one call for all vectors, so it does not wait for its lock between them.
+# One call loops over all vectors, so the thread does not wait for the GIL between them.
 _EACH = """
 define void @each_{name}(i64 %vectors, i64 %count, {pointers}) {{
 entry:
@@ -39,6 +39,7 @@ done:
   ret void
 }}
 """
+_CACHE_LINE = 64  # bytes
 _KEPT_BYTES = 2**28  # of finished tables
 
 
@@ -59,14 +60,16 @@ def host() -> Processor:
     return Processor(binding.get_host_cpu_name(), features, 16 if "+avx512f" in features else 8)
 
 
-class Code:
-    """Some of a program's functions, as machine code."""
+class MachineCode:
+    """Some of a kernel's functions, loaded into this process."""
 
     def __init__(
-        self, program: Program, processor: Processor, names: Sequence[str], known: Known
+        self, compilation: Compilation, processor: Processor, names: Sequence[str], known: Known
     ) -> None:
         key = processor, names, _key(known)
-        code = program.remembered(key, lambda: _object_code(program, processor, names, known))
+        code = compilation.remembered(
+            key, lambda: _object_code(compilation, processor, names, known)
+        )
         self._library = llvm.Library(code, _machine(processor, 0))
         self._functions = {x: _SIGNATURE(self._library.address(f"each_{x}")) for x in names}
 
@@ -80,16 +83,21 @@ def _machine(processor: Processor, level: int) -> Any:
     return llvm.machine(triple, processor.name, processor.features, opt=level, jit=True)
 
 
-def _object_code(
-    program: Program, processor: Processor, names: Sequence[str], known: Known
-) -> bytes:
-    headers = {x: f"define void @{x}(i64 %count, {_POINTERS}) {_WIDE} {{" for x in names}
-    layout, width = program.layout, program.target.group
+def module_text(compilation: Compilation, names: Sequence[str], known: Known) -> str:
+    """The LLVM IR of some of the kernel's functions."""
+    headers = {x: f"define void @{x}(i64 %count, {_PARAMETERS}) {_WIDE} {{" for x in names}
+    layout, width = compilation.layout, compilation.target.group
     sizes = {"run_words": layout.run_words * width, "record_words": layout.record_words * width}
-    each = [_EACH.format(name=name, pointers=_POINTERS, **sizes) for name in names]
+    each = [_EACH.format(name=name, pointers=_PARAMETERS, **sizes) for name in names]
+    return "".join([*each, compilation.text(headers, known)])
+
+
+def _object_code(
+    compilation: Compilation, processor: Processor, names: Sequence[str], known: Known
+) -> bytes:
     # A small setup is quicker to run as it is than to optimize.
-    level = 0 if "setup" in names and layout.table_words < 2**15 else 2
-    text = "".join([*each, program.text(headers, known)])
+    level = 0 if "setup" in names and compilation.layout.table_words < 2**15 else 2
+    text = module_text(compilation, names, known)
     return llvm.object_code(text, _machine(processor, level), optimize=level > 0)
 
 
@@ -99,12 +107,14 @@ def _key(known: Known) -> str:
 
 def _aligned(*shape: int) -> np.ndarray:
     """Words that start on a cache line."""
-    words = np.zeros(math.prod(shape) + 16, np.uint32)
-    return words[-words.ctypes.data % 64 // 4 :][: math.prod(shape)].reshape(shape)
+    size = math.prod(shape)
+    words = np.zeros(size + _CACHE_LINE // 4, np.uint32)
+    skipped = (-words.ctypes.data % _CACHE_LINE) // 4
+    return words[skipped : skipped + size].reshape(shape)
 
 
-def _scratch(program: Program) -> np.ndarray:
-    return _aligned(program.layout.scratch_words * program.target.group)
+def _scratch(compilation: Compilation) -> np.ndarray:
+    return _aligned(compilation.layout.scratch_words * compilation.target.group)
 
 
 class Tables:
@@ -113,61 +123,71 @@ class Tables:
     The setup runs on the CPU, whatever the target.
     """
 
-    def __init__(self, program: Program, members: Sequence[Leaves]) -> None:
-        self._program, self._members = program, members  # held, so that their ids stay theirs
-        self._code = program.cached("setup", lambda: Code(program, host(), ["setup"], {}))
+    def __init__(self, compilation: Compilation, members: Sequence[Leaves]) -> None:
+        self._compilation, self._members = (
+            compilation,
+            members,
+        )  # kept alive, since their ids are keys
+        self._code = compilation.cached(
+            "setup", lambda: MachineCode(compilation, host(), ["setup"], {})
+        )
         self._kept: dict[int, np.ndarray] = {}
-        self.known = program.known(map(self.of, members))
+        self.known = compilation.known(map(self.of, members))
         self.key = _key(self.known)
 
     def of(self, shared: Leaves) -> np.ndarray:
         if (tables := self._kept.get(id(shared))) is None:
             assert any(shared is member for member in self._members)
-            tables = self._program.tables(shared)
-            self._code("setup", tables=tables, scratch=_scratch(self._program))
+            tables = self._compilation.tables(shared)
+            self._code("setup", tables=tables, scratch=_scratch(self._compilation))
             if len(self._kept) * tables.nbytes < _KEPT_BYTES:
                 self._kept[id(shared)] = tables
         return tables
 
 
-def executable(program: Program, members: Sequence[Leaves], processor: Processor) -> Executable:
-    tables, names = Tables(program, members), ["start", "advance"]
+def executable(
+    compilation: Compilation, members: Sequence[Leaves], processor: Processor
+) -> Executable:
+    tables, names = Tables(compilation, members), ["start", "advance"]
     key = processor, tables.key
-    code = program.cached(key, lambda: Code(program, processor, names, tables.known))
-    return functools.partial(Batch, program, code, tables)
+    code = compilation.cached(key, lambda: MachineCode(compilation, processor, names, tables.known))
+    return functools.partial(CpuBatch, compilation, code, tables)
 
 
-class Batch:
+class CpuBatch:
     def __init__(
-        self, program: Program, code: Code, tables: Tables, groups: Sequence[Group]
+        self, compilation: Compilation, code: MachineCode, tables: Tables, groups: Sequence[Group]
     ) -> None:
-        self._program, self._code, scratch = program, code, _scratch(program)
-        self.most_steps = most_steps(program.process, sum(len(x.own[0]) for x in groups))
+        self._compilation, self._code, scratch = compilation, code, _scratch(compilation)
+        self.most_steps = most_steps(compilation.process, sum(len(x.own[0]) for x in groups))
         self._cancelled = np.zeros(1, bool)
         self._groups, self._unstarted = [], []
         for group in groups:
-            packed = program.pack(group.own, group.state)
-            regions = {"tables": tables.of(group.shared), "runs": _aligned(*packed.shape)}
-            regions["scratch"], regions["runs"][:] = scratch, packed
+            packed = compilation.pack(group.own, group.state)
+            runs = _aligned(*packed.shape)
+            runs[:] = packed
+            regions = {"tables": tables.of(group.shared), "runs": runs, "scratch": scratch}
             if group.state is None:
                 self._unstarted.append(regions)
             self._groups.append((regions, len(group.own[0])))
 
     def advance(self, edges: np.ndarray) -> list[Leaves]:
-        program, steps, results = self._program, len(edges) - 1, []
+        compilation, steps, results = self._compilation, len(edges) - 1, []
         spans = np.ascontiguousarray(edges, np.int32)
         self._start()
         for regions, runs in self._groups:
             vectors = len(regions["runs"])
-            records = _aligned(vectors, steps, program.layout.record_words, program.target.group)
+            records = _aligned(
+                vectors, steps, compilation.layout.record_words, compilation.target.group
+            )
             self._call("advance", steps, spans=spans, records=records, **regions)
-            results.append(unpack(records, program.layout.record, runs))
+            results.append(unpack(records, compilation.layout.record, runs))
         return results
 
     def states(self) -> list[Leaves]:
         self._start()
         self._check()
-        return [unpack(x["runs"], self._program.layout.state, runs) for x, runs in self._groups]
+        return [unpack(x["runs"], self._compilation.layout.state, runs) for x, runs in self._groups]
 
     def cancel(self) -> None:
         self._cancelled[0] = True
@@ -177,7 +197,7 @@ class Batch:
         self._unstarted.clear()
 
     def _start(self) -> None:
-        """Not in the constructor, where nobody could cancel it yet."""
+        """Not in the constructor, where an endless `start` could not be cancelled."""
         while self._unstarted:
             self._call("start", 0, **self._unstarted.pop())
 

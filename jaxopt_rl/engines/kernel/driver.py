@@ -9,11 +9,11 @@ import numpy as np
 
 
 class DriverError(RuntimeError):
-    """A call to the driver failed. After a fault in a kernel, all later ones do too."""
+    """A call to the driver failed. After a fault in a kernel, every later call fails too."""
 
 
 def call(name: str, *arguments: Any) -> Any:
-    from cuda.bindings import driver  # an extra
+    from cuda.bindings import driver  # an optional dependency
 
     status, *results = getattr(driver, name)(*arguments)
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
@@ -35,7 +35,7 @@ class Gpu:
         return call("cuDevicePrimaryCtxRetain", self.handle)  # the one that JAX uses too
 
     def call(self, name: str, *arguments: Any) -> Any:
-        """From any thread, whose own context is then put back."""
+        """Call the driver in this GPU's context. The calling thread's context is then restored."""
         call("cuCtxPushCurrent", self._context)
         try:
             return call(name, *arguments)
@@ -83,7 +83,7 @@ def gpus() -> list[Gpu]:
 def version() -> int | None:
     """The newest CUDA that the driver supports, as 12040 for 12.4; None without a driver.
 
-    This needs no bindings, so it can tell a user which ones to install.
+    This needs no bindings, so it can tell a user which bindings to install.
     """
     try:
         library = ctypes.CDLL("nvcuda.dll" if hasattr(ctypes, "WinDLL") else "libcuda.so.1")

@@ -24,7 +24,7 @@ from jaxopt_rl.engines.contract import (
 from jaxopt_rl.engines.hardware import CPU, Device
 from jaxopt_rl.engines.kernel import cpu, cuda
 from jaxopt_rl.engines.kernel.codegen import Target
-from jaxopt_rl.engines.kernel.compiler import Program
+from jaxopt_rl.engines.kernel.compiler import Compilation
 from jaxopt_rl.engines.kernel.driver import DriverError
 
 _LARGEST_VECTOR, _LARGEST_TILE = 2**32, 2**26  # bytes
@@ -48,7 +48,7 @@ class Kernel:
 
     @staticmethod
     def supports(process: Process) -> None:
-        program(process, processor(process).target)
+        compilation(process, processor(process).target)
 
     @classmethod
     def suited(cls, process: Process, demand: Demand, notify: Callable[[str], None]) -> Self:
@@ -65,14 +65,15 @@ class Kernel:
     def memory(self, process: Process, runs: int) -> Memory:
         # States are packed on their way in, and unpacked and encoded on their way to a checkpoint.
         if self.devices[0] is CPU:
-            layout, lanes = (
-                program(process, processor(process).target).layout,
-                processor(process).lanes,
-            )
+            host = processor(process)
+            layout, lanes = compilation(process, host.target).layout, host.lanes
             tile = max(min(self.width, runs), lanes)
             words = 3 * tile * layout.run_words + lanes * layout.scratch_words + layout.table_words
             return Memory(4 * words * min(ceil_div(runs, self.width), hardware.cores()), 0)
-        layout, warps = program(process, cuda.TARGET).layout, _room(process, self.devices[0], 1)
+        layout, warps = (
+            compilation(process, cuda.TARGET).layout,
+            _warps_per_launch(process, self.devices[0], 1),
+        )
         runs = min(runs, warps * cuda.WARP * len(self.devices))
         words = 4 * layout.run_words + 4 * most_steps(process, runs) * layout.record_words
         return Memory(4 * runs * words, 0)  # launches are cut to fit the device
@@ -86,7 +87,8 @@ class Kernel:
         for share in _bundles(whole, ceil_div(sum(warps), len(self.devices))):
             device = self.devices[next(turns) % len(self.devices)]
             launches += [
-                Launch(device, x) for x in _bundles(share, _room(process, device, min(warps)))
+                Launch(device, x)
+                for x in _bundles(share, _warps_per_launch(process, device, min(warps)))
             ]
         return launches
 
@@ -94,11 +96,11 @@ class Kernel:
         self, process: Process, device: Device, members: Sequence[Leaves], sample: Group
     ) -> Executable:
         host = processor(process)
-        reference = cpu.executable(program(process, host.target), members, host)
+        reference = cpu.executable(compilation(process, host.target), members, host)
         if device is CPU:
             return reference
         try:
-            executable = cuda.executable(program(process, cuda.TARGET), members, device.handle)
+            executable = cuda.executable(compilation(process, cuda.TARGET), members, device.handle)
             if _trial(executable, sample) != _trial(reference, sample):
                 raise Unsound("its first episodes differ from the CPU's")
         except (DriverError, MemoryError) as error:
@@ -107,17 +109,27 @@ class Kernel:
 
 
 def processor(process: Process) -> cpu.Processor:
-    """This one, with fewer lanes if a vector of runs would be too large."""
+    """The host's processor, with fewer lanes if a vector of runs would be too large."""
     host = cpu.host()
     return host._replace(
         lanes=min(host.lanes, power_of_two(_LARGEST_VECTOR // process.run_bytes()))
     )
 
 
-def program(process: Process, target: Target) -> Program:
+def compilation(process: Process, target: Target) -> Compilation:
     if target not in process.compiled:
-        process.compiled[target] = Program(process, target)
+        process.compiled[target] = Compilation(process, target)
     return process.compiled[target]
+
+
+def listing(process: Process, shared: Leaves, form: str) -> str:
+    """The kernel for this processor, as its "graph", its "loops" or its "llvm" IR."""
+    compiled = compilation(process, processor(process).target)
+    if form == "llvm":
+        return cpu.module_text(compiled, ["start", "advance"], cpu.Tables(compiled, [shared]).known)
+    schedule = compiled.schedule
+    body = schedule.graph_text() if form == "graph" else schedule.loops_text()
+    return f"{schedule.arguments_text()}\n\n{body}"
 
 
 def _devices(wanted: str, runs: int, notify: Callable[[str], None]) -> list[Device]:
@@ -152,19 +164,20 @@ def _bundles(parts: Parts, warps: int) -> Iterator[Parts]:
         yield bundle
 
 
-def _room(process: Process, device: Device, warps_per_group: int) -> int:
-    """Warps in one launch. The driver's stacks and the records need the other half."""
-    layout = program(process, cuda.TARGET).layout
+def _warps_per_launch(process: Process, device: Device, warps_per_group: int) -> int:
+    """What fits in half of the free memory. The driver's stacks and the records get the rest."""
+    layout = compilation(process, cuda.TARGET).layout
     words = cuda.WARP * (layout.run_words + layout.scratch_words + layout.record_words)
     try:
         free = device.free_bytes() or 0
-    except (DriverError, MemoryError):  # the trial will say so
+    except (DriverError, MemoryError):  # `compile` will report the device as unsound
         free = 0
     each = 4 * (words + layout.table_words // warps_per_group)
     return int(np.clip(free // 2 // each, 1, _FULL_GPU // cuda.WARP))
 
 
 def _trial(executable: Executable, sample: Group) -> list[bytes]:
+    """The bits of a few runs' first records and states."""
     state = sample.state and [x[:_TRIAL_RUNS] for x in sample.state]
     batch = executable([Group(sample.shared, [x[:_TRIAL_RUNS] for x in sample.own], state)])
     try:

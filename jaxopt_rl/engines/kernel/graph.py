@@ -1,99 +1,164 @@
 """The program as a graph: arrays defined element by element, in nested scopes.
 
-Equal nodes are shared, and each lies in the outermost scope that has its operands. So what a loop
-does not change is computed before it, and what no run changes is computed once, in the setup.
+Building it eliminates common subexpressions, and hoists each node to the outermost scope that has
+its operands. So loop invariants are computed before their loop, and whatever depends on no run is
+computed once, in the setup.
 """
 
 import contextlib
 import dataclasses
+import enum
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jaxopt_rl.engines.kernel.indices import Axis, Index, Ref, axes_of, ravel, shifted
+from jaxopt_rl.engines.kernel.indices import Axis, Index, Ref, axes_of, ravel, row_major, shifted
+
+if TYPE_CHECKING:
+    from jaxopt_rl.engines.kernel.statements import Statement
 
 Shape = tuple[int, ...]
 BOOL, INT, WORD, KEY, REAL = map(np.dtype, ("bool", "int32", "uint32", "uint64", "float32"))
-# What a value depends on: nothing, what the runs of a vector share, or the run.
-CONSTANT, SHARED, VARYING = range(3)
 UNBOUNDED = 2**31 - 1
 
 
-@dataclasses.dataclass(eq=False)
-class Scope:
-    """A "function", a "for" loop of `extent` passes, or a "while" or an "if" on `test`."""
+class Uniformity(enum.IntEnum):
+    """What a value depends on. Only a varying one needs a lane for each run."""
 
-    kind: str
-    parent: "Scope | None"
-    extent: int = UNBOUNDED
-    test: Ref | None = None
-    reverse: bool = False
-    outputs: list["Buffer"] = dataclasses.field(default_factory=list)
-    items: list[Any] = dataclasses.field(default_factory=list)  # nodes, writes and scopes
-    results: list["Write"] = dataclasses.field(default_factory=list)  # done last, in this order
-    body: list[Any] = dataclasses.field(default_factory=list)  # its statements, once scheduled
+    CONSTANT = 0  # nothing
+    SHARED = 1  # what the runs of a vector have in common
+    VARYING = 2  # the run
 
-    def __post_init__(self) -> None:
-        self.depth: int = self.parent.depth + 1 if self.parent else 0
+
+CONSTANT, SHARED, VARYING = Uniformity
+
+
+class Region(enum.StrEnum):
+    """A kind of memory. A function takes a pointer to each but the stack, in this order."""
+
+    TABLES = "tables"  # constants, the shared arrays, and the setup's results
+    SPANS = "spans"  # the times at which steps begin and end
+    RUNS = "runs"  # each run's own arrays and state
+    RECORDS = "records"
+    SCRATCH = "scratch"
+    STACK = "stack"
 
 
 @dataclasses.dataclass(eq=False)
 class Buffer:
     size: int
     dtype: np.dtype
-    level: int = CONSTANT
-    region: str | None = None  # of memory, once it has one
+    uniformity: Uniformity = CONSTANT
+    region: Region | None = None  # a temporary has none until `memory` places it
     offset: int = 0  # in 32-bit words of one run
-    value: Any = None  # of a constant
+    value: np.ndarray | None = None  # of a constant
 
     @property
     def words(self) -> int:
         return self.size * (2 if self.dtype.itemsize == 8 else 1)
 
 
+# Nodes
+
+
 @dataclasses.dataclass(eq=False)
-class Node:
-    """`op` of its operands, for every index of `shape`; or a "buffer", "constant" or "iota"."""
+class Constant:
+    """One number, at every index."""
+
+    dtype: np.dtype
+    value: np.generic
+
+
+class Iota:
+    """Each element equals its index. Constants of int32 are such elements too."""
+
+    dtype = INT
+
+
+IOTA = Iota()
+
+
+@dataclasses.dataclass(eq=False)
+class Contents:
+    """What a buffer holds. Its readers cannot be hoisted out of `scope`."""
+
+    buffer: Buffer
+    shape: Shape = ()
+    scope: "Scope | None" = None
+    writes: Sequence["Write"] = ()  # all that fill the buffer, if `Graph.assemble` made it
+    parts: Sequence[tuple[Shape, "Tensor"]] = ()  # of a concatenation, each with its corner
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.buffer.dtype
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Computed:
+    """An array whose element follows from `operands`, which are indexed by the axes of `shape`."""
+
+    dtype: np.dtype
+    shape: Shape
+    operands: tuple[Ref, ...]
+    scope: "Scope"
+    uniformity: Uniformity = CONSTANT  # until `Graph.infer_uniformity`
+    # `loops` sets these if it stores the node. A buffer of one row at a time lacks some axes.
+    buffer: Buffer | None = None
+    stored_axes: Sequence[int] = ()
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Elementwise(Computed):
+    op: str  # one of `operations.OPERATIONS`
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Clamp(Computed):
+    """Its operand, forced into [0, extent). So an element can be an atom of an index."""
+
+    extent: int
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Reduction(Computed):
+    """The product of its operands, folded by `op` along further axes that follow `shape`."""
 
     op: str
-    dtype: np.dtype
-    shape: Shape = ()
-    operands: tuple[Ref, ...] = ()
-    detail: Any = None  # a constant's value or a clamp's extent
-    parts: Sequence[tuple[Shape, "Array"]] = ()  # of a joined buffer, each with its corner
-    writes: Sequence["Write"] = ()  # that make up an assembled buffer
-    over: Shape | None = None  # further axes, along which the operands' product is folded by `op`
-    scope: Any = None
-    buffer: Buffer | None = None
-    kept: list[int] | None = None  # the axes in its buffer, if that holds one row at a time
-    level: int = CONSTANT
+    over: Shape
 
 
-IOTA = Node("iota", INT)  # its value is its index
+Node = Constant | Iota | Contents | Computed
 
 
-class Array(NamedTuple):
-    ref: Ref  # in terms of this array's axes
+class Tensor(NamedTuple):
+    """An array of the jaxpr: a view of a node."""
+
+    ref: Ref  # in terms of this tensor's axes
     shape: Shape = ()
 
     @property
     def dtype(self) -> np.dtype:
         return self.ref.node.dtype
 
-    def view(self, shape: Sequence[int], axes: Sequence[Index]) -> "Array":
-        """`self[axes]`, where those are in terms of the axes of `shape`."""
+    def broadcast(self, shape: Shape) -> "Tensor":
+        """Along new last axes, and along axes of length 1."""
+        return Tensor(self.ref, shape)
+
+    def view(self, shape: Sequence[int], axes: Sequence[Index]) -> "Tensor":
+        """`self[axes]`, where `axes` are in terms of the axes of `shape`."""
         ref = self.ref.substitute(axes)
-        while inner := _in_one_part(ref):
+        while inner := _before_concatenation(ref):
             ref = inner
-        return Array(ref, tuple(shape))
+        return Tensor(ref, tuple(shape))
 
 
-def _in_one_part(ref: Ref) -> Ref | None:
-    """The same elements before they were joined, where more is known of their range and level."""
-    if ref.node.parts and (axes := ref.at.unravel(ref.node.shape)):
-        for corner, part in ref.node.parts:
+def _before_concatenation(ref: Ref) -> Ref | None:
+    """The same elements in one part, whose range and uniformity may be tighter than the whole's."""
+    node = ref.node
+    if isinstance(node, Contents) and node.parts and (axes := ref.at.unravel(node.shape)):
+        for corner, part in node.parts:
             at = [shifted(axis, -start) for axis, start in zip(axes, corner, strict=True)]
             if all(x.within(size) for x, size in zip(at, part.shape, strict=True)):
                 return part.ref.substitute(at)
@@ -108,7 +173,7 @@ class Write:
     at: Index
     value: Ref
     shape: Shape
-    op: str | None = None
+    op: str | None = None  # None: the value replaces the entry
     guard: Ref | None = None
 
     @property
@@ -116,105 +181,205 @@ class Write:
         return [self.value, Ref(IOTA, self.at), *([self.guard] if self.guard else [])]
 
 
-def whole(shape: Sequence[int]) -> Index:
-    return ravel(axes_of(shape), shape)
+# Scopes
 
 
-def level_of(refs: Iterable[Ref]) -> int:
-    nodes = [source.node for ref in refs for source in ref.sources()]
-    return max((max(x.level, x.buffer.level) if x.buffer else x.level for x in nodes), default=0)
+class Scope:
+    """Code that runs up to `extent` times whenever its parent runs once."""
+
+    extent = UNBOUNDED
+
+    def __init__(self, parent: "Scope | None") -> None:
+        self.parent = parent
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.items: list[Computed | Write | Scope] = []  # each after its operands
+        self.results: list[Write] = []  # that end a pass, in this order
+        self.outputs: list[Buffer] = []  # that are live after a pass
+        self.body: list[Statement] = []  # what `loops` makes of the items and the results
 
 
-def deepest(refs: Iterable[Ref], scope: Scope) -> Scope:
-    """The outermost scope, from `scope` in, where all of `refs` have values."""
+class Setup(Scope):
+    """The outermost scope. It runs once for a group of runs, on the CPU."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+
+
+class Function(Scope):
+    """It is called for each vector of runs, after the whole setup."""
+
+    def __init__(self, setup: Setup, name: str) -> None:
+        super().__init__(setup)
+        self.name = name
+
+
+class Loop(Scope):
+    """As an atom of an index, it stands for its counter."""
+
+
+class For(Loop):
+    def __init__(self, parent: Scope, extent: int, reverse: bool = False) -> None:
+        super().__init__(parent)
+        self.extent, self.reverse = extent, reverse
+
+
+class Steps(Loop):
+    """The steps of one call of `advance`, whose number is an argument."""
+
+
+class Conditional(Scope):
+    test: Ref
+
+
+class If(Conditional):
+    extent = 1
+
+    def __init__(self, parent: Scope, test: Ref) -> None:
+        super().__init__(parent)
+        self.test = test
+
+
+class While(Conditional):
+    """It repeats while the one entry of `flag` is true."""
+
+    def __init__(self, parent: Scope, flag: Buffer) -> None:
+        super().__init__(parent)
+        self.test = Ref(Contents(flag, (), self))
+
+
+def buffer_of(node: Node) -> Buffer | None:
+    return node.buffer if isinstance(node, Contents | Computed) else None
+
+
+def uniformity_of(refs: Iterable[Ref]) -> Uniformity:
+    """Of a value that is computed from `refs`."""
+    found = CONSTANT
     for ref in refs:
-        for atom in (ref, *ref.at.atoms()):
-            own = atom.node.scope if isinstance(atom, Ref) else atom
-            if isinstance(own, Scope) and own.depth > scope.depth:
-                scope = own
+        for node, _ in ref.sources():
+            if isinstance(node, Contents):
+                found = max(found, node.buffer.uniformity)
+            elif isinstance(node, Computed):
+                found = max(found, node.uniformity)
+    return found
+
+
+def earliest_scope(refs: Iterable[Ref], outermost: Scope) -> Scope:
+    """The first scope, from `outermost` inwards, in which all of `refs` have values."""
+    scope = outermost
+    for ref in refs:
+        needed = [atom for atom in ref.at.atoms() if isinstance(atom, Loop)]
+        homes = [x.scope for x, _ in ref.sources() if isinstance(x, Contents | Computed)]
+        for other in (*homes, *needed):
+            if other and other.depth > scope.depth:
+                scope = other
     return scope
 
 
 class Graph:
     def __init__(self) -> None:
-        self.setup = Scope("function", None)
-        self.constants: list[Buffer] = []
-        self._current = self.setup
-        self._nodes: dict[Any, Node] = {}
-        self._log: list[tuple[Node | Write, Ref | None]] = []  # with the test that guards a write
+        self.setup = Setup()
+        self._current: Scope = self.setup
+        self._constants: dict[tuple[np.dtype, bytes], Constant] = {}
+        self._computed: dict[tuple[Any, ...], Computed] = {}
+        # Each node and written buffer, with the elements that it depends on.
+        self._dependencies: list[tuple[Computed | Buffer, Sequence[Ref]]] = []
 
-    def constant(self, value: Any, dtype: np.dtype) -> Array:
+    def constant(self, value: Any, dtype: np.dtype) -> Tensor:
         value = np.asarray(value).astype(dtype)
         first = value.ravel()[:1] if value.size else np.zeros(1, dtype)
-        if value.tobytes() != first.tobytes() * value.size:
-            self.constants.append(Buffer(value.size, dtype, region="tables", value=value))
-            return self.read(self.constants[-1], value.shape, self.setup)
+        all_equal = value.tobytes() == first.tobytes() * value.size
+        if not all_equal:
+            table = Buffer(value.size, dtype, region=Region.TABLES, value=value)
+            return self.read(table, value.shape, self.setup)
         if dtype == INT:
-            return Array(Ref(IOTA, Index(int(first[0]))), value.shape)
-        node = Node("constant", dtype, detail=first[0])
-        return Array(Ref(self._nodes.setdefault((dtype, first.tobytes()), node)), value.shape)
+            return Tensor(Ref(IOTA, Index(int(first[0]))), value.shape)
+        node = self._constants.setdefault((dtype, first.tobytes()), Constant(dtype, first[0]))
+        return Tensor(Ref(node), value.shape)
 
-    def read(self, buffer: Buffer, shape: Shape, scope: Scope) -> Array:
+    def read(self, buffer: Buffer, shape: Shape, scope: Scope) -> Tensor:
         """What `buffer` holds, as an array of `scope`."""
-        node = Node("buffer", buffer.dtype, shape, scope=scope, buffer=buffer)
-        return Array(Ref(node, whole(shape)), shape)
+        return Tensor(Ref(Contents(buffer, shape, scope), row_major(shape)), shape)
 
-    def node(
+    def map(self, op: str, dtype: np.dtype, *tensors: Tensor) -> Tensor:
+        """An operation on each element. Scalars and axes of length 1 broadcast."""
+        shape = np.broadcast_shapes(*(x.shape for x in tensors))
+        return self._node(Elementwise, dtype, shape, tensors, op=op)
+
+    def clamp(self, x: Tensor, extent: int) -> Tensor:
+        return self._node(Clamp, INT, x.shape, [x], extent=extent)
+
+    def reduce(self, op: str, factors: Sequence[Tensor], rank: int) -> Tensor:
+        """Fold the product of tensors of one shape along all their axes after the first `rank`."""
+        shape, dtype = factors[0].shape, factors[0].dtype
+        return self._node(Reduction, dtype, shape[:rank], factors, op=op, over=shape[rank:])
+
+    def _node(
         self,
-        op: str,
+        kind: type[Computed],
         dtype: np.dtype,
         shape: Shape,
-        refs: Sequence[Ref],
-        detail: Any = None,
-        over: Shape | None = None,
-    ) -> Array:
-        """An array of `shape`, whose node has only the axes that its operands depend on."""
+        operands: Sequence[Tensor],
+        **fields: Any,
+    ) -> Tensor:
+        """A tensor of `shape`, whose node has only the axes that its operands depend on."""
+        refs, over = tuple(x.ref for x in operands), fields.get("over", ())
         found = {atom for ref in refs for atom in ref.at.atoms() if isinstance(atom, Axis)}
         used = sorted(axis for axis in found if axis.position < len(shape))
-        own = tuple(axis.extent for axis in used)
+        extents = tuple(axis.extent for axis in used)
         if len(used) < len(shape):
-            old = [axis.position for axis in used] + [
-                len(shape) + k for k in range(len(over or ()))
-            ]
-            axes = dict(zip(old, axes_of((*own, *(over or ()))), strict=True))
-            refs = [ref.substitute(axes) for ref in refs]
+            folded = range(len(shape), len(shape) + len(over))
+            positions = [*(axis.position for axis in used), *folded]
+            renumbered = dict(zip(positions, axes_of((*extents, *over)), strict=True))
+            refs = tuple(ref.substitute(renumbered) for ref in refs)
         scope = self.scope_for(refs)
-        key = op, dtype, own, tuple(refs), detail, over, scope
-        if key not in self._nodes:
-            self._nodes[key] = Node(op, dtype, own, tuple(refs), detail, over=over, scope=scope)
-            scope.items.append(self._nodes[key])
-            self._log.append((self._nodes[key], None))
-        return Array(Ref(self._nodes[key], ravel(used, own)), shape)
+        key = kind, dtype, extents, refs, scope, *fields.values()
+        if key not in self._computed:
+            node = kind(dtype=dtype, shape=extents, operands=refs, scope=scope, **fields)
+            self._computed[key] = node
+            scope.items.append(node)
+            self._dependencies.append((node, refs))
+        return Tensor(Ref(self._computed[key], ravel(used, extents)), shape)
 
-    def map(self, op: str, dtype: np.dtype, *arrays: Array, detail: Any = None) -> Array:
-        """An operation on each element. Scalars and axes of length 1 broadcast."""
-        shape = np.broadcast_shapes(*(x.shape for x in arrays))
-        return self.node(op, dtype, shape, [x.ref for x in arrays], detail)
-
-    def assemble(self, shape: Shape, writes: Sequence[Write]) -> Array:
-        """The array that these writes to one buffer leave."""
+    def assemble(
+        self, shape: Shape, writes: Sequence[Write], parts: Sequence[tuple[Shape, Tensor]] = ()
+    ) -> Tensor:
+        """The array that these writes leave in their one buffer."""
         writes = [write for write in writes if math.prod(write.shape)]
         scope = self.scope_for([ref for write in writes for ref in write.operands])
         for write in writes:
             self.write(write, scope)
-        result = self.read(writes[0].buffer, shape, scope)
-        result.ref.node.writes = writes
-        return result
+        contents = Contents(writes[0].buffer, shape, scope, writes, parts)
+        return Tensor(Ref(contents, row_major(shape)), shape)
 
-    def write(self, write: Write, scope: Scope, *, last: bool = False) -> None:
+    def write(self, write: Write, scope: Scope) -> None:
         if math.prod(write.shape):
-            (scope.results if last else scope.items).append(write)
-            self._log.append((write, scope.test if last else None))
+            scope.items.append(write)
+            self._dependencies.append((write.buffer, write.operands))
 
-    def scope_for(self, refs: Iterable[Ref], *, endless: bool = False) -> Scope:
-        """Work leaves a branch only for the setup. If `endless`, it leaves no "if" or "while"."""
-        scope, branch = deepest(refs, self.setup), self._current
-        walls = ("if", "while") if endless else ("if",)
-        while branch.depth > scope.depth and branch.kind not in walls:
-            assert branch.parent
-            branch = branch.parent
-        pinned = branch.depth > scope.depth and (endless or scope is not self.setup)
-        return branch if pinned else scope
+    def write_result(self, write: Write, scope: Scope) -> None:
+        """At the end of a pass. Whether that pass is taken is a dependency too."""
+        if math.prod(write.shape):
+            scope.results.append(write)
+            tests = [scope.test] if isinstance(scope, Conditional) else []
+            self._dependencies.append((write.buffer, [*write.operands, *tests]))
+
+    def scope_for(self, refs: Iterable[Ref], *, may_not_end: bool = False) -> Scope:
+        """Where work on `refs` is hoisted to.
+
+        Work is hoisted out of an `If` only into the setup, where it costs a run nothing. Work that
+        may not end is never speculated: it stays within every `If` and `While`.
+        """
+        earliest = earliest_scope(refs, self.setup)
+        if earliest is self.setup and not may_not_end:
+            return earliest
+        barrier = Conditional if may_not_end else If
+        scope = self._current
+        while scope.depth > earliest.depth:
+            if isinstance(scope, barrier):
+                return scope
+            assert scope.parent
+            scope = scope.parent
+        return earliest
 
     @contextlib.contextmanager
     def inside(self, scope: Scope) -> Iterator[None]:
@@ -222,16 +387,15 @@ class Graph:
         yield
         self._current = outer
         assert scope.parent
-        scope.parent.items.append(scope)
+        scope.parent.items.append(scope)  # last, so that it follows what was hoisted out of it
 
-    def settle_levels(self) -> None:
-        """Find what varies between runs. Loops feed their results back, hence the repetition."""
+    def infer_uniformity(self) -> None:
+        """Find what varies between runs. Loops feed results back, so iterate to a fixed point."""
         changed = True
         while changed:
             changed = False
-            for item, test in self._log:
-                target = item.buffer if isinstance(item, Write) else item
-                if target.level < VARYING:
-                    level = level_of([*item.operands, test] if test else item.operands)
-                    changed |= level > target.level
-                    target.level = max(level, target.level)
+            for target, refs in self._dependencies:
+                if target.uniformity < VARYING:
+                    found = uniformity_of(refs)
+                    if found > target.uniformity:
+                        target.uniformity, changed = found, True

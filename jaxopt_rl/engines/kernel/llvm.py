@@ -1,7 +1,7 @@
 """LLVM itself: from the text of a module to machine code or assembly.
 
 A module must be freed before its context, and an engine before either. Python finalizes a
-reference cycle in any order, so none of the three is left to it.
+reference cycle in any order, so an `ExitStack` closes all three explicitly.
 """
 
 import contextlib

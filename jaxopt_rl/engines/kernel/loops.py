@@ -1,314 +1,371 @@
-"""From the graph to statements in loops, deciding what is stored and what shares a loop.
+"""Scheduling: from the graph to statements, deciding what is stored and which loops are fused.
 
-A scope is scheduled backwards, so all readers of a node are in place before it is. It then goes
-just ahead of its first reader: as a plain number if no element would be computed twice, and else
-into a buffer, from within as many of that reader's loops as run along its own axes.
+A scope is scheduled backwards, so all readers of a node are in place before the node is, and dead
+code is never placed. A node goes just ahead of its first reader. It is computed into a register if
+no element would be computed twice. Otherwise it is stored, and fused into as many of the reader's
+loops as run along the node's axes.
 """
 
 import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 from jaxopt_rl.engines.kernel.graph import (
-    IOTA,
     VARYING,
     Buffer,
+    Computed,
+    Conditional,
+    Contents,
+    Elementwise,
+    For,
+    Function,
     Graph,
-    Node,
+    Reduction,
     Scope,
     Shape,
+    Steps,
     Write,
-    deepest,
-    level_of,
-    whole,
+    earliest_scope,
+    uniformity_of,
 )
-from jaxopt_rl.engines.kernel.indices import Index, Ref, affine, ravel
-from jaxopt_rl.engines.kernel.rules import identity
+from jaxopt_rl.engines.kernel.indices import Index, Ref, index_of, ravel, row_major
+from jaxopt_rl.engines.kernel.operations import neutral_element
+from jaxopt_rl.engines.kernel.statements import (
+    Assign,
+    Copy,
+    Let,
+    Statement,
+    ancestors,
+    element,
+    reads,
+    walk,
+)
 
-_MOST_COPIES = 8  # of one node's code, for readers that take different parts of it
+_MOST_COPIES = 8  # of one node's code, for readers that take different parts of the node
+_MOST_LOOK_UPS = 4  # in the position of an element that is computed where it is read
 _WORTH_COALESCING = 4  # times a read's size, from which copying its table would cost more
-_SLOW = "log", "log1p", "exp", "expm1"
+_LONG_LATENCY = "log", "log1p", "exp", "expm1"
 _SMALL = 64  # entries that can stay in registers, where picking one is cheap
+S = TypeVar("S", bound=Statement)
 
 
-@dataclasses.dataclass(eq=False)
-class Let:
-    """Compute `ref`, an element of a node that has no buffer."""
-
+class Use(NamedTuple):
     ref: Ref
-    op: str
-    operands: Sequence[Ref]
-    parent: Any = None
+    statement: Statement
 
 
-@dataclasses.dataclass(eq=False)
-class Store:
-    """`target = op(target, product of the values)`, where `guard` holds."""
+class Cursor(NamedTuple):
+    """Where a statement is to be inserted."""
 
-    target: Ref
-    values: Sequence[Ref]
-    op: str | None = None
-    guard: Ref | None = None
-    masked: bool = False  # it leaves a loop or a branch that only some lanes are in
-    parent: Any = None
-
-    @property
-    def operands(self) -> list[Ref]:
-        return [*self.values, Ref(IOTA, self.target.at), *([self.guard] if self.guard else [])]
+    scope: Scope
+    before: Statement | None  # None: at the end
 
 
-@dataclasses.dataclass(eq=False)
-class Copy:
-    """All of one buffer to another. Most of these are dropped, by making the two one."""
-
-    target: Ref
-    operands: Sequence[Ref]
-    parent: Any = None
+def schedule(graph: Graph, lanes: int) -> None:
+    """Fill in the `body` of every scope that is not dead."""
+    _Scheduler(graph, lanes).schedule(graph.setup)
 
 
-def ancestors(statement: Any) -> Iterator[Any]:
-    while statement is not None:
-        yield statement
-        statement = statement.parent
-
-
-def _order(statement: Any) -> list[int]:
-    return [x.parent.body.index(x) for x in ancestors(statement) if x.parent][::-1]
-
-
-def _within(statement: Any, scope: Scope) -> Any:
-    """The statement of `scope` that holds this one, if there is one."""
-    return next((x for x in ancestors(statement) if x.parent is scope), None)
-
-
-def _element(buffer: Buffer, at: Index) -> Ref:
-    return Ref(Node("buffer", buffer.dtype, buffer=buffer), at)
-
-
-class Scheduler:
+class _Scheduler:
     def __init__(self, graph: Graph, lanes: int) -> None:
         self._graph, self._lanes = graph, lanes
-        # Of each node or buffer: what is read of it, and by which statement.
-        self._readers: dict[Any, list[tuple[Ref, Any]]] = collections.defaultdict(list)
+        # Both hold only the statements that are placed so far.
+        self._uses: dict[Computed, list[Use]] = collections.defaultdict(list)
+        self._accessors: dict[Buffer, list[Statement]] = collections.defaultdict(list)
 
     def schedule(self, scope: Scope) -> None:
-        masked = self._lanes > 1 and bool(scope.test) and level_of([scope.test]) == VARYING  # type: ignore[list-item]
-        results, written = [], []
-        for write in reversed(scope.results):
-            leaves, front = write.buffer in scope.outputs, next(iter(scope.body), None)
-            last = self._write(write, scope, front, masked and leaves, not leaves)
-            results.append(_within(last, scope) if masked and leaves else last)
+        results = [self._result(write, scope) for write in reversed(scope.results)]
+        copies = []
         for item in reversed(scope.items):
-            if isinstance(item, Node):
+            if isinstance(item, Computed):
                 self._node(item)
-            elif isinstance(item, Write):
-                if first := self._first(self._readers[item.buffer]):
-                    written.append(self._write(item, scope, _within(first, scope)))
-            else:
-                first = self._first([x for buffer in item.outputs for x in self._readers[buffer]])
-                if item.kind == "function":
-                    self._insert(item, scope, None)
-                elif item.kind == "steps" or first:
-                    self._insert(item, scope, first and _within(first, scope))
-                else:
-                    continue
-                for buffer in item.outputs:
-                    self._readers[buffer].append((_element(buffer, Index()), item))
-                self.schedule(item)
-        # Work has slipped in behind these. The later they come, the more can be done in place.
-        for statement in reversed(results):
-            statement.parent.body.remove(statement)
-            statement.parent.body.append(statement)
-        for copy in (x for x in written if isinstance(x, Copy)):
-            users = {_within(x, scope) for _, x in self._readers[copy.target.node.buffer]}
-            place = scope.body.index(copy)
-            scope.body.remove(copy)
-            while scope.body[place] not in users:
-                place += 1
-            scope.body.insert(place, copy)
+            elif isinstance(item, Scope):
+                self._inner_scope(item, scope)
+            elif accessors := self._accessors[item.buffer]:
+                statement = self._write(item, _ahead_of(accessors, scope))
+                if isinstance(statement, Copy):
+                    copies.append(statement)
+        # Other work has since been inserted after these writes. Sinking them again shortens the
+        # time in which a copy's source and target are both live, so more of them can be coalesced.
+        for result in reversed(results):
+            assert result.parent
+            result.parent.body.remove(result)
+            result.parent.body.append(result)
+        for copy in copies:
+            self._sink(copy)
 
-    def _first(self, readers: Sequence[tuple[Ref, Any]]) -> Any:
-        statements = [statement for _, statement in readers]
-        return min(statements, key=_order) if len(statements) > 1 else next(iter(statements), None)
+    def _result(self, write: Write, scope: Scope) -> Statement:
+        """Place one of a scope's results at its front. Gives the statement to sink afterwards."""
+        is_output = write.buffer in scope.outputs
+        divergent = isinstance(scope, Conditional) and uniformity_of([scope.test]) == VARYING
+        masked = is_output and divergent and self._lanes > 1
+        # An output that is copied from a temporary needs the whole temporary first.
+        fuse = not is_output or not (masked or isinstance(write.value.node, Contents))
+        statement = self._write(write, _front(scope), masked, fuse)
+        if not masked:
+            return statement
+        nest = _holder(statement, scope)
+        assert nest
+        return nest
 
-    def _insert(self, statement: Any, scope: Scope, before: Any) -> Any:
-        if isinstance(before, Scope) and before.kind == "function":
-            # The whole setup has run before any function does.
-            before = next(x for x in scope.body if getattr(x, "kind", "") == "function")
-        scope.body.insert(scope.body.index(before) if before else len(scope.body), statement)
-        statement.parent = scope
-        if isinstance(statement, Scope):
-            refs = [statement.test] if statement.test else []
+    def _inner_scope(self, inner: Scope, scope: Scope) -> None:
+        accessors = [x for buffer in inner.outputs for x in self._accessors[buffer]]
+        if isinstance(inner, Function):
+            self._insert(inner, None)
+        elif accessors or isinstance(inner, Steps):
+            self._insert(inner, _ahead_of(accessors, scope).before)
         else:
-            refs = [
-                *statement.operands,
-                *([] if isinstance(statement, Let) else [statement.target]),
-            ]
-        for ref in refs:
-            for source in ref.sources():
-                node = source.node
-                self._readers[node.buffer if node.op == "buffer" else node].append(
-                    (source, statement)
-                )
+            return
+        for buffer in inner.outputs:  # so that the writes of their first values are live
+            self._accessors[buffer].append(inner)
+        self.schedule(inner)
+
+    def _sink(self, copy: Copy) -> None:
+        """Move a copy down to the next statement that accesses its target."""
+        body = copy.parent.body
+        accessors = {_holder(x, copy.parent) for x in self._accessors[copy.target]}
+        place = body.index(copy)
+        body.remove(copy)
+        while body[place] not in accessors:
+            place += 1
+        body.insert(place, copy)
+
+    def _insert(self, statement: S, before: Statement | None) -> S:
+        assert statement.parent
+        body = statement.parent.body
+        if isinstance(before, Function):  # the whole setup runs before any function does
+            before = next(x for x in body if isinstance(x, Function))
+        body.insert(body.index(before) if before else len(body), statement)
+        if isinstance(statement, Copy):
+            self._accessors[statement.source].append(statement)
+            self._accessors[statement.target].append(statement)
+        elif isinstance(statement, Assign) and isinstance(statement.target.node, Contents):
+            self._accessors[statement.buffer].append(statement)
+        for ref in reads(statement):
+            if isinstance(ref.node, Contents):
+                self._accessors[ref.node.buffer].append(statement)
+            elif isinstance(ref.node, Computed):
+                self._uses[ref.node].append(Use(ref, statement))
         return statement
 
-    def _nest(
-        self, shape: Shape, scope: Scope, before: Any, share: bool = False
-    ) -> tuple[list[Index], Scope, Any]:
-        """Loops over `shape`: their counters, and the place in the innermost."""
+    def _nest(self, shape: Shape, cursor: Cursor, fuse: bool = False) -> tuple[list[Index], Cursor]:
+        """Loops over `shape`: their counters, and the front of the innermost.
+
+        With `fuse`, a loop of the right extent that comes next is entered, and none is made.
+        """
         counters = []
         for size in shape:
-            if size > 1:
-                if not (share and isinstance(before, Scope) and before.extent == size):
-                    before = self._insert(Scope("for", scope, size), scope, before)
-                scope, before = before, next(iter(before.body), None)
-            counters.append(affine(0, [(scope, 1)]) if size > 1 else Index())
-        return counters, scope, before
+            if size <= 1:
+                counters.append(Index())
+                continue
+            loop = cursor.before
+            if not (fuse and isinstance(loop, For) and loop.extent == size):
+                loop = self._insert(For(cursor.scope, size), cursor.before)
+            counters.append(index_of(loop))
+            cursor = _front(loop)
+        return counters, cursor
 
     def _write(
-        self, write: Write, scope: Scope, before: Any, masked: bool = False, share: bool = False
-    ) -> Any:
-        source, plain = write.value.node, not (write.op or write.guard or masked)
-        entire = write.at == write.value.at == whole(write.shape) and source.op == "buffer"
-        if plain and entire and source.buffer.size == write.buffer.size == math.prod(write.shape):
-            return self._insert(Copy(_element(write.buffer, Index()), [Ref(source)]), scope, before)
-        share |= write.buffer in scope.outputs and not masked and source.op != "buffer"
-        # A loop of masked copies reads the drafts, so nothing may join it.
-        share &= not any(x.masked for x in _statements(before) if isinstance(x, Store))
-        axes, scope, before = self._nest(write.shape, scope, before, share)
-        target = _element(write.buffer, write.at.substitute(axes))
-        guard = write.guard and write.guard.substitute(axes)
-        store = Store(target, [write.value.substitute(axes)], write.op, guard, masked)
-        return self._insert(store, scope, before)
+        self, write: Write, cursor: Cursor, masked: bool = False, fuse: bool = False
+    ) -> Assign | Copy:
+        if not masked and (source := _copied_buffer(write)):
+            return self._insert(Copy(cursor.scope, write.buffer, source), cursor.before)
+        # A loop of masked writes reads the temporaries of the carries. A write that was fused into
+        # that loop could overwrite a carry before another write had read it.
+        if fuse and cursor.before:
+            fuse = not any(isinstance(x, Assign) and x.masked for x in walk(cursor.before))
+        axes, (scope, before) = self._nest(write.shape, cursor, fuse)
+        target = element(write.buffer, write.at.substitute(axes))
+        guard = write.guard.substitute(axes) if write.guard else None
+        values = [write.value.substitute(axes)]
+        return self._insert(Assign(scope, target, values, write.op, guard, masked), before)
 
-    def _node(self, node: Node) -> None:
-        readers = self._readers[node]
-        by_element = collections.defaultdict(list)
-        for reader in readers:
-            by_element[reader[0]].append(reader)
-        if readers and (copy := self._overtaken_copy(node, self._first(readers))):
+    def _node(self, node: Computed) -> None:
+        uses = self._uses[node]
+        if not uses:
+            return
+        first = _first(use.statement for use in uses)
+        readers: dict[Ref, list[Statement]] = collections.defaultdict(list)  # of each element
+        for ref, statement in uses:
+            readers[ref].append(statement)
+        if copy := self._copy_to_precede(node, first):
             self._store(node, [], copy)
-        elif readers and self._lanes > 1 and _is_slow(node):
-            self._store(node, readers, self._first(readers), apart=True)
-        elif self._computable_in_place(node, by_element):
-            for ref, own in by_element.items():
-                scope = deepest([ref], node.scope)
-                before = _within(self._first(own), scope)
-                self._compute(ref, ref.at.unravel(node.shape), scope, before)
+        elif self._lanes > 1 and _has_long_latency(node):
+            self._store(node, uses, first, own_loop=True)
+        elif self._fits_in_registers(node, readers):
+            for ref, statements in readers.items():
+                axes = ref.at.unravel(node.shape)
+                assert axes is not None
+                cursor = _ahead_of(statements, earliest_scope([ref], node.scope))
+                self._compute(node, ref.at, axes, cursor)
         else:
-            self._store(node, readers, self._first(readers))
+            self._store(node, uses, first)
 
-    def _overtaken_copy(self, node: Node, reader: Any) -> Copy | None:
-        """A copy of a table that this node reads a few entries of, if it comes before `reader`.
+    def _copy_to_precede(self, node: Computed, reader: Statement) -> Copy | None:
+        """A copy of a table that the node reads a few entries of, if it comes before `reader`.
 
-        That copy begins an update of the table. Reading ahead of it lets the two be coalesced, so
-        that the update costs its entries and not the table.
+        That copy begins an update of the table. If the node is computed first, the old table is
+        dead at the copy and is coalesced with the new. The update then costs only its entries.
         """
         sources = (source.node for ref in node.operands for source in ref.sources())
-        size = math.prod(node.shape) * math.prod(node.over or ())
-        for table in (x.buffer for x in sources if x.op == "buffer"):
-            copies = [
-                x for _, x in self._readers[table] if isinstance(x, Copy) and x.parent is node.scope
-            ]
-            if copies and table and table.size > _WORTH_COALESCING * size:
-                copy = min(copies, key=_order)
-                if _order(copy) < _order(reader):
+        entries = math.prod(node.shape) * math.prod(
+            node.over if isinstance(node, Reduction) else ()
+        )
+        for table in (x.buffer for x in sources if isinstance(x, Contents)):
+            accessors = self._accessors[table]
+            copies = [x for x in accessors if isinstance(x, Copy) and x.parent is node.scope]
+            if copies and table.size > _WORTH_COALESCING * entries:
+                copy = min(copies, key=_position)
+                if _position(copy) < _position(reader):
                     return copy
         return None
 
-    def _computable_in_place(self, node: Node, by_element: dict[Ref, Any]) -> bool:
-        size, times = math.prod(node.shape), 0
-        for ref, readers in by_element.items():
-            looked_up = ref.sources()[1:]
-            # A run's own index turns the loads behind it into gathers, or out of registers.
-            own_index = level_of(looked_up) == VARYING and (self._lanes > 1 or size <= _SMALL)
-            if own_index or len(looked_up) > 4 or ref.at.unravel(node.shape) is None:
+    def _fits_in_registers(self, node: Computed, readers: dict[Ref, list[Statement]]) -> bool:
+        """Whether to compute each element where it is read, without a buffer."""
+        size, evaluations = math.prod(node.shape), 0
+        for ref, statements in readers.items():
+            look_ups = ref.look_ups()
+            # A varying index would turn the operands' loads into gathers, or on a GPU move small
+            # operands from registers to memory.
+            if uniformity_of(look_ups) == VARYING and (self._lanes > 1 or size <= _SMALL):
                 return False
-            if node.scope is self._graph.setup and any(_in_run(x) for _, x in readers):
+            if len(look_ups) > _MOST_LOOK_UPS or ref.at.unravel(node.shape) is None:
                 return False
-            loops = ancestors(deepest([ref], node.scope))
-            times += math.prod(x.extent for x in loops if x.depth > node.scope.depth)
-        return times <= size and len(by_element) <= _MOST_COPIES
+            if node.scope is self._graph.setup and any(map(_is_in_a_function, statements)):
+                return False
+            around = ancestors(earliest_scope([ref], node.scope))
+            loops = [x for x in around if isinstance(x, Scope) and x.depth > node.scope.depth]
+            evaluations += math.prod(x.extent for x in loops)
+        return evaluations <= size and len(readers) <= _MOST_COPIES
 
     def _store(
-        self, node: Node, readers: list[tuple[Ref, Any]], first: Any, apart: bool = False
+        self, node: Computed, uses: Sequence[Use], first: Statement, own_loop: bool = False
     ) -> None:
-        """Into a buffer, ahead of the statement `first`. If `apart`, in a last loop of its own."""
-        scope = node.scope
-        axes: dict[int, Index] = {}
-        node.kept = list(range(len(node.shape)))
-        places = [(ref.at.unravel(node.shape), statement) for ref, statement in readers]
-        alone = True  # whether every reader is within the loops entered so far
-        while isinstance(loop := _within(first, scope), Scope) and loop.kind == "for":
-            counter = affine(0, [(loop, 1)])
-            inside = [at for at, statement in places if _within(statement, loop)]
-            along = [
-                k
-                for k, size in enumerate(node.shape)
-                if size == loop.extent and all(at and at[k] == counter for at in inside)
-            ]
-            left = [size for k, size in enumerate(node.shape) if k not in (*axes, *along)]
-            if len(along) != 1 or not inside or (apart and math.prod(left) == 1):
-                break
-            scope, axes[along[0]] = loop, counter
-            if alone := alone and len(inside) == len(places):
-                node.kept.remove(along[0])
-        node.buffer = Buffer(math.prod(node.shape[k] for k in node.kept), node.dtype, node.level)
-        rest = tuple(1 if k in axes else size for k, size in enumerate(node.shape))
-        before = _within(first, scope)
-        # Unrelated work shares a loop ahead, so that the processor can overlap the two.
-        for k in (k for k, size in enumerate(rest) if size > 1 and not apart):
-            earlier = scope.body[: scope.body.index(before) if before else None][::-1]
-            plain = itertools.takewhile(lambda x: isinstance(x, Scope) and not x.outputs, earlier)
-            if not (ahead := [x for x in plain if x.extent == rest[k]]):
-                break
-            scope, before, axes[k] = ahead[-1], None, affine(0, [(ahead[-1], 1)])
-        rest = tuple(1 if k in axes else size for k, size in enumerate(node.shape))
-        counters, scope, before = self._nest(rest, scope, before)
-        counters = [axes.get(k, counter) for k, counter in enumerate(counters)]
-        value = Ref(dataclasses.replace(node, buffer=None))
-        store = self._insert(Store(Ref(node, ravel(counters, node.shape)), [value]), scope, before)
-        self._compute(value, counters, scope, store)
+        """Into a buffer, ahead of `first`. With `own_loop`, the innermost loop is not fused."""
+        fused, node.stored_axes, scope = _fuse_with_reader(node, uses, first, own_loop)
+        size = math.prod(node.shape[k] for k in node.stored_axes)
+        node.buffer = Buffer(size, node.dtype, node.uniformity)
+        cursor = Cursor(scope, _holder(first, scope))
+        if not own_loop:
+            fused, cursor = _fuse_with_earlier_loops(node.shape, fused, cursor)
+        unfused = tuple(1 if k in fused else extent for k, extent in enumerate(node.shape))
+        counters, (scope, before) = self._nest(unfused, cursor)
+        axes = [fused.get(k, counter) for k, counter in enumerate(counters)]
+        register = dataclasses.replace(node, buffer=None)  # the element, on its way to the buffer
+        target = Ref(node, ravel(axes, node.shape))
+        assign = self._insert(Assign(scope, target, [Ref(register)]), before)
+        self._compute(register, Index(), axes, Cursor(scope, assign))
 
-    def _compute(self, ref: Ref, axes: Any, scope: Scope, before: Any) -> None:
-        node = ref.node
-        if node.over is None:
-            operands = [x.substitute(axes) for x in node.operands]
-            self._insert(Let(ref, node.op, operands), scope, before)
+    def _compute(self, node: Computed, at: Index, axes: list[Index], cursor: Cursor) -> None:
+        """The element at `axes`, into the register that readers know as `Ref(node, at)`."""
+        scope, before = cursor
+        if not isinstance(node, Reduction):
+            self._insert(Let(scope, node, at, [x.substitute(axes) for x in node.operands]), before)
             return
-        total = _element(Buffer(1, node.dtype, node.level), Index())
-        neutral = self._graph.constant(identity(node.op, node.dtype), node.dtype).ref
-        self._insert(Store(total, [neutral]), scope, before)
-        counters, inner, place = self._nest(node.over, scope, before)
+        accumulator = element(Buffer(1, node.dtype, node.uniformity))
+        neutral = self._graph.constant(neutral_element(node.op, node.dtype), node.dtype).ref
+        self._insert(Assign(scope, accumulator, [neutral]), before)
+        counters, inner = self._nest(node.over, cursor)
         terms = [x.substitute([*axes, *counters]) for x in node.operands]
-        self._insert(Store(total, terms, node.op), inner, place)
-        self._insert(Let(ref, "copy", [total]), scope, before)
+        self._insert(Assign(inner.scope, accumulator, terms, node.op), inner.before)
+        self._insert(Let(scope, node, at, [accumulator]), before)
 
 
-def _is_slow(node: Node) -> bool:
-    """Whether it has a long latency. In a loop of its own, several of its elements overlap."""
-    gather = node.op == "copy" and level_of(node.operands[0].sources()[1:]) == VARYING
-    return node.level == VARYING and len(node.shape) > 1 and (gather or node.op in _SLOW)
+def _fuse_with_reader(
+    node: Computed, uses: Sequence[Use], first: Statement, own_loop: bool
+) -> tuple[dict[int, Index], list[int], Scope]:
+    """Enter the loops around `first` for as long as each runs along one axis of the node.
+
+    Gives the counter of each fused axis, the axes that the buffer needs, and the innermost scope.
+    """
+    scope = node.scope
+    fused: dict[int, Index] = {}
+    stored_axes = list(range(len(node.shape)))
+    places = [(ref.at.unravel(node.shape), statement) for ref, statement in uses]
+    all_inside = True  # whether every reader is within the loops entered so far
+    while isinstance(loop := _holder(first, scope), For):
+        counter = index_of(loop)
+        inside = [at for at, statement in places if _holder(statement, loop)]
+        along = [
+            k
+            for k, size in enumerate(node.shape)
+            if size == loop.extent and all(at and at[k] == counter for at in inside)
+        ]
+        left = math.prod(size for k, size in enumerate(node.shape) if k not in (*fused, *along))
+        if len(along) != 1 or not inside or (own_loop and left == 1):
+            break
+        scope, fused[along[0]] = loop, counter
+        all_inside = all_inside and len(inside) == len(places)
+        if all_inside:  # a row is dead after its pass, so the next row takes its place
+            stored_axes.remove(along[0])
+    return fused, stored_axes, scope
 
 
-def _in_run(statement: Any) -> bool:
-    return any(getattr(x, "kind", "") == "function" and x.parent for x in ancestors(statement))
+def _fuse_with_earlier_loops(
+    shape: Shape, fused: dict[int, Index], cursor: Cursor
+) -> tuple[dict[int, Index], Cursor]:
+    """Join the ends of loops of equal extent, so that the processor overlaps unrelated work."""
+    fused = dict(fused)
+    for axis, size in enumerate(shape):
+        if size <= 1 or axis in fused:
+            continue
+        body = cursor.scope.body
+        earlier = body[: body.index(cursor.before)] if cursor.before else body
+        adjacent = itertools.takewhile(_carries_nothing, reversed(earlier))
+        matching = [x for x in adjacent if isinstance(x, For) and x.extent == size]
+        if not matching:
+            break
+        fused[axis], cursor = index_of(matching[-1]), Cursor(matching[-1], None)
+    return fused, cursor
 
 
-def _statements(statement: Any) -> Iterator[Any]:
-    yield statement
-    for inner in getattr(statement, "body", ()):
-        yield from _statements(inner)
+def _carries_nothing(statement: Statement) -> bool:
+    return isinstance(statement, Scope) and not statement.outputs
 
 
-def address(ref: Ref) -> Index:
-    """Where in its buffer an element lies."""
-    node = ref.node
-    if node.kept is None or len(node.kept) == len(node.shape):
-        return ref.at
-    axes = ref.at.unravel(node.shape)
-    assert axes is not None
-    return ravel([axes[k] for k in node.kept], [node.shape[k] for k in node.kept])
+def _copied_buffer(write: Write) -> Buffer | None:
+    """The buffer that a write only copies, whole and in order."""
+    source = write.value.node
+    if write.op or write.guard or not isinstance(source, Contents):
+        return None
+    in_order = write.at == write.value.at == row_major(write.shape)
+    whole = source.buffer.size == write.buffer.size == math.prod(write.shape)
+    return source.buffer if in_order and whole else None
+
+
+def _has_long_latency(node: Computed) -> bool:
+    """In a loop of their own, several elements of such a node are in flight at once."""
+    if not (isinstance(node, Elementwise) and node.uniformity == VARYING and len(node.shape) > 1):
+        return False
+    is_gather = node.op == "copy" and uniformity_of(node.operands[0].look_ups()) == VARYING
+    return is_gather or node.op in _LONG_LATENCY
+
+
+def _is_in_a_function(statement: Statement) -> bool:
+    return any(isinstance(x, Function) for x in ancestors(statement))
+
+
+def _position(statement: Statement) -> list[int]:
+    """A key that sorts statements in program order."""
+    return [x.parent.body.index(x) for x in ancestors(statement) if x.parent][::-1]
+
+
+def _first(statements: Iterable[Statement]) -> Statement:
+    distinct = list(dict.fromkeys(statements))
+    return min(distinct, key=_position) if len(distinct) > 1 else distinct[0]
+
+
+def _holder(statement: Statement, scope: Scope) -> Statement | None:
+    """The statement of `scope` that is or contains this one."""
+    return next((x for x in ancestors(statement) if x.parent is scope), None)
+
+
+def _ahead_of(statements: Sequence[Statement], scope: Scope) -> Cursor:
+    return Cursor(scope, _holder(_first(statements), scope) if statements else None)
+
+
+def _front(scope: Scope) -> Cursor:
+    return Cursor(scope, scope.body[0] if scope.body else None)

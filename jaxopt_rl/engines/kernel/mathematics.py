@@ -20,8 +20,8 @@ _fma.def_abstract_eval(lambda x, y, z: x.update(weak_type=False))
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06  # the first has 16 bits
 _TWO_OVER_PI = 0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041FE5163AB  # times 2^224
 _EXP = 0.5, 0.1666654, 0.04166635, 0.008366765, 0.0013941119
-_LOG = -0.49999985, 0.3333396, -0.25002134, 0.1996206, -0.16562997, 0.14910638, -0.14352755
-_LOG += (0.08808074,)  # type: ignore[assignment]
+_LOG = [-0.49999985, 0.3333396, -0.25002134, 0.1996206]
+_LOG += [-0.16562997, 0.14910638, -0.14352755, 0.08808074]
 _ERF_INV = (
     [1.5014094, 0.2466403, -0.0041773897, -0.0012527484, 0.00021834692],
     [-4.9597434e-06, -3.4633563e-06, 4.6542874e-07, 2.3285844e-08, -8.739831e-09],
@@ -66,10 +66,10 @@ def _exp_parts(x: Array) -> tuple[Array, Array]:
 
 
 def exp(x: Array) -> Array:
-    nothing = x < -104  # kept out of the products, since processors are slow to underflow
-    n, p = _exp_parts(jnp.where(nothing, 0, lax.min(x, x.dtype.type(99))))
+    underflows = x < -104  # kept out of the products, since subnormal results are slow
+    n, p = _exp_parts(jnp.where(underflows, 0, lax.min(x, x.dtype.type(99))))
     half = _power_of_two(n >> 1, x)
-    return jnp.where(nothing, 0, fma(p, half, half) * _power_of_two(n - (n >> 1), x))
+    return jnp.where(underflows, 0, fma(p, half, half) * _power_of_two(n - (n >> 1), x))
 
 
 def expm1(x: Array) -> Array:
@@ -180,7 +180,7 @@ def _erf_erfc(x: Array) -> tuple[Array, Array]:
 
 
 def _gammas(x: Array) -> tuple[Array, Array]:
-    """`lgamma` and `digamma`: Stirling's series 12 further up, reflected below 0."""
+    """`lgamma` and `digamma`: Stirling's series at x + 12, and the reflection formula below 0."""
     y = jnp.where(x < 0, 1 - x, x)
     z, steps = y + 12, [lax.min(y, np.float64(1e20)) + k for k in range(12)]
     bernoulli = list(enumerate([1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730], 1))
@@ -192,9 +192,13 @@ def _gammas(x: Array) -> tuple[Array, Array]:
     sin, cos = _sin_cos(math.pi * (x - _nearest(x)))
     value = jnp.where(x < 0, math.log(math.pi) - log(abs(sin)) - value, value)
     slope = jnp.where(x < 0, slope - math.pi * cos / sin, slope)
-    return jnp.where(abs(x) == np.inf, np.inf, value), jnp.where(
-        (x <= 0) & (sin == 0), np.nan, slope
-    )
+    value = jnp.where(abs(x) == np.inf, np.inf, value)
+    return value, jnp.where((x <= 0) & (sin == 0), np.nan, slope)
+
+
+def _tanh(x: Array) -> Array:
+    grown = expm1(2 * x)
+    return grown / (grown + 2)
 
 
 def _odd(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -220,7 +224,7 @@ _RARE: dict[str, Callable[..., Array]] = {
     "atan2": _atan2,
     "sinh": _odd(lambda x: (expm1(x) - expm1(-x)) / 2),
     "cosh": lambda x: (exp(x) + exp(-x)) / 2,
-    "tanh": _odd(lambda x: (grown := expm1(2 * x)) / (grown + 2)),
+    "tanh": _odd(_tanh),
     "asinh": _odd(lambda x: log1p(x + x / (1 / x + lax.sqrt(1 + 1 / (x * x))))),
     "acosh": lambda x: jnp.where(x < 1, np.nan, log1p(x - 1 + lax.sqrt(x * x - 1))),
     "atanh": _odd(lambda x: log1p(2 * x / (1 - x)) / 2),
@@ -233,7 +237,8 @@ _RARE: dict[str, Callable[..., Array]] = {
 
 def _ordinary_exp(x: Array) -> Array:
     n, p = _exp_parts(x)
-    return fma(p, unit := _power_of_two(n, x), unit)
+    unit = _power_of_two(n, x)
+    return fma(p, unit, unit)
 
 
 def _quick_exp(x: Array) -> Array:

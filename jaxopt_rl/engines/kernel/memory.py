@@ -1,26 +1,44 @@
-"""Where buffers live: which are the same one, which go on the stack, and which share space."""
+"""Allocation: which buffers are coalesced, which go on the stack, and which share scratch memory.
+
+Time counts statements in program order, and liveness is one interval of it for each buffer.
+"""
 
 import collections
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jaxopt_rl.engines.kernel.graph import VARYING, Buffer, Scope
+from jaxopt_rl.engines.contract import ceil_div
+from jaxopt_rl.engines.kernel.graph import (
+    VARYING,
+    Buffer,
+    Function,
+    Region,
+    Scope,
+    Setup,
+    buffer_of,
+)
 from jaxopt_rl.engines.kernel.indices import Index
-from jaxopt_rl.engines.kernel.loops import Copy, Let, address, ancestors
+from jaxopt_rl.engines.kernel.statements import Assign, Copy, Statement, address, ancestors, reads
 
 # In words of one run. Small buffers on the stack become registers. But a driver reserves a stack
 # for every thread that a GPU could hold, so the rest is in scratch memory that we allocate.
 _LARGEST_ON_STACK, _STACK = 64, 1024
+_TABLE_ALIGNMENT = 4  # a GPU loads so many aligned words at once
 
 
 class Access(NamedTuple):
     time: int
-    statement: Any
+    statement: Statement
     at: Index | None  # None for the whole buffer
     writes: bool
 
 
-@dataclasses.dataclass
+class Interval(NamedTuple):
+    first: int
+    last: int
+
+
+@dataclasses.dataclass(eq=False)
 class Slot:
     """Scratch memory that buffers use one after another."""
 
@@ -30,112 +48,124 @@ class Slot:
     offset: int = 0
 
 
-class Memory:
-    """The layout of a scheduled program. Sizes are in words of one run."""
+class Allocation:
+    """Making one gives every buffer its region and offset. Sizes are in words of one run."""
 
-    def __init__(self, setup: Scope) -> None:
-        self._span: dict[Any, tuple[int, int]] = {}  # of each statement, in time
+    def __init__(self, setup: Setup) -> None:
+        self._time = 0
+        self._intervals: dict[Statement, Interval] = {}
         self._accesses: dict[Buffer, list[Access]] = collections.defaultdict(list)
-        self._merged: dict[Buffer, Buffer] = {}
-        self._time, self._copies = 0, list[Copy]()
-        self._visit(setup)
-        for copy in reversed(self._copies):
-            self._merge(copy)
-        self.buffers = [x for x in self._accesses if x.region != "spans"]
+        self._copies: list[Copy] = []
+        self._coalesced: dict[Buffer, Buffer] = {}
         self.slots: dict[Buffer, Slot] = {}
         self.tables: list[Buffer] = []
         self.table_words = self.scratch_words = 0
-        self._place(setup)
+        self._visit(setup)
+        for copy in reversed(self._copies):
+            self._coalesce(copy)
+        self.buffers = [x for x in self._accesses if x.region != Region.SPANS]
+        live = {buffer: self._live_interval(buffer) for buffer in self._accesses}
+        self._choose_regions(setup, live)
+        self._share_scratch(live)
 
-    def buffer(self, buffer: Buffer) -> Buffer:
-        while buffer in self._merged:
-            buffer = self._merged[buffer]
+    def resolve(self, buffer: Buffer) -> Buffer:
+        """The buffer that stands for this one after coalescing."""
+        while buffer in self._coalesced:
+            buffer = self._coalesced[buffer]
         return buffer
 
-    def _visit(self, statement: Any) -> None:
-        self._time = start = self._time + 1
-        if isinstance(statement, Scope):
-            reads = [statement.test] if statement.test else []
-        else:
-            reads = statement.operands
-        entire = isinstance(statement, Copy)
-        for ref in (source for read in reads for source in read.sources() if source.node.buffer):
-            at = None if entire else address(ref)
-            self._accesses[ref.node.buffer].append(Access(start, statement, at, False))
+    def _visit(self, statement: Statement) -> None:
+        self._time += 1
+        now = self._time
+        for ref in reads(statement):
+            if buffer := buffer_of(ref.node):
+                self._accesses[buffer].append(Access(now, statement, address(ref), False))
         if isinstance(statement, Scope):
             for inner in statement.body:
                 self._visit(inner)
-        elif not isinstance(statement, Let):
-            at = None if entire else address(statement.target)
-            self._accesses[statement.target.node.buffer].append(Access(start, statement, at, True))
-            self._copies += [statement] * entire
-        self._span[statement] = start, self._time
+        elif isinstance(statement, Assign):
+            at = address(statement.target)
+            self._accesses[statement.buffer].append(Access(now, statement, at, True))
+        elif isinstance(statement, Copy):
+            self._accesses[statement.source].append(Access(now, statement, None, False))
+            self._accesses[statement.target].append(Access(now, statement, None, True))
+            self._copies.append(statement)
+        self._intervals[statement] = Interval(now, self._time)
 
-    def _merge(self, copy: Copy) -> None:
-        """Build the copy's source in its target, if nothing can tell the difference."""
-        source, target = (self.buffer(x.node.buffer) for x in (*copy.operands, copy.target))
-        if (
-            source is target
-            or source.region
-            or (source.level == VARYING) != (target.level == VARYING)
-        ):
+    def _coalesce(self, copy: Copy) -> None:
+        """Build the copy's source directly in its target, unless the two interfere."""
+        source, target = self.resolve(copy.source), self.resolve(copy.target)
+        same_width = (source.uniformity == VARYING) == (target.uniformity == VARYING)
+        is_temporary = source.region is None
+        if source is target or not (is_temporary and same_width):
             return
-        own, others = self._accesses[source], self._accesses[target]
-        (opens, closes), now, first = (
-            self._span[copy.parent],
-            self._span[copy][0],
-            min(own, key=_time),
-        )
-        if not (first.writes and all(opens < x.time <= closes for x in own)):
-            return
-        holder = next(x for x in ancestors(first.statement) if x.parent is copy.parent)
-        # While the source is made, the target may only be read, each element ahead of its change.
-        for x in others:
-            ahead = not x.writes and x.time <= first.time and x.at == first.at
-            if self._span[holder][0] <= x.time < now and not ahead:
-                return
-        later = [x for x in (*own, *others) if now < x.time <= closes]
-        if any(x.time > now for x in own) and any(x.writes for x in later):
-            return
-        self._merged[source] = target
-        others += self._accesses.pop(source)
+        if not self._interfere(copy, self._accesses[source], self._accesses[target]):
+            self._coalesced[source] = target
+            self._accesses[target] += self._accesses.pop(source)
 
-    def _life(self, buffer: Buffer) -> tuple[int, int]:
-        """A buffer that enters a loop lives through all of it."""
-        first, last = (pick(self._accesses[buffer], key=_time) for pick in (min, max))
-        begins, ends = (list(ancestors(x.statement))[::-1] for x in (first, last))
-        for a, b in zip(begins, ends, strict=False):
-            if a is not b:
+    def _interfere(self, copy: Copy, of_source: list[Access], of_target: list[Access]) -> bool:
+        scope, now = self._intervals[copy.parent], self._intervals[copy].first
+        definition = min(of_source, key=_time)
+        is_local = all(scope.first < x.time <= scope.last for x in of_source)
+        if not (definition.writes and is_local):
+            return True
+        # From the loop nest that defines the source up to the copy, the target may only be read,
+        # and each element only ahead of the write that would replace it.
+        nest = next(x for x in ancestors(definition.statement) if x.parent is copy.parent)
+        for x in of_target:
+            harmless = not x.writes and x.time <= definition.time and x.at == definition.at
+            if self._intervals[nest].first <= x.time < now and not harmless:
+                return True
+        # If the source is live after the copy, neither buffer may change.
+        later = [x for x in (*of_source, *of_target) if now < x.time <= scope.last]
+        return any(x.time > now for x in of_source) and any(x.writes for x in later)
+
+    def _live_interval(self, buffer: Buffer) -> Interval:
+        """A buffer that is live into or out of a loop is live through all of that loop."""
+        accesses = self._accesses[buffer]
+        to_first = list(ancestors(min(accesses, key=_time).statement))[::-1]
+        to_last = list(ancestors(max(accesses, key=_time).statement))[::-1]
+        for begins, ends in zip(to_first, to_last, strict=False):
+            if begins is not ends:  # the two paths from the setup part here
                 break
-        return self._span[a][0], self._span[b][1]
+        return Interval(self._intervals[begins].first, self._intervals[ends].last)
 
-    def _place(self, setup: Scope) -> None:
-        functions = [self._span[x] for x in setup.body if getattr(x, "kind", "") == "function"]
-        lives = {buffer: self._life(buffer) for buffer in self._accesses}
-        stack = 0
-        for buffer in sorted(lives, key=lambda buffer: buffer.words):
-            begins, ends = lives[buffer]
-            handed_on = any(begins < opens <= ends for opens, _ in functions)
-            if buffer.region == "tables" or (handed_on and not buffer.region):
-                buffer.region, buffer.offset = "tables", self.table_words
-                self.table_words += (
-                    -(-buffer.words // 4) * 4
-                )  # a GPU loads four aligned words at once
+    def _choose_regions(self, setup: Setup, live: dict[Buffer, Interval]) -> None:
+        entries = [self._intervals[x].first for x in setup.body if isinstance(x, Function)]
+        stack_words = 0
+        for buffer in sorted(live, key=lambda buffer: buffer.words):
+            first, last = live[buffer]
+            outlives_setup = any(first < entry <= last for entry in entries)
+            if buffer.region == Region.TABLES or (buffer.region is None and outlives_setup):
+                buffer.region, buffer.offset = Region.TABLES, self.table_words
+                self.table_words += ceil_div(buffer.words, _TABLE_ALIGNMENT) * _TABLE_ALIGNMENT
                 self.tables.append(buffer)
-            elif not buffer.region:
-                fits = buffer.words <= _LARGEST_ON_STACK and stack + buffer.words <= _STACK
-                buffer.region = "stack" if fits or buffer.size == 1 else "scratch"
-                stack += buffer.words if fits and buffer.size > 1 else 0
+            elif buffer.region is not None:
+                continue
+            elif buffer.size == 1:  # it becomes a register, so it is not counted
+                buffer.region = Region.STACK
+            elif buffer.words <= _LARGEST_ON_STACK and stack_words + buffer.words <= _STACK:
+                buffer.region = Region.STACK
+                stack_words += buffer.words
+            else:
+                buffer.region = Region.SCRATCH
+
+    def _share_scratch(self, live: dict[Buffer, Interval]) -> None:
+        """A linear scan, in which a buffer takes the free slot that is nearest in size."""
         slots: list[Slot] = []
-        for buffer in sorted((x for x in lives if x.region == "scratch"), key=lives.__getitem__):
-            varies, (begins, ends) = buffer.level == VARYING, lives[buffer]
-            free = [x for x in slots if x.free_from <= begins and x.varies == varies]
-            if not free:
-                slots += (free := [Slot(varies)])
-            slot = self.slots[buffer] = min(free, key=lambda x: abs(x.words - buffer.words))
-            slot.words, slot.free_from = max(slot.words, buffer.words), ends + 1
+        for buffer in sorted((x for x in live if x.region == Region.SCRATCH), key=live.__getitem__):
+            varies, (first, last) = buffer.uniformity == VARYING, live[buffer]
+            free = [x for x in slots if x.free_from <= first and x.varies == varies]
+            if free:
+                slot = min(free, key=lambda x: abs(x.words - buffer.words))
+            else:
+                slot = Slot(varies)
+                slots.append(slot)
+            slot.words, slot.free_from = max(slot.words, buffer.words), last + 1
+            self.slots[buffer] = slot
         for slot in slots:
-            slot.offset, self.scratch_words = self.scratch_words, self.scratch_words + slot.words
+            slot.offset = self.scratch_words
+            self.scratch_words += slot.words
         for buffer, slot in self.slots.items():
             buffer.offset = slot.offset
 

@@ -41,19 +41,20 @@ def rewritten(eqn: Any) -> Any:
 
 
 def _integer_pow(x: Array, *, y: int) -> Array:
+    if y < 0:
+        return 1 / _integer_pow(x, y=-y)
     if y < 2:
-        return x if y == 1 else 1 / _integer_pow(x, y=-y) if y else jnp.ones_like(x)
+        return x if y == 1 else jnp.ones_like(x)
     half = _integer_pow(x, y=y // 2)
     return half * half * x if y % 2 else half * half
 
 
 def _round(x: Array, *, rounding_method: Any) -> Array:
     low = lax.floor(abs(x))
-    tie_up = (
-        True
-        if rounding_method == lax.RoundingMethod.AWAY_FROM_ZERO
-        else lax.floor(low / 2) != low / 2
-    )
+    if rounding_method == lax.RoundingMethod.AWAY_FROM_ZERO:
+        tie_up: Array | bool = True
+    else:  # to the even neighbour
+        tie_up = lax.floor(low / 2) != low / 2
     return jnp.copysign(low + ((abs(x) - low > 0.5) | (abs(x) - low == 0.5) & tie_up), x)
 
 
@@ -94,7 +95,7 @@ def _sort_key(x: Array) -> Array:
 # Along an axis
 
 
-def _argument(best_of: Callable[..., Array]) -> Callable[..., Array]:
+def _arg_extreme(best_of: Callable[..., Array]) -> Callable[..., Array]:
     def first(x: Array, *, axes: tuple[int], index_dtype: Any) -> Array:
         best = (x == best_of(x, axes, keepdims=True)) | (x != x)
         positions = lax.broadcasted_iota(index_dtype, x.shape, axes[0])
@@ -104,13 +105,17 @@ def _argument(best_of: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def _cumulative(op: Callable[[Array, Array], Array], neutral: Any = None) -> Callable[..., Array]:
+    def step(total: Array, row: Array) -> tuple[Array, Array]:
+        total = op(total, row)
+        return total, total
+
     def running(x: Array, *, axis: int, reverse: bool) -> Array:
         if op is lax.add and x.shape[axis] == 1:
             return x  # as in XLA, a lone -0 stays
         rows = jnp.moveaxis(x, axis, 0)
         first = rows[-1 if reverse else 0] if neutral is None else jnp.full_like(rows[0], neutral)
-        totals = lax.scan(lambda total, row: (op(total, row),) * 2, first, rows, reverse=reverse)
-        return jnp.moveaxis(totals[1], 0, axis)
+        _, totals = lax.scan(step, first, rows, reverse=reverse)
+        return jnp.moveaxis(totals, 0, axis)
 
     return running
 
@@ -119,25 +124,24 @@ def _sort(*xs: Array, dimension: int, num_keys: int, is_stable: bool) -> list[Ar
     """A bitonic network, whose comparisons are the same for every run."""
     xs = tuple(jnp.moveaxis(x, dimension, -1) for x in xs)
     size = xs[0].shape[-1]
-    own, levels = jnp.arange(size), range((size - 1).bit_length())
+    # In each pass an entry is compared with the one at its position xor a mask.
+    place, levels = jnp.arange(size), range((size - 1).bit_length())
     masks = [m for k in levels for m in [2 ** (k + 1) - 1, *(2**j for j in reversed(range(k)))]]
 
     def exchange(keys: list[Array], mask: Array) -> tuple[list[Array], None]:
-        partner = jnp.where(own ^ mask < size, own ^ mask, own)
+        partner = jnp.where(place ^ mask < size, place ^ mask, place)
         others = [jnp.take(key, partner, -1, mode="clip") for key in keys]
         less = others[-1] < keys[-1]
         for key, other in zip(keys[-2::-1], others[-2::-1], strict=True):
             less = (other < key) | (other == key) & less
-        swap = less == (own < partner)
+        swap = less == (place < partner)
         return [jnp.where(swap, b, a) for a, b in zip(keys, others, strict=True)], None
 
-    if len(xs) == 1 and jnp.issubdtype(xs[0].dtype, jnp.integer):  # equal ones are alike
-        return [
-            jnp.moveaxis(
-                lax.scan(exchange, [*xs], jnp.array(masks, jnp.int32))[0][0], -1, dimension
-            )
-        ]
-    keys = [*map(_sort_key, xs[:num_keys]), jnp.broadcast_to(own, xs[0].shape)]
+    # Equal integers cannot be told apart, so a stable sort need not track their positions.
+    if len(xs) == 1 and jnp.issubdtype(xs[0].dtype, jnp.integer):
+        (ordered,), _ = lax.scan(exchange, [*xs], jnp.array(masks, jnp.int32))
+        return [jnp.moveaxis(ordered, -1, dimension)]
+    keys = [*map(_sort_key, xs[:num_keys]), jnp.broadcast_to(place, xs[0].shape)]
     order = lax.scan(exchange, keys, jnp.array(masks, jnp.int32))[0][-1]
     return [jnp.moveaxis(jnp.take_along_axis(x, order, -1, mode="clip"), -1, dimension) for x in xs]
 
@@ -259,8 +263,8 @@ def _gamma(keys: Array, alpha: Array, *, log_space: bool) -> Array:
         c = 1 / 3 / jnp.sqrt(d)
 
         def normal(state: Any) -> Any:
-            key, own = jax.random.split(state[0])
-            x = jax.random.normal(own)
+            key, subkey = jax.random.split(state[0])
+            x = jax.random.normal(subkey)
             return key, x, 1 + x * c
 
         def propose(state: Any) -> Any:
@@ -273,9 +277,9 @@ def _gamma(keys: Array, alpha: Array, *, log_space: bool) -> Array:
             exact = jnp.log(u) >= square / 2 + d * (1 - cube + jnp.log(cube))
             return (u >= 1 - 0.0331 * square * square) & exact
 
-        key, own = jax.random.split(key)
+        key, subkey = jax.random.split(key)
         cube = lax.while_loop(rejected, propose, (key, 0.0, 1.0, 2.0))[2]
-        boost = jnp.where(alpha >= 1, 0, jnp.log1p(-jax.random.uniform(own)) / alpha)
+        boost = jnp.where(alpha >= 1, 0, jnp.log1p(-jax.random.uniform(subkey)) / alpha)
         return jnp.log(d * cube) + boost if log_space else d * cube * jnp.exp(boost)
 
     count = math.prod(alpha.shape[keys.ndim :])
@@ -288,8 +292,8 @@ def _poisson(keys: Array, rates: Array, *, dtype: Any) -> Array:
 
     def by_products(key: Array, rate: Array) -> Array:
         def multiply(state: Any) -> Any:
-            (key, own), (count, total) = jax.random.split(state[0]), state[1:]
-            factor = jax.random.uniform(own, rate.shape)
+            (key, subkey), (count, total) = jax.random.split(state[0]), state[1:]
+            factor = jax.random.uniform(subkey, rate.shape)
             return key, count + (total > -rate), total + jnp.log(factor)
 
         first = key, jnp.full_like(rate, -1), jnp.zeros_like(rate)
@@ -300,8 +304,8 @@ def _poisson(keys: Array, rates: Array, *, dtype: Any) -> Array:
         a = 0.02483 * b - 0.059
 
         def propose(state: tuple[Array, Array]) -> tuple[Array, Array]:
-            key, *own = jax.random.split(state[0], 3)
-            u, v = (jax.random.uniform(x, rate.shape) for x in own)
+            key, *subkeys = jax.random.split(state[0], 3)
+            u, v = (jax.random.uniform(x, rate.shape) for x in subkeys)
             edge = 0.5 - abs(u - 0.5)
             k = jnp.floor((2 * a / edge + b) * (u - 0.5) + rate + 0.43)
             height = jnp.log(v * (1.1239 + 1.1328 / (b - 3.4)) / (a / (edge * edge) + b))
@@ -340,8 +344,8 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "sign": lambda x: jnp.where((x > 0) | (x < 0), (x > 0).astype(x.dtype) - (x < 0), x),
     "sinpi": _sinpi,
     "square": lambda x: x * x,
-    "argmax": _argument(jnp.max),
-    "argmin": _argument(jnp.min),
+    "argmax": _arg_extreme(jnp.max),
+    "argmin": _arg_extreme(jnp.min),
     "cumlogsumexp": _cumulative(jnp.logaddexp, -np.inf),
     "cummax": _cumulative(lax.max),
     "cummin": _cumulative(lax.min),

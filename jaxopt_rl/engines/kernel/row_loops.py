@@ -1,9 +1,10 @@
 """A `while` under `vmap`, as a loop over its rows with a plain `while` in each.
 
-As JAX writes it, every row repeats until the slowest is done. Taken apart, a row waits only for
-the other lanes of its vector, and one that is done from the start costs nothing.
+As JAX batches the loop, every row repeats until the slowest is done. In a loop of its own, a row
+waits only for the other lanes of its vector, and a row that is done from the start costs nothing.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ _FOLDS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or"}
 
 
 class _Entangled(Exception):
-    """An operation for which we cannot tell that it keeps the rows apart."""
+    """An operation of the loop may mix different rows."""
 
 
 class _Row(NamedTuple):
@@ -27,9 +28,9 @@ class _Row(NamedTuple):
 
 
 def by_rows(eqn: Any, used: Sequence[bool]) -> Any:
-    """A jaxpr that does what the `while` does; None if it has no rows, or they cannot be parted.
+    """A jaxpr that does what the `while` does; None if the loop has no independent rows.
 
-    Only the results that are `used` are kept for every row. The others mean nothing.
+    Only the results that are `used` are computed. Each of the others is the carry's first value.
     """
     test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
     shape = opened(test)[0].outvars[0].aval.shape
@@ -47,11 +48,11 @@ def by_rows(eqn: Any, used: Sequence[bool]) -> Any:
             lambda carry: call(body, xs[start:end], carry),
             [_row(x, index) for x in xs[end:]],
         )
-        return [x.reshape(x.shape[len(shape) :]) for x, y in zip(last, used, strict=True) if y]
+        return [x.reshape(x.shape[len(shape) :]) for x in itertools.compress(last, used)]
 
     def whole(*xs: Array) -> list[Array]:
         results = iter(rows(xs, ()))
-        return [next(results) if y else x for x, y in zip(xs[end:], used, strict=True)]
+        return [next(results) if is_used else x for x, is_used in zip(xs[end:], used, strict=True)]
 
     if not shape:
         return None
@@ -72,7 +73,7 @@ def _row(x: Any, index: tuple[Array, ...]) -> Array:
 
 
 def _evaluate(closed: Any, inputs: list[Any], index: tuple[Array, ...]) -> list[Any]:
-    """What does not depend on the carry stays whole, and the graph hoists it."""
+    """A jaxpr on one row. Loop invariants are computed for all rows, and the graph hoists them."""
     jaxpr, consts, names = opened(closed)
     known = dict(zip(names, [*consts, *inputs], strict=True))
 
@@ -84,9 +85,8 @@ def _evaluate(closed: Any, inputs: list[Any], index: tuple[Array, ...]) -> list[
         if name in CALLS:
             results = _evaluate(eqn.params[CALLS[name]], xs, index)
         elif any(isinstance(x, _Row) for x in xs):
-            results = [
-                _Row(eqn.primitive.bind(*(_row(x, index) for x in xs), **_on_row(eqn, len(index))))
-            ]
+            rows = [_row(x, index) for x in xs]
+            results = [_Row(eqn.primitive.bind(*rows, **_on_row(eqn, len(index))))]
         else:
             results = eqn.primitive.bind(*xs, **eqn.params)
             results = results if eqn.primitive.multiple_results else [results]

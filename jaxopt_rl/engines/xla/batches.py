@@ -14,7 +14,7 @@ from jaxopt_rl.engines.contract import Executable, Group, Leaves, Process, most_
 from jaxopt_rl.engines.jaxprs import evaluate
 from jaxopt_rl.engines.xla.lanes import runs_last
 
-# For `compile`, by platform. Those of accelerators stay at XLA's defaults until they are measured.
+# For `compile`, by platform. Accelerators keep XLA's defaults until they are measured.
 OPTIONS: dict[str, dict[str, Any]] = {"cpu": {"xla_cpu_prefer_vector_width": 512}}
 
 
@@ -26,7 +26,7 @@ class Functions(NamedTuple):
 def executable(process: Process, width: int, device: Any, options: Any = None) -> Executable:
     """Rounding may depend on `width`, so fewer runs are padded to it."""
     functions = compiled(process, width, device, options)
-    return functools.partial(Batch, functions, width, most_steps(process, width), device)
+    return functools.partial(XlaBatch, functions, width, most_steps(process, width), device)
 
 
 def compiled(process: Process, width: int, device: Any, options: Any = None) -> Functions:
@@ -65,7 +65,7 @@ def compiled(process: Process, width: int, device: Any, options: Any = None) -> 
     )
 
 
-class Batch:
+class XlaBatch:
     """One group.
 
     No call leaves a program running. At exit XLA's client would wait for one that never ends, but a
@@ -83,7 +83,7 @@ class Batch:
             self._shared, self._own, self._state = jax.device_put((shared, *padded), device)
             if state is None:
                 self._state = start(self._shared, self._own)
-                np.asarray(min(self._state, key=np.size, default=0))
+                np.asarray(min(self._state, key=np.size, default=0))  # waits for the program
 
     def advance(self, edges: np.ndarray) -> list[Leaves]:
         count = len(edges) - 1

@@ -77,20 +77,20 @@ class Xla:
 
 def _devices(wanted: str, notify: Callable[[str], None]) -> list[Device]:
     devices = hardware.xla_devices(None if wanted == "auto" else wanted)
-    mend = f"It needs JAX's CUDA build: {hardware.xla_advice()}"
+    cure = f"It needs JAX's CUDA build: {hardware.xla_advice()}"
     if not devices:
-        advice = mend if wanted == "gpu" else "JAX_PLATFORMS leaves it out."
+        advice = cure if wanted == "gpu" else "JAX_PLATFORMS leaves it out."
         raise ValueError(f"It runs on XLA, which finds no {wanted.upper()}. {advice}")
     if wanted == "auto" and devices[0].kind == "cpu":
         gpus = hardware.gpus()
         if gpus.usable or gpus.fixable:
-            notify(f"An NVIDIA GPU is here, but XLA cannot use it. {mend}")
+            notify(f"An NVIDIA GPU is here, but XLA cannot use it. {cure}")
     return devices
 
 
 def _width(run_bytes: int, demand: Demand, devices: list[Device]) -> int:
     most = power_of_two(_LARGEST_TILE // run_bytes)
-    if devices[0].kind == "cpu":  # whatever the seeds, so that a seed's bits are too
+    if devices[0].kind == "cpu":  # independent of the seed count, so a seed's bits are too
         return power_of_two(min(max(_CACHE // run_bytes, _CPU_TILES[0]), _CPU_TILES[1], most))
     # Whole cells go round the devices. Seeds are split only if that would be uneven.
     slots = len(devices) * demand.shards

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxopt_rl.engines.jaxprs import ELEMENTWISE
 
-# XLA's reductions over an outer axis are slow on the CPU, so short ones are written out.
+# XLA's reductions over an outer axis are slow on the CPU, so short ones are unrolled.
 SHORT_AXIS = 64
 # Picking from this many entries is quicker by comparisons than by a look-up in each lane.
 SHORT_TABLE = 8
@@ -24,7 +24,7 @@ _IN_BOUNDS = lax.GatherScatterMode.PROMISE_IN_BOUNDS
 class Value:
     array: Any
     batched: bool  # whether the array ends in a run axis
-    costly: bool = False  # whether it rests on a written-out sum that is not yet in memory
+    costly: bool = False  # whether it depends on an unrolled sum that is not yet in memory
     product: bool = False  # whether a multiplication gave it
 
     def spread(self, width: int) -> Array:
@@ -35,7 +35,7 @@ class Value:
         return lax.broadcast_in_dim(self.array, (*shape, width), tuple(range(len(shape))))
 
     def stored(self) -> "Value":
-        """The value as a loop or a branch sees it: what enters one is in memory already."""
+        """The value as a loop or a branch sees it: their operands are in memory already."""
         return Value(self.array, self.batched)
 
     def store(self) -> None:
@@ -149,7 +149,7 @@ def _dynamic_update_slice(equation: Any, operands: list[Value], width: int) -> A
 
 
 def _is_narrow(dtype: Any) -> bool:
-    """XLA sums such floats in float32, which a written-out sum would not."""
+    """XLA sums such floats in float32, which an unrolled sum would not."""
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
 
 
@@ -166,9 +166,9 @@ def _reduction(combine: Callable[[Array, Array], Array]) -> Callable[..., Array]
 
 
 def _sum(equation: Any, operands: list[Value], width: int) -> Array:
-    """XLA starts a sum of several terms from 0, so it is never -0, but one written out can be.
+    """XLA's sum of several terms starts from 0, so it is never -0. An unrolled one can be.
 
-    A sum of products may stay -0, as some of XLA's dots do. The cure would slow every planner.
+    A sum of products may stay -0, as some of XLA's dots do. A fix would slow every planner.
     """
     total = _reduction(jnp.add)(equation, operands, width)
     several = operands[0].array.size > total.size

@@ -119,7 +119,7 @@ def _call(
 
 
 def _hoist(body: Jaxpr, fixed: Sequence[Value], width: int) -> Known:
-    """Compute before a loop what is the same in every pass, which XLA on the CPU does not."""
+    """Compute a loop's invariants ahead of it. XLA on the CPU does not hoist them."""
     jaxpr = opened(body)[0]
     known, kept = dict(zip(jaxpr.invars, fixed, strict=False)), {}
     for equation in jaxpr.eqns:
@@ -146,7 +146,7 @@ def _depends(closed: Jaxpr, batched: Sequence[bool]) -> list[bool]:
 
 
 def _settle(body: Jaxpr, *groups: Sequence[Value]) -> list[bool]:
-    """Which of a loop's carried values come to differ between runs."""
+    """Which of a loop's carried values vary between runs, found as a fixed point."""
     before, carried, after = ([x.batched for x in group] for group in groups)
     while True:
         outputs = _depends(body, [*before, *carried, *after])
@@ -176,7 +176,7 @@ def _scan(equation: Any, operands: list[Value], width: int) -> list[Value] | Non
     known = _hoist(body, fixed, width)
 
     # XLA does not vectorize a kernel that looks a shared number up at a variable position.
-    # So each pass is handed its shared inputs by the one before.
+    # So each pass gets its shared inputs through the carry, from the pass before.
     start, shift = (-1, 1) if options["reverse"] else (0, -1)
     shared = [x.array for x in scanned if not x.batched]
 

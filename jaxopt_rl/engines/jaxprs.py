@@ -1,6 +1,7 @@
 """Reading jaxprs, in ways that hold for every JAX release that we allow."""
 
 import collections
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ ELEMENTWISE = """
     is_finite le log log1p logistic lt max min mul ne neg not or pow rem rsqrt select_n shift_left
     shift_right_arithmetic shift_right_logical sign sqrt square stop_gradient sub tanh xor
 """.split()  # noqa: SIM905
+_PACKAGE = os.path.join(jaxopt_rl.__path__[0], "")
 _MANY_PASSES = 32  # of a Python loop; shorter ones are often unrolled on purpose
 
 
@@ -54,10 +56,8 @@ def trace(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
 def _copied(x: Any, copies: dict[int, tuple[Any, Any]]) -> Any:
     """Any part of a jaxpr, with new arrays. What was one object stays one, to be compiled once."""
     if id(x) not in copies:
-        copies[id(x)] = (
-            x,
-            _copy(x, lambda part: _copied(part, copies)),
-        )  # holding `x` reserves its id
+        # Holding `x` keeps its id from being reused.
+        copies[id(x)] = x, _copy(x, lambda part: _copied(part, copies))
     return copies[id(x)][1]
 
 
@@ -183,19 +183,20 @@ def largest_array(closed: Any, per_run: list[bool]) -> int:
 
 
 class Unrolled(NamedTuple):
-    """What long Python loops left in a trace."""
+    """What a user's long Python loops left in a trace."""
 
     equations: int
-    line: str  # one that such a loop runs, outside this package if there is one
+    line: str  # of the user's code, which such a loop runs
 
 
 def unrolled(*closed: Any) -> Unrolled:
     """The passes of a Python loop are equations of one jaxpr that have the same call stack."""
     repeats = [x for each in closed for x in _repeats(opened(each)[0])]
     lines = [source_info_util.summarize(equations[0].source_info) for equations in repeats]
-    foreign = [line for line in lines if not line.startswith(jaxopt_rl.__path__[0])]
-    total = sum(len(list(nested(equations))) for equations in repeats)
-    return Unrolled(total, next(iter(foreign or lines), ""))
+    foreign = [line for line in lines if line and not line.startswith(_PACKAGE)]
+    if not foreign:
+        return Unrolled(0, "")
+    return Unrolled(sum(len(list(nested(equations))) for equations in repeats), foreign[0])
 
 
 def _repeats(jaxpr: Any) -> Iterator[list[Any]]:

@@ -13,7 +13,7 @@ from jax import lax
 from jaxopt_rl.engines.contract import Cancelled, Group, Process, Unsupported
 from jaxopt_rl.engines.kernel import cpu
 from jaxopt_rl.engines.kernel.compiler import Compilation
-from jaxopt_rl.engines.kernel.rules import filled
+from jaxopt_rl.engines.kernel.rules import write_of
 from jaxopt_rl.engines.xla import batches
 from tests.engines.driving import Case, assert_close, case_of, on_kernel, on_xla
 from tests.support import finish, python
@@ -174,7 +174,7 @@ def test_a_read_before_a_write_would_show(size, monkeypatch):
         return lax.fori_loop(0, 2, lambda _, y: y + x, x).sum()
 
     def unwritten(g, parent, values):
-        return [filled(x).buffer for x in values]
+        return [write_of(x).buffer for x in values]
 
-    monkeypatch.setattr("jaxopt_rl.engines.kernel.lowering._begin", unwritten)
+    monkeypatch.setattr("jaxopt_rl.engines.kernel.lowering._initial_carries", unwritten)
     assert np.isnan(on_kernel(case_of(function, [], [np.ones((5, size), np.float32)]))).all()

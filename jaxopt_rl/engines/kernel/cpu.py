@@ -124,10 +124,8 @@ class Tables:
     """
 
     def __init__(self, compilation: Compilation, members: Sequence[Leaves]) -> None:
-        self._compilation, self._members = (
-            compilation,
-            members,
-        )  # kept alive, since their ids are keys
+        self._compilation = compilation
+        self._members = members  # kept alive, since their ids are keys
         self._code = compilation.cached(
             "setup", lambda: MachineCode(compilation, host(), ["setup"], {})
         )

@@ -33,6 +33,7 @@ _TILES = 16, 256  # the fewest and the most runs
 _RUNS_PER_CORE = 256
 _FULL_GPU = 2**18  # threads
 _TRIAL_RUNS, _TRIAL_EPISODES = 4, 3
+_SLOW_TO_COMPILE = 1000  # equations from Python loops; LLVM's time grows faster than their number
 Parts = list[tuple[int, slice]]
 
 
@@ -52,6 +53,12 @@ class Kernel:
 
     @classmethod
     def suited(cls, process: Process, demand: Demand, notify: Callable[[str], None]) -> Self:
+        if process.unrolled.equations >= _SLOW_TO_COMPILE:
+            notify(
+                f"A Python loop around {process.unrolled.line} is unrolled into "
+                f"{process.unrolled.equations:,} operations, which are slow to compile. Use "
+                "rl.backward_induction for a loop over stages, or jax.lax.scan for any other."
+            )
         seeds = ceil_div(demand.seeds, demand.shards)
         # Enough tiles to keep every core busy to the end.
         runs = max(seeds * demand.cells // (4 * hardware.cores()), _TILES[0])
@@ -70,10 +77,8 @@ class Kernel:
             tile = max(min(self.width, runs), lanes)
             words = 3 * tile * layout.run_words + lanes * layout.scratch_words + layout.table_words
             return Memory(4 * words * min(ceil_div(runs, self.width), hardware.cores()), 0)
-        layout, warps = (
-            compilation(process, cuda.TARGET).layout,
-            _warps_per_launch(process, self.devices[0], 1),
-        )
+        layout = compilation(process, cuda.TARGET).layout
+        warps = _warps_per_launch(process, self.devices[0], 1)
         runs = min(runs, warps * cuda.WARP * len(self.devices))
         words = 4 * layout.run_words + 4 * most_steps(process, runs) * layout.record_words
         return Memory(4 * runs * words, 0)  # launches are cut to fit the device

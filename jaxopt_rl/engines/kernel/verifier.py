@@ -63,10 +63,7 @@ def _check_index(at: Index, around: set[Statement], shape: Shape = ()) -> None:
 
 
 def _check_bounds(buffer: Buffer, at: Index) -> None:
-    if buffer.region in (
-        Region.RECORDS,
-        Region.SPANS,
-    ):  # the caller gives these a row for each step
+    if buffer.region in (Region.RECORDS, Region.SPANS):  # these have a row for each step
         at = Index(at.offset, frozenset(x for x in at.terms if not isinstance(x[0], Steps)))
     _require(at.within(buffer.size), f"positions {at.bounds} leave a buffer of {buffer.size}")
 
@@ -196,18 +193,18 @@ def check_memory(setup: Setup, allocation: Allocation) -> None:
             _require(same_width, "a varying and a uniform buffer are coalesced")
             accessors[resolved].append(statement)
     limits = {Region.TABLES: allocation.table_words, Region.SCRATCH: allocation.scratch_words}
-    for buffer, own in accessors.items():
+    for buffer, users in accessors.items():
         _require(buffer.region, "a buffer has no place")
         if buffer.region in limits:
             end = buffer.offset + buffer.words
             _require(end <= limits[buffer.region], f"a buffer ends beyond the {buffer.region}")
         if buffer.region in (Region.STACK, Region.SCRATCH):
-            callers = {_function_of(x) for x in own}
+            callers = {_function_of(x) for x in users}
             _require(len(callers) == 1, "a temporary is used by two functions")
     tables = sorted((x for x in accessors if x.region == Region.TABLES), key=lambda x: x.offset)
     _require(not any(itertools.starmap(_overlap, itertools.pairwise(tables))), "two tables overlap")
     times = {statement: time for time, statement in enumerate(statements)}
-    live = {x: _live(own, times) for x, own in accessors.items() if x.region == Region.SCRATCH}
+    live = {x: _live(users, times) for x, users in accessors.items() if x.region == Region.SCRATCH}
     for x, y in itertools.combinations(live, 2):
         apart = live[x].stop <= live[y].start or live[y].stop <= live[x].start
         _require(apart or not _overlap(x, y), "two live buffers overlap in scratch memory")

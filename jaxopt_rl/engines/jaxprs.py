@@ -1,7 +1,6 @@
 """Reading jaxprs, in ways that hold for every JAX release that we allow."""
 
 import collections
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -31,7 +30,7 @@ ELEMENTWISE = """
     is_finite le log log1p logistic lt max min mul ne neg not or pow rem rsqrt select_n shift_left
     shift_right_arithmetic shift_right_logical sign sqrt square stop_gradient sub tanh xor
 """.split()  # noqa: SIM905
-_PACKAGE = os.path.join(jaxopt_rl.__path__[0], "")
+_PACKAGE = jaxopt_rl.__file__.removesuffix("__init__.py")
 _MANY_PASSES = 32  # of a Python loop; shorter ones are often unrolled on purpose
 
 

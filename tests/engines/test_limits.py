@@ -177,4 +177,5 @@ def test_a_read_before_a_write_would_show(size, monkeypatch):
         return [write_of(x).buffer for x in values]
 
     monkeypatch.setattr("jaxopt_rl.engines.kernel.lowering._initial_carries", unwritten)
+    monkeypatch.delenv("JAXOPT_RL_VERIFY")  # the verifier would catch it first
     assert np.isnan(on_kernel(case_of(function, [], [np.ones((5, size), np.float32)]))).all()

@@ -8,8 +8,8 @@ import pytest
 import jaxopt_rl as rl
 from jaxopt_rl.engines.jaxprs import nested, opened
 from jaxopt_rl.engines.kernel import compiler, cpu
-from jaxopt_rl.engines.kernel.loops import Copy
 from jaxopt_rl.engines.kernel.row_loops import by_rows
+from jaxopt_rl.engines.kernel.statements import Copy, walk
 from tests.engines.driving import RUNS, assert_close, case_of, on_kernel, on_xla
 from tests.support import layout_of
 
@@ -47,15 +47,10 @@ def test_rows_give_what_vmap_does(function, parted, rows):
     assert_close(on_kernel(case), on_xla(case))
 
 
-def copied(scope, memory):
-    for statement in scope.body:
-        if isinstance(statement, Copy):
-            source, target = (
-                memory.buffer(x.node.buffer) for x in (*statement.operands, statement.target)
-            )
-            yield 0 if source is target else source.size
-        elif hasattr(statement, "body"):
-            yield from copied(statement, memory)
+def copied(scope, allocation):
+    for copy in (x for x in walk(scope) if isinstance(x, Copy)):
+        coalesced = allocation.resolve(copy.source) is allocation.resolve(copy.target)
+        yield 0 if coalesced else copy.source.size
 
 
 @pytest.mark.parametrize("name", ["ucb_q", "ucbmq", "randql", "greedy_ucbvi"])
@@ -67,4 +62,4 @@ def test_an_episode_copies_no_table_of_rows(name):
         num_episodes=1,
     )
     schedule = compiler.Schedule(layout.cells[0].program(0).process, cpu.host().target)
-    assert max(copied(schedule.functions["advance"], schedule.memory)) < 9 * 20 * 4
+    assert max(copied(schedule.functions["advance"], schedule.allocation)) < 9 * 20 * 4

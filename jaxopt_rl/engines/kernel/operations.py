@@ -84,7 +84,8 @@ def _inline(b: Builder, closed: Any, inputs: list[Operand]) -> list[Operand]:
     known = dict(zip(names, inputs, strict=True))
 
     def read(name: Any) -> Operand:
-        return constant(name.val, name.aval.dtype) if isinstance(name, Literal) else known[name]
+        dtype = name.aval.dtype
+        return constant(name.val, dtype) if isinstance(name, Literal) else known[name]
 
     for eqn in jaxpr.eqns:
         name, xs = eqn.primitive.name, [read(x) for x in eqn.invars]

@@ -34,7 +34,7 @@ class Process:
     ) -> None:
         self._functions, self.shared, self.own = (start, step), _shapes(shared), _shapes(own)
         outline = cache.remembered(recipe and ["process", recipe], self._outline)
-        self.state, self.record, self._largest, self.fingerprint, self.unrolled = outline
+        self.state, self.record, self._largest, self.fingerprint, self.warning = outline
         self.compiled: dict[Any, Any] = {}  # each engine keeps its compiled code here
 
     @functools.cached_property
@@ -56,7 +56,7 @@ class Process:
         start, step, state, record = self._traced
         per_run = [False] * len(self.shared) + [True] * (len(self.own) + len(state)) + [False]
         largest, fingerprint = jaxprs.largest_array(step, per_run), jaxprs.fingerprint(start, step)
-        return state, record, largest, fingerprint, jaxprs.unrolled(start, step)
+        return state, record, largest, fingerprint, jaxprs.unrolling_warning(start, step)
 
     def run_bytes(self, temporaries: int = 2) -> int:
         """About what one run takes: old and new states, and so many of its largest array."""

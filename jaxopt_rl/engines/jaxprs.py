@@ -3,7 +3,7 @@
 import collections
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,7 +11,6 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
-import jaxopt_rl
 from jaxopt_rl.core.digests import digest
 
 # Primitives that only call a jaxpr, and the parameter that holds it.
@@ -30,8 +29,9 @@ ELEMENTWISE = """
     is_finite le log log1p logistic lt max min mul ne neg not or pow rem rsqrt select_n shift_left
     shift_right_arithmetic shift_right_logical sign sqrt square stop_gradient sub tanh xor
 """.split()  # noqa: SIM905
-_PACKAGE = jaxopt_rl.__file__.removesuffix("__init__.py")
+_PACKAGE = __file__.rpartition("engines")[0]  # its folder
 _MANY_PASSES = 32  # of a Python loop; shorter ones are often unrolled on purpose
+_SLOW_TO_COMPILE = 1000  # equations from such loops; LLVM's time grows faster than their number
 
 
 def opened(closed: Any) -> tuple[Any, Sequence[Any], list[Any]]:
@@ -181,24 +181,23 @@ def largest_array(closed: Any, per_run: list[bool]) -> int:
     return largest
 
 
-class Unrolled(NamedTuple):
-    """What a user's long Python loops left in a trace."""
-
-    equations: int
-    line: str  # of the user's code, which such a loop runs
-
-
-def unrolled(*closed: Any) -> Unrolled:
-    """The passes of a Python loop are equations of one jaxpr that have the same call stack."""
+def unrolling_warning(*closed: Any) -> str | None:
+    """What to tell the author, if long Python loops have made the jaxprs slow to compile."""
     repeats = [x for each in closed for x in _repeats(opened(each)[0])]
+    size = sum(1 for equations in repeats for _ in nested(equations))
+    if size < _SLOW_TO_COMPILE:
+        return None
     lines = [source_info_util.summarize(equations[0].source_info) for equations in repeats]
-    foreign = [line for line in lines if line and not line.startswith(_PACKAGE)]
-    if not foreign:
-        return Unrolled(0, "")
-    return Unrolled(sum(len(list(nested(equations))) for equations in repeats), foreign[0])
+    # The loop may call our own functions, whose lines would not help to find it.
+    line = next((x for x in lines if x and not x.startswith(_PACKAGE)), lines[0])
+    return (
+        f"A Python loop around {line} is unrolled into {size:,} operations, which are slow to "
+        "compile. Use rl.backward_induction for a loop over stages, or jax.lax.scan for any other."
+    )
 
 
 def _repeats(jaxpr: Any) -> Iterator[list[Any]]:
+    """The passes of a Python loop are equations of one jaxpr that have the same call stack."""
     by_origin = collections.defaultdict(list)
     for equation in jaxpr.eqns:
         if equation.source_info.traceback is not None:

@@ -33,7 +33,6 @@ _TILES = 16, 256  # the fewest and the most runs
 _RUNS_PER_CORE = 256
 _FULL_GPU = 2**18  # threads
 _TRIAL_RUNS, _TRIAL_EPISODES = 4, 3
-_SLOW_TO_COMPILE = 1000  # equations from Python loops; LLVM's time grows faster than their number
 Parts = list[tuple[int, slice]]
 
 
@@ -53,12 +52,8 @@ class Kernel:
 
     @classmethod
     def suited(cls, process: Process, demand: Demand, notify: Callable[[str], None]) -> Self:
-        if process.unrolled.equations >= _SLOW_TO_COMPILE:
-            notify(
-                f"A Python loop around {process.unrolled.line} is unrolled into "
-                f"{process.unrolled.equations:,} operations, which are slow to compile. Use "
-                "rl.backward_induction for a loop over stages, or jax.lax.scan for any other."
-            )
+        if process.warning:
+            notify(process.warning)
         seeds = ceil_div(demand.seeds, demand.shards)
         # Enough tiles to keep every core busy to the end.
         runs = max(seeds * demand.cells // (4 * hardware.cores()), _TILES[0])

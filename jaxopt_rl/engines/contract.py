@@ -19,6 +19,7 @@ class Process:
     `start(shared, own)` gives the state. `step(shared, own, state, span)` takes it from time
     `span[0]` to `span[1]`, and gives it with a record. The runs of a group have `shared` in common.
     The attributes `shared`, `own`, `state` and `record` hold shapes and types, for one run.
+    `warning` is for the author of the functions, if those will be slow to compile.
 
     A `recipe` is a digest of all that the functions depend on. With one, they are traced only if
     the cache lacks what is asked for.
@@ -52,7 +53,7 @@ class Process:
     def step(self) -> Any:
         return self._traced[1]
 
-    def _outline(self) -> tuple[Leaves, Leaves, int, str | None, jaxprs.Unrolled]:
+    def _outline(self) -> tuple[Leaves, Leaves, int, str | None, str | None]:
         start, step, state, record = self._traced
         per_run = [False] * len(self.shared) + [True] * (len(self.own) + len(state)) + [False]
         largest, fingerprint = jaxprs.largest_array(step, per_run), jaxprs.fingerprint(start, step)

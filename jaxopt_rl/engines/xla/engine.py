@@ -43,6 +43,8 @@ class Xla:
 
     @classmethod
     def suited(cls, process: Process, demand: Demand, notify: Callable[[str], None]) -> Self:
+        if process.warning:
+            notify(process.warning)
         devices = _devices(demand.device, notify)
         best = _width(process.run_bytes(), demand, devices)
         width = demand.tile_size or demand.kept or best

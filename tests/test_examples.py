@@ -3,6 +3,7 @@
 import re
 
 import jax
+import numpy as np
 import pytest
 
 import jaxopt_rl as rl
@@ -17,11 +18,33 @@ def code_in(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
 
 
+def ascending(*numbers):
+    return all(np.diff(numbers) > 0)
+
+
+# What each script claims, as a test of the decimals that it prints.
+CLAIMS = {
+    "bayesian_regret": lambda low, high, psrl, ucbvi: ascending(0, low, high, 10) and psrl < 300,
+    # This lake's V* is 0.6488, by backward induction on Gymnasium's own table.
+    "certified_gymnasium": lambda chance, lower, upper: ascending(0.4, lower, 0.6488, upper, 0.9),
+    "hellinger": lambda *regret: np.diff(regret)[-1] < regret[0] / 5,
+    "offline_log": lambda chance, certified: 0.3 < certified < 6,
+    "outside_agent": lambda *regret: regret[-1] < regret[0] / 5,
+    "own_agent": lambda *table: len(table) == 6 and table[-2] > table[2] and table[-1] == 1,
+    "own_confidence_set": lambda own, l1: own < l1 and l1 == pytest.approx(605, rel=0.15),
+    "paper_figure": lambda *table: len(table) > 5 and min(table) >= 0,
+    # The regrets of statisticalrl-learners in the same MDP, over as many steps.
+    "papers_constants": lambda *regret: regret == pytest.approx((28_490, 4601, 3471), rel=0.1),
+    "upper_and_lower": lambda lower, value, upper: ascending(0, lower, value, upper, 5),
+}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.name)
 def test_example(path, tmp_path):
     printed = finish(python(path, cwd=tmp_path))
-    assert re.search(r"\d\.\d", printed)
+    decimals = map(float, re.findall(r"(?<![=\d])\d+\.\d+", printed))
+    assert CLAIMS[path.stem](*decimals), printed
     assert "nan" not in printed.lower()
 
 
@@ -52,29 +75,33 @@ def test_the_readmes_code(tmp_path):
     assert (tmp_path / "regret.png").exists()
 
 
+# Each page with code, and how many numbers it states in a comment on a `print`.
+PAGES = {
+    "agents": 0,
+    "average-reward": 2,
+    "constraints": 1,
+    "linear": 0,
+    "settings": 2,
+    "sweeps": 0,
+    "theory": 1,
+    "your-agent": 0,
+    "your-divergence": 1,
+    "your-mdp": 1,
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page",
-    [
-        "agents",
-        "linear",
-        "settings",
-        "sweeps",
-        "theory",
-        "your-agent",
-        "your-divergence",
-        "your-mdp",
-    ],
-)
+@pytest.mark.parametrize("page", PAGES)
 def test_the_manuals_code(page, tmp_path, monkeypatch, capsys):
-    """It runs, and prints each number that ends a comment on a `print`."""
+    """It runs, and prints the numbers that it states."""
     monkeypatch.chdir(tmp_path)
     code = code_in(ROOT / "docs" / f"{page}.md")
+    stated = re.findall(r"print\(.*# .*?(\d\.\d{1,4})", code)
+    assert "rl." in code and len(stated) == PAGES[page]
     names = {"__name__": __name__}
     exec(code, names)
     printed = capsys.readouterr().out
-    for number in re.findall(r"print\(.*# .*?(\d\.\d{1,4})", code):
-        assert number in printed
+    assert all(number in printed for number in stated), printed
     if "RMax" in names:
         for agent in names["agent"], names["RMax"]():
             result = rl.run(jax.random.key(0), agent, rl.envs.river_swim(), num_episodes=5)

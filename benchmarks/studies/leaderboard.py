@@ -17,15 +17,16 @@ A, E = rl.agents, rl.envs
 
 def contenders(large: bool) -> dict[str, tuple[dict, int]]:
     """Each agent's grid and seeds. The costly agents get fewer of both."""
-    many, few = (1024, 1024) if large else (128, 32)
+    many, few = (1024, 1024) if large else (128, 64)
     search = {} if large else {"starts": 4, "steps": 2}
     linear = {"ridge": "scaled", "scale": COARSE}
-    cheap = A.ucbvi, A.ucrl2, A.ucrl2b, A.ucb_q, A.ucbmq, A.rlsvi
+    cheap = A.ucbvi, A.ucrl2, A.ucrl2b, A.ucb_q, A.ucbmq, A.rlsvi, A.greedy_ucbvi
     costly = A.kl_ucrl, A.forward_kl_ucrl, A.chi2_ucrl
     return {
         **{make.__name__: (rl.grid(make, scale=FINE), many) for make in cheap},
         "epsilon_greedy": (rl.grid(A.epsilon_greedy, epsilon=EPSILONS), many),
         "psrl": (rl.grid(A.psrl), many),
+        "randql": (rl.grid(A.randql), many),
         "opsrl": (rl.grid(A.opsrl), few),
         **{make.__name__: (rl.grid(make, scale=COARSE), few) for make in costly},
         "lsvi_ucb": (rl.grid(A.lsvi_ucb, **linear), few),
@@ -68,7 +69,7 @@ def board(results: dict[str, np.ndarray], envs: list[str]) -> Figure:
     ratios = means / means.min(0)
     overall = np.exp(np.log(ratios).mean(1))
     order, names = overall.argsort(), list(results)
-    figure = Figure(figsize=(12.5, 6), layout=ConstrainedLayoutEngine(w_pad=0.15))
+    figure = Figure(figsize=(12.5, 6.6), layout=ConstrainedLayoutEngine(w_pad=0.15))
     axes = figure.subplots()
     image = axes.imshow(ratios[order], cmap="Oranges", norm=LogNorm(1, 100), aspect="auto")
     for row, index in enumerate(order):

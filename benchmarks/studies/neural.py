@@ -6,17 +6,19 @@ import jaxopt_rl as rl
 from benchmarks.studies.study import Study, draw, legend, margin, mean_text, panels, print_table
 
 SCALES = [0.01, 0.1]
+NETWORK = rl.agents.neural_lsvi_ucb
+SCALED, FROZEN = {"ridge": "scaled"}, {"ridge": "scaled", "frozen": True}
 CONTENDERS = {
-    "trained, 16 features": (rl.agents.neural_lsvi_ucb, {}),
-    "frozen, 16 features": (rl.agents.neural_lsvi_ucb, {"frozen": True}),
-    "frozen, 64 features": (rl.agents.neural_lsvi_ucb, {"frozen": True, "dim": 64, "width": 128}),
+    "trained, 16 features": (NETWORK, SCALED),
+    "frozen, 16 features": (NETWORK, FROZEN),
+    "frozen, 64 features": (NETWORK, FROZEN | {"dim": 64, "width": 128}),
     "tabular ucbvi": (rl.agents.ucbvi, {}),
 }
 
 
 def main() -> None:
     study = Study("neural", __doc__)
-    seeds, episodes = (512, 10_000) if study.large else (32, 1000)
+    seeds, episodes = (512, 10_000) if study.large else (64, 1000)
     sizes = [4, 16, 64, 256] if study.large else [4, 16, 64]
     envs = rl.grid(rl.envs.observed_lock, states_per_level=sizes)
     tuned = {}

@@ -23,7 +23,7 @@ RATES = {
 
 def main() -> None:
     study = Study("rates", __doc__)
-    seeds, episodes = (1024, 512_000) if study.large else (16, 32_000)
+    seeds, episodes = (1024, 512_000) if study.large else (64, 32_000)
     marks = [episodes // 2**k for k in (4, 3, 2, 1, 0)]
     depths, horizons = [1, 2, 3], [8, 16, 32]
     agents = {

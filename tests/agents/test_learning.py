@@ -1,4 +1,8 @@
-"""Regret against figures from other implementations, and that agents learn at all."""
+"""Regret against figures from other implementations, and that agents learn at all.
+
+Unless a test names rlberry, its figures are from our own unpublished prototypes, which were written
+apart from this package. They are no paper's.
+"""
 
 import numpy as np
 import pytest
@@ -20,7 +24,7 @@ def assert_learns(curves):
     assert (tenths[:, -1] < tenths[:, 0] / 5).all()
 
 
-def test_regret_at_scale_one_is_that_of_two_other_implementations():
+def test_regret_at_scale_one_is_that_of_two_prototypes():
     finals = mean_curves({"ucbvi": A.ucbvi(), "ucrl2": A.ucrl2()}, RIVER, 2000)[:, -1]
     np.testing.assert_allclose(finals, [2240, 605], rtol=0.02)  # 4 standard errors
 
@@ -67,7 +71,7 @@ REFERENCES = {  # episodes; the mean regret, its standard error, and one run's d
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", REFERENCES)
-def test_regret_is_that_of_a_separate_implementation(case):
+def test_regret_is_that_of_a_prototype(case):
     agent, mdp, episodes, mean, error, deviation = REFERENCES[case]
     data = rl.sweep({case: agent}, {"mdp": mdp}, seeds=64, num_episodes=episodes, tile_size=64)
     found = data.regret[..., -1].mean(skipna=False).item()

@@ -64,7 +64,8 @@ def test_a_users_code_that_was_edited_since_is_refused(copy):
 
 def test_a_finished_sweep_takes_more_seeds(copy, played):
     more = sweeps.mixed(copy("finished"), seeds=7)
-    assert played() == 2 * 40 + 2 * 4 * 40
+    replayed = (4 + 6) * 40  # a tile of the user's agent; all of ucbvi, whose rounding was revised
+    assert played() == 2 * 40 + replayed
     xr.testing.assert_equal(
         more.isel(seed=slice(6)).drop_vars("pooled"), rl.load_results(HERE / "finished")
     )

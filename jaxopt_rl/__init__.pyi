@@ -14,10 +14,10 @@ from .agents.tabular.certificate import certify as certify
 from .agents.tabular.robust import worst_case as worst_case
 from .agents.tabular.value_bounds import pessimistic_plan as pessimistic_plan
 from .agents.tabular.value_bounds import value_bounds as value_bounds
+from .files.api import load_mdp as load_mdp
+from .files.api import save_mdp as save_mdp
 from .files.gym import from_gymnasium as from_gymnasium
 from .files.gym import to_gymnasium as to_gymnasium
-from .files.models import load_mdp as load_mdp
-from .files.models import save_mdp as save_mdp
 from .mdp.interface import Spec as Spec
 from .mdp.interface import Trajectory as Trajectory
 from .mdp.model import MDP as MDP

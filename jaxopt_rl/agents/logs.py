@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxopt_rl.mdp.interface import Spec
-from jaxopt_rl.mdp.parts import DEVIATIONS
+from jaxopt_rl.mdp.validation import DEVIATIONS
 
 _ROUNDING = 1e-5  # by which a reward that was mapped to [0, 1] may miss it
 _WORDS = {"true": 1.0, "false": 0.0}  # one blank or misspelt flag leaves its whole column as text

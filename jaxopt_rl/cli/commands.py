@@ -1,8 +1,11 @@
 """The commands and their flags."""
 
+import functools
+import inspect
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +14,8 @@ from typer import Argument, Option
 
 import jaxopt_rl
 from jaxopt_rl.cli import interruptions
+from jaxopt_rl.cli.grammar import parse_collection
+from jaxopt_rl.files.options import FLAGS, flag_of
 
 app = typer.Typer(
     help="Optimistic exploration in episodic RL, with exact regret over thousands of seeds.",
@@ -23,28 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Horizon = Annotated[int | None, Option(help="For every environment without a horizon= of its own.")]
-Initial = Annotated[str | None, Option(help="The start state of a model file, by its label.")]
-Layout = Annotated[str | None, Option(help="The axes of a file's transitions: sas, ass, nas, ...")]
-RewardLayout = Annotated[str | None, Option(help="The axes of a file's rewards: sa, hsa, sas, ...")]
-Names = Annotated[
-    list[str] | None,
-    Option("--names", help="A file's own keys, as transitions=tx_mat, or its columns in order."),
-]
-Rewards = Annotated[str | None, Option(metavar="FILE", help="A second file, with the rewards.")]
-Costs = Annotated[bool, Option("--costs", help="A file holds costs. Values come out negated.")]
-Where = Annotated[list[str] | None, Option(help="Keep only these rows of a table, as idoutcome=1.")]
-Available = Annotated[str | None, Option(help="nonzero: a row of zeros is an unavailable action.")]
-TerminalRewards = Annotated[
-    list[str] | None, Option(help="Paid after the last step: 0,5,1 or by label, as sold=5.")
-]
-Constraint = Annotated[
-    str | None, Option(metavar="NAME", help="A file's column or key with a constraint's costs.")
-]
-Limit = Annotated[float | None, Option(help="On an episode's expected cost, under a constraint.")]
-Continuing = Annotated[
-    bool, Option("--continuing", help="Average reward: no reset, and so no horizon.")
-]
+Continuing = Annotated[bool, Option("--continuing", help=FLAGS["continuing"].help)]
 Out = Annotated[Path | None, Option(help="A folder for results and checkpoints. Rerun to resume.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Discard what the folder holds.")]
 Refresh = Annotated[bool, Option("--refresh", help="Compute again only the cells that changed.")]
@@ -61,6 +45,37 @@ Device = Annotated[str | None, Option(help="cpu or gpu. By default the GPUs, for
 Period = Annotated[float, Option(help="The time between checkpoints.")]
 
 
+def _with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """In place of the command's `model`, a flag for each option of `load_mdp`."""
+
+    @functools.wraps(command)
+    def with_flags(**given: Any) -> None:
+        model = {}
+        for name, flag in FLAGS.items():
+            value = given.pop(name)
+            if flag.type == list[str] and value:  # the flag may be repeated
+                model[name] = parse_collection(",".join(value))
+            elif flag.type != list[str] and value is not None and value is not False:
+                model[name] = value
+        command(**given, model=model)
+
+    parameters = list(inspect.signature(command).parameters.values())
+    place = [parameter.name for parameter in parameters].index("model")
+    parameters[place : place + 1] = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=False if flag.type is bool else None,
+            annotation=Annotated[
+                flag.type | None, Option(flag_of(name), help=flag.help, metavar=flag.metavar)
+            ],
+        )
+        for name, flag in FLAGS.items()
+    ]
+    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return with_flags
+
+
 def _show_version(asked: bool) -> None:
     if asked:
         print(f"jaxopt-rl {jaxopt_rl.__version__}")
@@ -75,6 +90,7 @@ def _options(
 
 
 @app.command()
+@_with_model_flags
 def run(
     envs: Annotated[list[str], Argument(metavar="ENV...", help="Environments or model files.")],
     agent: Annotated[list[str], Option(help="An agent. Repeat it to compare several.")],
@@ -83,19 +99,8 @@ def run(
     records: Annotated[int, Option(help="How many episodes to record.")] = 200,
     spacing: Annotated[str, Option(help="Of the records: linear or log.")] = "linear",
     budget: Budget = None,
-    horizon: Horizon = None,
-    initial: Initial = None,
-    layout: Layout = None,
-    reward_layout: RewardLayout = None,
-    own_names: Names = None,
-    rewards: Rewards = None,
-    costs: Costs = False,
-    where: Where = None,
-    available: Available = None,
-    terminal_rewards: TerminalRewards = None,
-    constraint: Constraint = None,
-    limit: Limit = None,
-    continuing: Continuing = False,
+    *,
+    model: dict[str, Any],
     diagnostics: Diagnostics = False,
     engine: Engine = None,
     device: Device = None,
@@ -112,13 +117,9 @@ def run(
     from jaxopt_rl.cli import launch, names
 
     launch.start_jax(distributed)
-    defaults = _given(horizon=horizon, initial=initial, layout=layout, reward_layout=reward_layout)
-    defaults |= names.flags(names=own_names, where=where, terminal_rewards=terminal_rewards)
-    defaults |= _given(rewards=rewards, costs=costs or None, available=available)
-    defaults |= _given(constraint=constraint, limit=limit, continuing=continuing or None)
     job = {
         "agents": names.merge(names.agents(*names.parse(text)) for text in agent),
-        "envs": names.environments(envs, defaults),
+        "envs": names.environments(envs, model),
         "seeds": seeds,
         "num_episodes": episodes,
         "records": records,
@@ -223,21 +224,11 @@ def report(
 
 
 @app.command()
+@_with_model_flags
 def solve(
     env: Annotated[str, Argument(help="An environment or a model file.")],
-    horizon: Horizon = None,
-    initial: Initial = None,
-    layout: Layout = None,
-    reward_layout: RewardLayout = None,
-    own_names: Names = None,
-    rewards: Rewards = None,
-    costs: Costs = False,
-    where: Where = None,
-    available: Available = None,
-    terminal_rewards: TerminalRewards = None,
-    constraint: Constraint = None,
-    limit: Limit = None,
-    continuing: Continuing = False,
+    *,
+    model: dict[str, Any],
     as_json: Annotated[bool, Option("--json", help="Print JSON, with the whole policy.")] = False,
 ) -> None:
     """Show what was read, the optimal value and policy, and how hard the MDP is."""
@@ -246,11 +237,7 @@ def solve(
 
     from jaxopt_rl.cli import describe, names
 
-    defaults = _given(horizon=horizon, initial=initial, layout=layout, reward_layout=reward_layout)
-    defaults |= names.flags(names=own_names, where=where, terminal_rewards=terminal_rewards)
-    defaults |= _given(rewards=rewards, costs=costs or None, available=available)
-    defaults |= _given(constraint=constraint, limit=limit, continuing=continuing or None)
-    (label, mdp), *others = names.environments([env], defaults).items()
+    (label, mdp), *others = names.environments([env], model).items()
     if others:
         raise ValueError(f"solve takes one MDP, but {env} is a grid of {len(others) + 1}.")
     found, negated = jaxopt_rl.describe(mdp), names.has_costs(label)

@@ -14,18 +14,18 @@ import jax
 
 import jaxopt_rl as rl
 from jaxopt_rl.agents.catalog import settings_of
-from jaxopt_rl.cli.grammar import parse, parse_collection
+from jaxopt_rl.cli.grammar import parse
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.digests import digest
+from jaxopt_rl.files.api import READERS, load_mdp
 from jaxopt_rl.files.gym import gymnasium
-from jaxopt_rl.files.models import SUFFIXES, load_mdp
-from jaxopt_rl.files.options import NO_HORIZON
+from jaxopt_rl.files.options import FLAGS, NO_HORIZON, flag_of
 from jaxopt_rl.runner.episodes import check_agent, check_mdp
 from jaxopt_rl.sweeps.grids import labelled
 
 HERE = Path()
 _UNNAMED = "ConfidenceSet", "FDivergence", "Rows"  # a name alone makes no set of these
-_COLLECTIONS = ("names", "where", "terminal_rewards")  # options of a file that are tables or lists
+_COLLECTIONS = [name for name, flag in FLAGS.items() if flag.type == list[str]]  # tables or lists
 _BUILT_IN_FLAGS = ("gymnasium", "initial"), ("streaming_queue", "limit")
 _GYMNASIUM_LISTS = ("desc", "reward_schedule")
 
@@ -156,16 +156,11 @@ def with_whole_lists(name: str, options: dict[str, Any]) -> dict[str, Any]:
     return {key: tuple(x) if key in listed and flat(x) else x for key, x in options.items()}
 
 
-def flags(**given: list[str] | None) -> dict[str, Any]:
-    """The flags that take a table or a list, and may be repeated, as options."""
-    return {key: parse_collection(",".join(texts)) for key, texts in given.items() if texts}
-
-
 def environments(texts: list[str], defaults: dict[str, Any]) -> dict[str, Any]:
     parsed = [(text, {}) if Path(text[:255]).is_file() else parse(text) for text in texts]
     for flag in defaults.keys() - {"horizon", "continuing"}:
         if not any(_is_file(name) or (name, flag) in _BUILT_IN_FLAGS for name, _ in parsed):
-            raise ValueError(f"--{flag.replace('_', '-')} is for model files, and none is given.")
+            raise ValueError(f"{flag_of(flag)} is for model files, and none is given.")
     envs = merge(environment(name, options, defaults) for name, options in parsed)
     check_horizon_used(envs, defaults)
     return envs
@@ -181,7 +176,7 @@ def merge(groups: Iterable[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _is_file(name: str) -> bool:
-    return Path(name).suffix.lower() in SUFFIXES
+    return Path(name).suffix.lower() in READERS
 
 
 def _source(name: str, folder: Path) -> Callable[..., Any]:
@@ -221,7 +216,7 @@ def catalogue() -> str:
             lines += [f"  {name:<18}" + f"\n{'':<20}".join(wrapped)]
         lines += [""]
     lines += [f"Confidence sets, as confidence=: {', '.join(_members(rl.confidence, *_UNNAMED))}"]
-    lines += [f"Model files: {', '.join(SUFFIXES)}"]
+    lines += [f"Model files: {', '.join(READERS)}"]
     return "\n".join(lines)
 
 

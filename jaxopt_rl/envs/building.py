@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxopt_rl.core import checks
+from jaxopt_rl.mdp.build.outcomes import Outcomes
 from jaxopt_rl.mdp.model import MDP, from_outcomes
-from jaxopt_rl.mdp.outcomes import Outcomes
 
 
 def generator(seed: int) -> np.random.Generator:
@@ -18,4 +18,4 @@ def from_lists(successors: Any, probabilities: Any, rewards: np.ndarray, **optio
     successors, probabilities = np.broadcast_arrays(successors, probabilities)
     states, actions, _ = np.indices(successors.shape).reshape(3, -1)
     listed = (states, actions), successors.ravel(), probabilities.ravel()
-    return from_outcomes(Outcomes(rewards.shape, *listed, means=rewards), **options)
+    return from_outcomes(Outcomes(rewards.shape, *listed, rewards), **options)

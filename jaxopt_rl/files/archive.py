@@ -18,17 +18,18 @@ import numpy as np
 from jaxopt_rl.core import checks
 from jaxopt_rl.files import labels
 from jaxopt_rl.files.containers import Variables, scalar
-from jaxopt_rl.files.options import NO_HORIZON, Options, with_setting
-from jaxopt_rl.mdp import factors, parts
+from jaxopt_rl.files.options import FLAGS, NO_HORIZON, LoadOptions
+from jaxopt_rl.files.source import with_setting
+from jaxopt_rl.mdp import validation
+from jaxopt_rl.mdp.build import factors
+from jaxopt_rl.mdp.build.outcomes import EXACT, name_row
 from jaxopt_rl.mdp.dynamics import Factored, Sparse, cumulate
-from jaxopt_rl.mdp.limits import MAX_HORIZON, check_size
+from jaxopt_rl.mdp.limits import check_horizon, check_size
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.mdp.outcomes import EXACT, name_row
 
 MARKER = "jaxopt_rl_format"
 # Only an MDP that needs version 2 gets it, so that earlier releases still open all others.
 VERSION, _PLAIN_VERSION = 2, 1
-Arrays = dict[str, Any]
 _STAGED_RANKS = {"rewards": 3, "available": 3, "costs": 3, "probabilities": 4, "factors": 4}
 _SLACK = 10 * EXACT
 
@@ -55,17 +56,17 @@ _SETTINGS = {key: key for key in ("horizon", "reward_noise", "state_names", "act
 
 
 def write(path: Path, mdp: MDP) -> None:
-    setting = {"continuing": True} if mdp.is_continuing else _take(mdp, _CONSTRAINT)
+    setting = {"continuing": True} if mdp.is_continuing else _keys(mdp, _CONSTRAINT)
     version = VERSION if setting else _PLAIN_VERSION
-    stored = {MARKER: version, **_take(mdp, _TABLES | _SETTINGS), **setting}
-    kernel: Any = mdp.dynamics
-    if isinstance(kernel, Factored):
-        stored |= _take(kernel, _FACTORED)
-        if kernel.other is not None:
-            stored["mixing"] = jnp.asarray(kernel.mixing, float)
-        kernel = kernel.other
-    if kernel is not None:
-        stored |= _take(kernel, _SPARSE)
+    stored = {MARKER: version, **_keys(mdp, _TABLES | _SETTINGS), **setting}
+    dynamics: Any = mdp.dynamics
+    if isinstance(dynamics, Factored):
+        stored |= _keys(dynamics, _FACTORED)
+        if dynamics.other is not None:
+            stored["mixing"] = jnp.asarray(dynamics.mixing, float)
+        dynamics = dynamics.other
+    if dynamics is not None:
+        stored |= _keys(dynamics, _SPARSE)
     arrays: dict[str, Any] = {key: np.asarray(value) for key, value in stored.items()}
     # An MDP edited with `replace` may be inconsistent; say so now, not when it is loaded.
     _check_shapes(arrays, mdp.horizon)
@@ -74,56 +75,47 @@ def write(path: Path, mdp: MDP) -> None:
         np.savez_compressed(file, **arrays)
 
 
-def _take(source: Any, fields: dict[str, str]) -> dict[str, Any]:
+def _keys(source: Any, fields: dict[str, str]) -> dict[str, Any]:
     values = {key: getattr(source, field) for key, field in fields.items()}
     return {key: value for key, value in values.items() if value is not None}
 
 
-def read(variables: Variables, options: Options) -> MDP:
+def read(variables: Variables, options: LoadOptions) -> MDP:
     """Every shape is judged from the headers, before any table is unpacked."""
-    unused = (field.name for field in dataclasses.fields(options))
     taken = "horizon", "initial", "limit", "continuing"
-    options.refuse("a file from save_mdp", *(x for x in unused if x not in taken))
+    options.refuse("a file from save_mdp", *(name for name in FLAGS if name not in taken))
+    load = functools.cache(lambda key: variables[key].read())
     _check_shape(variables, MARKER, (), "biufU")
-    _check_version(scalar(MARKER, variables[MARKER].read()))
+    _check_version(scalar(MARKER, load(MARKER)))
     _check_shape(variables, "horizon", (), "iu")
-    horizon = checks.integer("horizon", variables["horizon"].read().item(), 1, MAX_HORIZON)
-    _check_shapes(variables, horizon)
-    if "continuing" in variables and variables["continuing"].read():
+    horizon = stages = check_horizon(load("horizon").item())
+    _check_shapes(variables, stages)
+    if "continuing" in variables and load("continuing"):
         if options.horizon is not None:
             raise ValueError(NO_HORIZON)
         if options.continuing is not None and not options.continuing:
             raise ValueError("The file holds a continuing MDP, which has no episodes to return to.")
         options = dataclasses.replace(options, continuing=True)
-    stored = horizon
     if options.horizon is not None:
-        horizon = _new_horizon(variables, stored, options.horizon)
+        horizon = _new_horizon(variables, stages, options.horizon)
     keys = {*_SPARSE, *_FACTORED, *_TABLES, *_SETTINGS, "mixing"} & set(variables)
-    load = functools.cache(lambda key: variables[key].read())
-    _check_entries(load, keys, stored)
-    arrays, initial = {key: load(key) for key in keys}, options.initial
-    states, actions = (
-        parts.labels(key, arrays.get(key), count)
-        for key, count in zip(
-            ("state_names", "action_names"), arrays["rewards"].shape[-2:], strict=True
-        )
-    )
-    if initial is not None:
-        start = labels.start(initial, states or [str(i) for i in range(len(arrays["initial"]))])
+    states, actions = _check_entries(load, keys, stages)
+    arrays = {key: load(key) for key in keys}
+    if options.initial is not None:
+        known = states or [str(i) for i in range(len(arrays["initial"]))]
+        start = labels.start(options.initial, known)
         arrays |= {"initial": start, "initial_cdf": cumulate(start)}
     mdp = MDP(
-        dynamics=_kernel(arrays),
-        **_give(arrays, _TABLES),
+        dynamics=_dynamics(arrays),
+        **_fields(arrays, _TABLES),
         horizon=horizon,
         reward_noise=str(arrays["reward_noise"]) if "reward_noise" in arrays else None,
         state_names=states,
         action_names=actions,
     )
-    if "costs" not in variables:
-        return with_setting(mdp, None, options)
-    if options.limit is None:
-        options = dataclasses.replace(options, limit=variables["limit"].read().item())
-    return with_setting(mdp, variables["costs"].read(), options)
+    if "costs" in variables and options.limit is None:
+        options = dataclasses.replace(options, limit=load("limit").item())
+    return with_setting(mdp, load("costs") if "costs" in variables else None, options)
 
 
 def _check_version(version: Any) -> None:
@@ -136,36 +128,35 @@ def _check_version(version: Any) -> None:
         raise ValueError(f"{MARKER} is {version!r}, which is not a format version.")
 
 
-def _give(arrays: dict[str, Any], fields: dict[str, str]) -> dict[str, Any]:
-    types = {"successors": jnp.int32, "available": bool}
-    return {
-        field: jnp.asarray(arrays[key], types.get(key, float)) if key in arrays else None
-        for key, field in fields.items()
-    }
+def _fields(arrays: dict[str, Any], fields: dict[str, str]) -> dict[str, Any]:
+    return validation.on_device({field: arrays.get(key) for key, field in fields.items()})
 
 
-def _kernel(arrays: dict[str, Any]) -> Sparse | Factored:
+def _dynamics(arrays: dict[str, Any]) -> Sparse | Factored:
     if "factors" not in arrays:
-        return Sparse(**_give(arrays, _SPARSE))
-    linear = Factored(**_give(arrays, _FACTORED))
+        return Sparse(**_fields(arrays, _SPARSE))
+    linear = Factored(**_fields(arrays, _FACTORED))
     if "probabilities" not in arrays:
         return linear
-    other = Sparse(**_give(arrays, _SPARSE))
+    other = Sparse(**_fields(arrays, _SPARSE))
     return linear.replace(other=other, mixing=jnp.asarray(arrays["mixing"], float))
 
 
-def _new_horizon(arrays: Arrays, stored: int, horizon: Any) -> int:
+def _new_horizon(arrays: dict[str, Any], stored: int, horizon: Any) -> int:
     """Another horizon, if no table depends on the stage."""
-    horizon = checks.integer("horizon", horizon, 1, MAX_HORIZON)
+    horizon = check_horizon(horizon)
     staged = any(key in arrays and len(arrays[key].shape) == n for key, n in _STAGED_RANKS.items())
     if staged and horizon != stored:
         raise ValueError(f"The MDP has {stored} stages, but the horizon is {horizon}.")
-    check_size("Planning in this MDP", horizon, *arrays["rewards"].shape[-2:])
-    return horizon
+    return check_horizon(horizon, *arrays["rewards"].shape[-2:])
 
 
 def _check_shape(
-    arrays: Arrays, key: str, shape: tuple[int | None, ...], kinds: str = "f", horizon: int = 0
+    arrays: dict[str, Any],
+    key: str,
+    shape: tuple[int | None, ...],
+    kinds: str = "f",
+    horizon: int = 0,
 ) -> tuple[int, ...]:
     """An array's shape, if it is this one (None is any size), perhaps after a `horizon`."""
     if key not in arrays:
@@ -175,7 +166,7 @@ def _check_shape(
     if not (
         math.prod(found)
         and len(found) == len(wanted)
-        and all(size in (None, own) for size, own in zip(wanted, found, strict=True))
+        and all(size in (None, actual) for size, actual in zip(wanted, found, strict=True))
     ):
         expected = str(wanted).replace("None", "any")
         raise ValueError(f"{key} has shape {found}; expected {expected}.")
@@ -185,11 +176,11 @@ def _check_shape(
     return found
 
 
-def _check_shapes(arrays: Arrays, horizon: int) -> None:
+def _check_shapes(arrays: dict[str, Any], horizon: int) -> None:
     """Of arrays or of their headers: only `shape` and `dtype` are looked at."""
     check = functools.partial(_check_shape, arrays)
     *_, num_states, num_actions = check("rewards", (None, None), horizon=horizon)
-    check_size("Planning in this MDP", horizon, num_states, num_actions)
+    check_horizon(horizon, num_states, num_actions)
     check("available", (num_states, num_actions), "b", horizon)
     check("initial_cdf", check("initial", (num_states,)))
     check("reward_range", (2,))
@@ -231,19 +222,19 @@ def _check_shapes(arrays: Arrays, horizon: int) -> None:
         check(key, *optional[key])
 
 
-def _check_entries(load: Callable[[str], Any], keys: set[str], horizon: int) -> None:
-    """The small tables first, and each large one only when the one before it has passed."""
+def _check_entries(load: Callable[[str], Any], keys: set[str], horizon: int) -> tuple[Any, Any]:
+    """Each large table is unpacked only once those before it have passed. Returns the labels."""
 
     def table(key: str) -> np.ndarray:
         return checks.numbers(key, load(key))
 
     num_states, num_actions = load("available").shape[-2:]
-    parts.mask(load("available"), horizon, num_states, num_actions)
+    validation.mask(load("available"), horizon, num_states, num_actions)
     _check_distributions(load, "initial")
     span = tuple(table("reward_range").tolist())
-    parts.bounds(span, *parts.extremes(table("rewards"), load("available")))
+    validation.bounds(span, *validation.extremes(table("rewards"), load("available")))
     low, high = span
-    parts.check_range(low, high, checks.number("reward_std", table("reward_std").item(), 0))
+    validation.check_range(low, high, checks.number("reward_std", table("reward_std").item(), 0))
     if "reward_noise" in keys:
         checks.choice("reward_noise", load("reward_noise").item(), ("bernoulli", "gaussian"))
     if "factors" in keys:
@@ -262,13 +253,10 @@ def _check_entries(load: Callable[[str], Any], keys: set[str], horizon: int) -> 
             checks.number("mixing", table("mixing").item(), 0, 1)
         elif "successor_rewards" in keys:
             _check_payoffs(table, span)
-    if "features" in keys:
-        parts.feature_table(load("features"), num_states, num_actions)
-    if "observations" in keys:
-        parts.observation_table(load("observations"), num_states)
-    for key, count in ("state_names", num_states), ("action_names", num_actions):
-        if key in keys:
-            parts.labels(key, list(load(key)), count)
+    optional = "features", "observations", "state_names", "action_names"
+    parts = {key: load(key) if key in keys else None for key in optional}
+    fields = validation.validate(horizon, num_states, num_actions, **parts)
+    return fields["state_names"], fields["action_names"]
 
 
 def _check_distributions(load: Callable[[str], Any], key: str) -> None:
@@ -288,7 +276,7 @@ def _check_close(key: str, table: np.ndarray, expected: np.ndarray, source: str)
 
 def _check_payoffs(table: Callable[[str], np.ndarray], span: tuple[float, ...]) -> None:
     mass, payoffs, allowed = map(table, ("probabilities", "successor_rewards", "available"))
-    parts.bounds(span, *parts.extremes(payoffs, (mass > 0) & (allowed[..., None] > 0)))
+    validation.bounds(span, *validation.extremes(payoffs, (mass > 0) & (allowed[..., None] > 0)))
     # Large rewards may cancel in a mean, so rounding is measured against the range.
     unit = max(map(abs, span))
     means = (mass * payoffs).sum(axis=-1) * allowed / unit

@@ -17,6 +17,7 @@ import scipy.io
 import scipy.sparse
 from numpy.lib import format as npy
 
+from jaxopt_rl.files.roles import plain
 from jaxopt_rl.mdp.limits import MAX_ENTRIES, check_outcomes, check_size
 
 SUFFIXES = (".npz", ".npy", ".mat")
@@ -37,9 +38,31 @@ class Variable:
     kind: str  # "array", "sparse", "cell", "struct", or what else it holds
     size: int  # in bytes, unpacked
     load: Callable[[], Any]  # a struct loads as a dict of Variables
-    dtype: Any = None  # known only in NumPy's files, as are the
-    blocks: Callable[[], Iterator[np.ndarray]] | None = None  # entries, in the order of `order`
+    dtype: Any = None  # this and `blocks` are known only in NumPy's files
+    blocks: Callable[[], Iterator[np.ndarray]] | None = None  # the entries, in `order`
     order: Any = "C"
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_vector(self) -> bool:
+        return self.count > 1 and self.count == max(self.shape)
+
+    @property
+    def is_array(self) -> bool:
+        return self.count > 1 and self.kind in ("array", "sparse", "cell")
+
+    @property
+    def scope(self) -> str:
+        """The struct that holds it, as "mdp.", if any."""
+        return self.name[: self.name.rfind(".") + 1]
+
+    @property
+    def word(self) -> str:
+        """Its name as aliases are compared."""
+        return plain(self.name.removeprefix(self.scope))
 
     def read(self) -> Any:
         self.check()

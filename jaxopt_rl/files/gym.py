@@ -11,12 +11,12 @@ import numpy as np
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.files import labels
-from jaxopt_rl.files.listing import Listing
-from jaxopt_rl.files.options import NO_HORIZON, Options
-from jaxopt_rl.mdp import layouts
-from jaxopt_rl.mdp.limits import MAX_HORIZON
+from jaxopt_rl.files.options import NO_HORIZON, LoadOptions
+from jaxopt_rl.files.source import ModelSource, from_listed, to_mdp
+from jaxopt_rl.mdp.build import arrays
+from jaxopt_rl.mdp.build.outcomes import END, Outcomes
+from jaxopt_rl.mdp.limits import check_horizon
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.mdp.outcomes import END
 
 if TYPE_CHECKING:
     from gymnasium import Env
@@ -60,7 +60,7 @@ def from_gymnasium(env: Any, *, horizon: int | None = None, initial: Any = None)
         env = types.SimpleNamespace(P=env)
     layers = _layers(env)
     holder = _holder(layers)
-    mdp = _own(holder, "played_mdp")  # from `to_gymnasium`, with what P cannot hold
+    mdp = _declared(holder, "played_mdp")  # from `to_gymnasium`, with what P cannot hold
     if mdp is None and not isinstance(getattr(holder, "P", None), Mapping | list | tuple):
         raise ValueError(
             f"{type(holder).__name__} does not list its outcomes as P[state][action], as the "
@@ -73,9 +73,9 @@ def from_gymnasium(env: Any, *, horizon: int | None = None, initial: Any = None)
         return mdp.replace(horizon=horizon, **changes)
     if getattr(layers[-1], "fickle_passenger", False):
         raise ValueError("Taxi's table P leaves out the fickle passenger: turn that option off.")
-    listing = _listing(holder.P)
+    source = _source(holder.P, horizon)
     start = initial if initial is not None else _start(layers[layers.index(holder) :])
-    return listing.to_mdp(Options(horizon=horizon), start)
+    return to_mdp(source, LoadOptions(initial=start))
 
 
 def to_gymnasium(mdp: MDP) -> "Env[Any, Any]":
@@ -152,7 +152,7 @@ def _layers(env: Any) -> list[Any]:
     return layers
 
 
-def _own(layer: Any, name: str) -> Any:
+def _declared(layer: Any, name: str) -> Any:
     """An attribute that a layer has itself, and does not pass on from the one inside it."""
     return None if inspect.getattr_static(layer, name, None) is None else getattr(layer, name, None)
 
@@ -161,7 +161,7 @@ def _holder(layers: list[Any]) -> Any:
     for layer in layers[:-1]:
         # A wrapper that has a step of its own, but the inner table, does not describe itself.
         steps = type(layer).step.__qualname__ != "Wrapper.step" if hasattr(layer, "step") else False
-        model = _own(layer, "P")
+        model = _declared(layer, "P")
         if model is not None and not (steps and model is getattr(layers[-1], "P", None)):
             return layer
         if type(layer).__name__ not in _PASSIVE_WRAPPERS:
@@ -173,13 +173,13 @@ def _holder(layers: list[Any]) -> Any:
 
 
 def _horizon(layers: list[Any], horizon: int | None) -> int:
-    limits = [_own(layer, "_max_episode_steps") for layer in layers]
+    limits = [_declared(layer, "_max_episode_steps") for layer in layers]
     limits += [getattr(getattr(layers[0], "spec", None), "max_episode_steps", None)]
-    limits += [getattr(_own(layers[-1], "played_mdp"), "horizon", None)]
+    limits += [getattr(_declared(layers[-1], "played_mdp"), "horizon", None)]
     limit = min(filter(None, limits), default=None)
     if horizon is None and limit is None:
         raise ValueError("The environment has no step limit, so it needs a horizon (--horizon).")
-    horizon = checks.integer("horizon", limit if horizon is None else horizon, 1, MAX_HORIZON)
+    horizon = check_horizon(limit if horizon is None else horizon)
     if limit is not None and horizon > limit:
         warnings.warn(
             f"The horizon of {horizon:,} is beyond the environment's time limit of {limit:,} "
@@ -193,9 +193,9 @@ def _start(layers: list[Any]) -> Any:
     """The holder's start, or that of an environment inside it that has the same states."""
     for layer in layers:
         for name in "initial_state_distrib", "isd", "initial_state_distribution":
-            if (start := _own(layer, name)) is not None:
+            if (start := _declared(layer, name)) is not None:
                 return start
-        if _own(layer, "observation") or _own(layer, "_observation_space") is not None:
+        if _declared(layer, "observation") or _declared(layer, "_observation_space") is not None:
             break
     raise ValueError("P comes with no initial_state_distrib: pass initial, as in initial=0.")
 
@@ -212,19 +212,19 @@ def _ordered(keys: Collection[Any]) -> list[Any]:
     return sorted(keys, key=float) if numbered else sorted(keys)
 
 
-def _listing(model: Any) -> Listing:
+def _source(model: Any, horizon: int) -> ModelSource:
     def place(following: Any, done: Any) -> int:
         return states.get(following, END) if done else states[following]
 
     try:
         states = {state: place for place, (state, _) in enumerate(_items(model))}
-        outcomes = [
+        entries = [
             (states[state], action, place(following, done), chance, reward, bool(done))
             for state, row in _items(model)
             for action, listed in _items(row)
             for chance, following, reward, done in listed
         ]
-        sources, moves, targets, chances, rewards, done = zip(*outcomes, strict=True)
+        sources, moves, targets, chances, rewards, done = zip(*entries, strict=True)
         actions = {action: place for place, action in enumerate(_ordered(set(moves)))}
     except KeyError as error:
         raise ValueError(f"P leads to the state {error}, for which it has no entry.") from None
@@ -232,13 +232,12 @@ def _listing(model: Any) -> Listing:
         raise ValueError(
             "P[state][action] must be a list of (probability, next_state, reward, terminated)."
         ) from None
-    return Listing(
-        states=[str(state) for state in states],
-        actions=[str(action) for action in actions],
-        stages=None,
+    outcomes = Outcomes(
+        shape=(len(states), len(actions)),
         rows=(np.array(sources), np.array([actions[move] for move in moves])),
         next_states=np.array(targets),
         probabilities=checks.numbers("P's probabilities", chances),
-        rewards=layouts.dense("P's rewards", rewards).astype(float),
-        done=np.array(done),
+        rewards=arrays.dense("P's rewards", rewards).astype(float),
     )
+    names: Any = {"states": list(map(str, states)), "actions": list(map(str, actions))}
+    return from_listed(outcomes, horizon, done=np.array(done), **names)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.files.cells import Column, clean
-from jaxopt_rl.mdp import parts
+from jaxopt_rl.files.csv_cells import Column, clean
+from jaxopt_rl.mdp import validation
 
 # A leading zero makes a name: the paths "1" and "01" in a tree are different states.
 _NUMBER = re.compile(r"[+-]?(0|[1-9]\d{0,30})(\.\d*)?([eE][+-]?\d{1,2})?")
@@ -62,7 +62,7 @@ def index(*columns: Column) -> tuple[list[str], list[np.ndarray]]:
     return [str(label) for label in ordered], indices
 
 
-def _gist(text: str) -> str | int:
+def _normal_form(text: str) -> str | int:
     plain = unicodedata.normalize("NFKC", text).casefold().lstrip("#").rstrip(".")
     number = whole(plain)
     return " ".join(plain.split()) if number is None else number
@@ -75,7 +75,7 @@ def _check_lookalikes(columns: Sequence[Column]) -> None:
     pair = None
     for column in columns:
         for code, text in enumerate(column.texts):
-            other, place = first.setdefault(_gist(text), (column, code))
+            other, place = first.setdefault(_normal_form(text), (column, code))
             if other.texts[place] == text:
                 continue
             if not {text, other.texts[place]} <= everywhere:
@@ -91,7 +91,7 @@ def _check_lookalikes(columns: Sequence[Column]) -> None:
 def _check_number_formats(left: Column, right: Column) -> None:
     """A spreadsheet that shows 007 or 1,000 in one column only would split states in two."""
 
-    def own(column: Column, other: Column) -> dict[str, int]:
+    def unshared(column: Column, other: Column) -> dict[str, int]:
         shared = set(other.texts)
         return {
             re.sub(r"\D", "", text).lstrip("0"): code
@@ -99,8 +99,8 @@ def _check_number_formats(left: Column, right: Column) -> None:
             if text not in shared and _FORMATTED.fullmatch(text)
         }
 
-    targets = own(right, left)
-    for digits, code in own(left, right).items():
+    targets = unshared(right, left)
+    for digits, code in unshared(left, right).items():
         if digits in targets:
             raise ValueError(
                 f"The {left.cite(code)} looks like the {right.cite(targets[digits])}. Give both "
@@ -117,7 +117,7 @@ def start(initial: Any, states: Sequence[str]) -> np.ndarray:
     """The start distribution, from a label, a dict from labels to probabilities, or a vector."""
     if not isinstance(initial, Mapping):
         if np.ndim(initial) > 0:
-            return parts.start(initial, len(states))
+            return validation.start(initial, len(states))
         initial = {str(initial): 1}
     places = {label: place for place, label in enumerate(states)}
     mass = np.zeros(len(states))
@@ -125,7 +125,7 @@ def start(initial: Any, states: Sequence[str]) -> np.ndarray:
         mass[_find(str(label), places, f"initial={str(label)!r}")] += checks.number(
             f"initial[{label!r}]", chance, 0, 1
         )
-    return parts.start(mass, len(states))
+    return validation.start(mass, len(states))
 
 
 def by_state(values: Any, states: Sequence[str]) -> Any:

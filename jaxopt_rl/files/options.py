@@ -1,38 +1,68 @@
-"""What a user says about a model file, and what every kind of file is read into."""
+"""The options of `load_mdp`, each with its flag. The command line reads them before JAX loads."""
 
 import contextlib
 import dataclasses
+import json
+import os
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-
-from jaxopt_rl.core import checks
-from jaxopt_rl.files import labels
-from jaxopt_rl.mdp.model import MDP, from_outcomes
-from jaxopt_rl.mdp.outcomes import Outcomes, spell_option
+from typing import Annotated, Any, NamedTuple
 
 NO_HORIZON = "A continuing MDP has no horizon: leave out horizon (--horizon)."
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """The options of `load_mdp`."""
+class Flag(NamedTuple):
+    """An option on the command line. One of the type `list[str]` takes a list or a table."""
 
-    horizon: int | None = None
-    initial: Any = None
-    layout: str | None = None
-    reward_layout: str | None = None
-    names: Mapping[str, str] | Sequence[str] | None = None
-    rewards: Path | None = None
-    costs: bool | None = None
-    where: Mapping[str, Any] | None = None
-    available: Any = None
-    terminal_rewards: Any = None
-    constraint: str | None = None
-    limit: float | None = None
-    continuing: bool | None = None
+    type: Any
+    help: str
+    metavar: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """What the user said, never what the file said. A default of None stays out of settings."""
+
+    horizon: Annotated[
+        int | None, Flag(int, "For every environment without a horizon= of its own.")
+    ] = None
+    initial: Annotated[Any, Flag(str, "The start state of a model file, by its label.")] = None
+    layout: Annotated[
+        str | None, Flag(str, "The axes of a file's transitions: sas, ass, nas, ...")
+    ] = None
+    reward_layout: Annotated[
+        str | None, Flag(str, "The axes of a file's rewards: sa, hsa, sas, ...")
+    ] = None
+    names: Annotated[
+        Mapping[str, str] | Sequence[str] | None,
+        Flag(list[str], "A file's own keys, as transitions=tx_mat, or its columns in order."),
+    ] = None
+    rewards: Annotated[
+        str | os.PathLike[str] | None, Flag(str, "A second file, with the rewards.", "FILE")
+    ] = None
+    costs: Annotated[bool | None, Flag(bool, "A file holds costs. Values come out negated.")] = None
+    where: Annotated[
+        Mapping[str, Any] | None,
+        Flag(list[str], "Keep only these rows of a table, as idoutcome=1."),
+    ] = None
+    available: Annotated[Any, Flag(str, "nonzero: a row of zeros is an unavailable action.")] = None
+    terminal_rewards: Annotated[
+        Any, Flag(list[str], "Paid after the last step: 0,5,1 or by label, as sold=5.")
+    ] = None
+    constraint: Annotated[
+        str | None, Flag(str, "A file's column or key with a constraint's costs.", "NAME")
+    ] = None
+    limit: Annotated[
+        float | None, Flag(float, "On an episode's expected cost, under a constraint.")
+    ] = None
+    continuing: Annotated[
+        bool | None, Flag(bool, "Average reward: no reset, and so no horizon.")
+    ] = None
+
+    @property
+    def second_file(self) -> Path | None:
+        return None if self.rewards is None else Path(self.rewards).expanduser()
 
     def refuse(self, what: str, *unused: str) -> None:
         """An option that does nothing for this kind of file is a misunderstanding."""
@@ -40,25 +70,27 @@ class Options:
             if getattr(self, name) is not None and getattr(self, name) is not False:
                 raise ValueError(f"The option {name} does not apply here: this is {what}.")
 
-    def renamed(self, roles: Sequence[str]) -> dict[str, str]:
-        """The file's own name for some of these roles. "reward" and "rewards" are one role."""
-        renamed = {} if self.constraint is None else {"constraint": self.constraint}
-        if self.names is None:
-            return renamed
-        if not isinstance(self.names, Mapping):
-            raise ValueError(
-                f"names must map some of {', '.join(roles)} to the file's own names. Only a table "
-                "with no header takes a list."
-            )
-        if len(set(map(str, self.names.values()))) < len(self.names):
-            raise ValueError(f"names gives one name two roles: {dict(self.names)}.")
-        if self.constraint in map(str, self.names.values()):
-            raise ValueError(f"names gives {self.constraint!r} a role, but it is the constraint.")
-        for key, name in self.names.items():
-            twins = [x for x in roles if {x, key} == {"reward", "rewards"}]
-            for role in [*twins, *([key] if key in roles else [])] or [key]:
-                renamed[checks.choice("names", role, roles)] = str(name)
-        return renamed
+
+FLAGS: dict[str, Flag] = {
+    name: annotation.__metadata__[0] for name, annotation in LoadOptions.__annotations__.items()
+}
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def spell_option(name: str, value: Any) -> str:
+    """An option as Python and as the command line write it. None leaves its value open."""
+    if value is None:
+        return f"{name} ({flag_of(name)})"
+    if value is True:
+        return f"{name}=True ({flag_of(name)})"
+    code, words = repr(value), value
+    if isinstance(value, dict | list):
+        entries = [f"{k}={x}" for k, x in value.items()] if isinstance(value, dict) else value
+        code, words = json.dumps(value, ensure_ascii=False), ",".join(entries)
+    return f"{name}={code} ({flag_of(name)} {shlex.quote(words)})"
 
 
 @contextlib.contextmanager
@@ -68,32 +100,3 @@ def naming(what: object) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{what}: {error}") from None
-
-
-def with_setting(mdp: MDP, costs: np.ndarray | None, options: Options) -> MDP:
-    """The MDP under the constraint with these costs, or continuing. An added state costs 0."""
-    if costs is None and options.limit is not None:
-        raise ValueError(
-            "A limit needs the column or key that holds the constraint's costs: pass "
-            f"{spell_option('constraint', 'NAME')}."
-        )
-    if costs is not None:
-        added = [(0, 0)] * (costs.ndim - 2) + [(0, mdp.num_states - costs.shape[-2]), (0, 0)]
-        mdp = mdp.with_constraint(np.pad(costs, added), options.limit)  # type: ignore[arg-type]
-    return mdp.continuing() if options.continuing else mdp
-
-
-def build(
-    outcomes: Outcomes, states: Sequence[str], actions: Sequence[str], options: Options, start: Any
-) -> MDP:
-    """The MDP of labelled outcomes. `start` counts unless `options` has another."""
-    return from_outcomes(
-        outcomes,
-        horizon=options.horizon,  # type: ignore[arg-type]
-        initial=labels.start(start if options.initial is None else options.initial, states),
-        available=options.available,
-        costs=bool(options.costs),
-        terminal_rewards=labels.by_state(options.terminal_rewards, states),
-        state_names=labels.names(states),
-        action_names=labels.names(actions),
-    )

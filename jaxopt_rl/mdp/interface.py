@@ -12,9 +12,9 @@ from jaxtyping import Bool, Float, Int
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.tables import take
-from jaxopt_rl.mdp import parts
 from jaxopt_rl.mdp.constraint import constraint_tables
-from jaxopt_rl.mdp.limits import MAX_HORIZON, check_size
+from jaxopt_rl.mdp.limits import check_horizon
+from jaxopt_rl.mdp.validation import DEVIATIONS, on_device, validate
 
 _ROUNDING = 1e-5  # by which a reward that was mapped to [0, 1] may miss it
 ALIGN = (
@@ -112,19 +112,15 @@ class Spec(struct.PyTreeNode):
             (16, 4)
         """
         shape = checks.integer("num_states", num_states), checks.integer("num_actions", num_actions)
-        horizon = checks.integer("horizon", horizon, 1, MAX_HORIZON)
+        horizon = check_horizon(horizon, *shape)
         stationary = checks.flag("stationary", stationary)
         reward_std = checks.number("reward_std", reward_std, 0)
-        check_size("Planning", horizon, *shape)
-        if features is not None:
-            features = jnp.asarray(parts.feature_table(features, *shape), float)
-        if observations is not None:
-            observations = jnp.asarray(parts.observation_table(observations, shape[0]), float)
+        parts = {"features": features, "observations": observations}
+        fields = validate(horizon, *shape, available=available, initial=initial, **parts)
         if rewards is not None:
             rewards = _mean_rewards(rewards, [shape] if stationary else [shape, (horizon, *shape)])
-        constraint: Any = None, None
         if costs is not None or limit is not None:
-            constraint = constraint_tables(costs, limit, (horizon, *shape))
+            fields["costs"], fields["limit"] = constraint_tables(costs, limit, (horizon, *shape))
         if checks.flag("continuing", continuing) and (horizon != 1 or not stationary):
             raise ValueError("A continuing spec is stationary, and its horizon is 1.")
         return cls(
@@ -132,17 +128,12 @@ class Spec(struct.PyTreeNode):
             horizon=horizon,
             num_episodes=checks.integer("num_episodes", num_episodes),
             stationary=stationary,
-            available=jnp.asarray(parts.mask(available, horizon, *shape)),
-            initial=jnp.asarray(parts.start(initial, shape[0]), float),
-            features=features,
-            observations=observations,
             rewards=rewards,
             reward_spread=jnp.asarray(math.hypot(reward_std, 0.5), float),
             successors=None,
             noisy_rewards=reward_std > 0,
-            costs=constraint[0],
-            limit=constraint[1],
             continuing=bool(continuing),
+            **on_device(fields),
         )
 
 
@@ -342,7 +333,7 @@ def _check_units(spec: Spec, states: Any, actions: Any, rewards: Any) -> None:
     if spec.noisy_rewards:
         means = bounded if spec.rewards is None else _on_path(np, spec.rewards, 2, states, actions)
         noise = (rewards - means) / float(spec.reward_spread)
-        if np.maximum(abs(noise).max(), abs(noise.sum()) / len(noise) ** 0.5) <= parts.DEVIATIONS:
+        if np.maximum(abs(noise).max(), abs(noise.sum()) / len(noise) ** 0.5) <= DEVIATIONS:
             return
     raise ValueError(
         f"Agents expect rewards in [0, 1], but these run from {rewards.min():g} to "

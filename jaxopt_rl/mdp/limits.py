@@ -1,7 +1,9 @@
 """How large a model and a run may be."""
 
 import math
-from typing import SupportsInt
+from typing import Any, SupportsInt
+
+from jaxopt_rl.core import checks
 
 MAX_ENTRIES = 2**27  # in any one table: 512 MiB in float32
 MAX_OUTCOMES = 2**25  # sorting them into successor lists takes over 100 bytes each
@@ -18,6 +20,13 @@ def check_size(what: str, *shape: int) -> None:
             f"{what} would need a table of {sizes} = {entries:,} entries; "
             f"the limit is {MAX_ENTRIES:,}."
         )
+
+
+def check_horizon(horizon: Any, *sizes: int) -> int:
+    """The horizon as an int, if a plan for so many states and actions fits in a table."""
+    horizon = checks.integer("horizon", horizon, 1, MAX_HORIZON)
+    check_size("Planning in this MDP", horizon, *sizes)
+    return horizon
 
 
 def check_outcomes(what: str, count: SupportsInt) -> None:

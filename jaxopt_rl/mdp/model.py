@@ -14,17 +14,21 @@ from jaxtyping import Bool, Float
 
 from jaxopt_rl.core import checks, threefry
 from jaxopt_rl.core.tables import inverse_cdf, take
-from jaxopt_rl.mdp import conventions, layouts, parts
+from jaxopt_rl.mdp import validation
+from jaxopt_rl.mdp.build import arrays, conventions
+from jaxopt_rl.mdp.build.factors import read_factors
+from jaxopt_rl.mdp.build.outcomes import Outcomes
+from jaxopt_rl.mdp.build.successors import tabulate
 from jaxopt_rl.mdp.constraint import check_limit, constraint_tables
 from jaxopt_rl.mdp.continuing import bias_gaps
 from jaxopt_rl.mdp.dynamics import Factored, Sparse, cumulate
-from jaxopt_rl.mdp.factors import read_factors
 from jaxopt_rl.mdp.interface import Spec
-from jaxopt_rl.mdp.limits import MAX_HORIZON, check_size
-from jaxopt_rl.mdp.outcomes import Outcomes
+from jaxopt_rl.mdp.limits import check_horizon, check_size
+from jaxopt_rl.mdp.validation import validate
 
 _PAYING = {"rewards", "available", "reward_range", "reward_noise", "reward_std"}  # set what is paid
-_OUTWARD = {"features", "observations", "state_names", "action_names"}  # change no value
+_OUTWARD = ("features", "observations", "state_names", "action_names")  # change no value
+_DEFAULT_PARTS = {"available": None, "initial": 0, "reward_noise": None} | dict.fromkeys(_OUTWARD)
 M = TypeVar("M", bound="MDP")
 
 
@@ -133,7 +137,7 @@ class MDP(struct.PyTreeNode):
             >>> mdp.state_names, float(rl.solve(mdp).value)
             (('0', '1', 'end'), -3.0)
         """
-        horizon = checks.integer("horizon", horizon, 1, MAX_HORIZON)
+        horizon = check_horizon(horizon)
         options = {
             "horizon": horizon,
             "initial": initial,
@@ -145,19 +149,22 @@ class MDP(struct.PyTreeNode):
             "state_names": state_names,
             "action_names": action_names,
         }
-        arrays = transitions, rewards, horizon, layout, reward_layout
-        if checks.traced(transitions, rewards, available, terminal_rewards):
-            kernel, means, mask = conventions.resolve_traced(
-                *layouts.read_traced(*arrays), horizon, available, costs, terminal_rewards
+        table, axes = arrays.with_axes(transitions, layout, horizon)
+        if checks.traced(table, rewards, available, terminal_rewards):
+            table, paid = arrays.read_traced(table, rewards, axes, reward_layout)
+            dynamics, means, mask = conventions.resolve_traced(
+                table, paid, horizon, available, costs, terminal_rewards
             )
-            outcomes, mdp = None, from_dynamics(kernel, means, available=mask, **options)
+            outcomes, mdp = None, from_dynamics(dynamics, means, available=mask, **options)
         else:
+            if layout is None:
+                arrays.check_not_chances(table, rewards, axes)
             options |= {"available": available, "terminal_rewards": terminal_rewards}
-            outcomes = layouts.read_arrays(*arrays)
+            outcomes = arrays.read_arrays(table, rewards, axes, reward_layout)
             mdp = from_outcomes(outcomes, **options)
-        if layout is None and not layouts.notice_square(transitions) and outcomes is not None:
+        if layout is None and not arrays.notice_square(transitions) and outcomes is not None:
             used = None if conventions.is_nonzero(available) else np.asarray(mdp.available)
-            layouts.notice_transposed(outcomes, used, reward_layout)
+            arrays.notice_transposed(outcomes, axes, used, reward_layout)
         return mdp
 
     @classmethod
@@ -191,7 +198,7 @@ class MDP(struct.PyTreeNode):
             >>> float(rl.solve(mdp).value)
             9.5
         """
-        outcomes = layouts.read_pairs(states, actions, transitions, rewards)
+        outcomes = arrays.read_pairs(states, actions, transitions, rewards)
         return from_outcomes(outcomes, horizon=horizon, **options)
 
     @classmethod
@@ -219,11 +226,11 @@ class MDP(struct.PyTreeNode):
             >>> float(rl.solve(mdp).value)
             2.0
         """
-        horizon = checks.integer("horizon", horizon, 1, MAX_HORIZON)
-        kernel, means = read_factors(features, factors, reward_weights, horizon)
+        horizon = check_horizon(horizon)
+        dynamics, means = read_factors(features, factors, reward_weights, horizon)
         if not checks.traced(means):
-            parts.check_scale(means)
-        return from_dynamics(kernel, means, horizon=horizon, initial=initial, features=features)
+            validation.check_scale(means)
+        return from_dynamics(dynamics, means, horizon=horizon, initial=initial, features=features)
 
     @property
     def num_states(self) -> int:
@@ -409,75 +416,54 @@ def from_outcomes(
     **options: Any,
 ) -> MDP:
     """An MDP from a list of outcomes, with the options of `from_arrays`."""
-    horizon = checks.integer("horizon", horizon, 1, MAX_HORIZON)
     num_states, num_actions = outcomes.shape[-2:]
-    check_size("Planning in this MDP", horizon, num_states, num_actions)
+    horizon = check_horizon(horizon, num_states, num_actions)
     outcomes, mask, offered = conventions.resolve(
         outcomes, horizon, available, costs, terminal_rewards
     )
     if outcomes.shape[-2] > num_states:
         options = conventions.parts_with_end(options, num_states)
     with np.errstate(over="ignore"):  # `check_scale` refuses such rewards
-        kernel, means = outcomes.compile(mask)
-    parts.check_scale(outcomes.paid(mask), options.get("reward_range"))
-    mdp = from_dynamics(kernel, means, horizon=horizon, available=mask, costs=costs, **options)
+        dynamics, means = tabulate(outcomes, mask)
+    validation.check_scale(outcomes.paid(mask)[0], options.get("reward_range"))
+    mdp = from_dynamics(dynamics, means, horizon=horizon, available=mask, costs=costs, **options)
     conventions.notice_unused(offered, mdp.action_names)
     return mdp
 
 
 @jax.ensure_compile_time_eval()
 def from_dynamics(
-    kernel: Sparse | Factored,
+    dynamics: Sparse | Factored,
     rewards: Any,
     *,
     horizon: int,
-    initial: Any = 0,
     costs: bool = False,
     reward_range: Any = None,
-    reward_noise: Any = None,
-    available: Any = None,
-    features: Any = None,
-    observations: Any = None,
-    state_names: Sequence[Any] | None = None,
-    action_names: Sequence[Any] | None = None,
+    **parts: Any,
 ) -> MDP:
-    """An MDP from its kernel and mean rewards. With `costs`, `reward_range` is still of costs."""
-    num_states, num_actions = rewards.shape[-2:]
+    """An MDP from its dynamics and mean rewards. With `costs`, `reward_range` is still of costs."""
     if checks.flag("costs", costs) and reward_range is not None:
         reward_range = 0 - checks.numbers("reward_range", reward_range).ravel()[::-1]
-    check_size("Planning in this MDP", horizon, num_states, num_actions)
-    mask = parts.mask(available, horizon, num_states, num_actions)
-    low, high = parts.bounds(reward_range, *_extremes(kernel, rewards, mask))
+    check_horizon(horizon, *rewards.shape[-2:])
+    fields = validate(horizon, *rewards.shape[-2:], **_DEFAULT_PARTS | parts)
+    low, high = validation.bounds(reward_range, *_extremes(dynamics, rewards, fields["available"]))
+    validation.check_range(low, high, fields["reward_std"])
     if not checks.traced(rewards, low):
         rewards = np.clip(rewards, low, high)
-    noise, std = parts.noise(reward_noise)
-    parts.check_range(low, high, std)
-    start = parts.start(initial, num_states)
-    if observations is not None:
-        observations = jnp.asarray(parts.observation_table(observations, num_states), float)
-    mdp = MDP(
-        dynamics=kernel,
-        initial_edges=jnp.asarray(cumulate(start), float),
-        rewards=jnp.asarray(rewards, float),
-        initial=jnp.asarray(start, float),
-        available=jnp.asarray(mask),
-        reward_range=jnp.asarray([low, high], float),
-        reward_std=jnp.asarray(std, float),
-        features=None,
-        observations=observations,
-        horizon=horizon,
-        reward_noise=noise,
-        state_names=parts.labels("state_names", state_names, num_states),
-        action_names=parts.labels("action_names", action_names, num_actions),
-    )
-    return mdp if features is None else mdp.with_features(features)
+    fields |= {"rewards": rewards, "reward_range": [low, high]}
+    return MDP(dynamics=dynamics, horizon=horizon, **_stored(fields))
+
+
+def _stored(fields: dict[str, Any]) -> dict[str, Any]:
+    edges = {"initial_edges": cumulate(fields["initial"])} if "initial" in fields else {}
+    return validation.on_device(fields | edges)
 
 
 def _extremes(dynamics: Sparse | Factored, rewards: Any, available: Any) -> tuple[Any, Any]:
     if dynamics.payoffs is None:
-        return parts.extremes(rewards, available)
+        return validation.extremes(rewards, available)
     possible = jnp.logical_and(*jnp.broadcast_arrays(available[..., None], dynamics.probabilities))
-    return parts.extremes(dynamics.payoffs, possible)
+    return validation.extremes(dynamics.payoffs, possible)
 
 
 def _check_single(mdp: MDP, method: str) -> None:
@@ -522,51 +508,40 @@ def _replace(self: MDP, **changes: Any) -> MDP:
     changes = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, changes)
     if self.initial.ndim > 1:
         tables = {name: x for name, x in changes.items() if hasattr(x, "shape")}
-        stack = jax.vmap(lambda one, own: one.replace(**changes | own))(self, tables)
+        stack = jax.vmap(lambda one, part: one.replace(**changes | part))(self, tables)
         if changes.keys() & _PAYING and not checks.traced(stack.reward_range, stack.reward_std):
             ranges, stds = np.reshape(stack.reward_range, (-1, 2)), np.ravel(stack.reward_std)
             for low, high, std in np.unique(np.column_stack([ranges, stds]), axis=0):
-                parts.check_range(low, high, std)
+                validation.check_range(low, high, std)
         return stack
-    mdp, shape = dataclasses.replace(self, **changes), (self.num_states, self.num_actions)
-    horizon = checks.integer("horizon", mdp.horizon, 1, MAX_HORIZON)
+    mdp = dataclasses.replace(self, **changes)
+    horizon = check_horizon(mdp.horizon)
     if horizon != self.horizon and not (self.stationary and self.available.ndim == 2):
         raise ValueError(f"This MDP's tables have {self.horizon} stages, so its horizon is fixed.")
-    new: dict[str, Any] = {}
-    if "initial" in changes:
-        start = parts.start(mdp.initial, self.num_states)
-        new |= {"initial": start, "initial_edges": cumulate(start)}
+    checked = [name for name in ("initial", "rewards", "features") if name in changes]
     if "reward_noise" in changes and mdp.reward_noise != "gaussian":
-        noise, new["reward_std"] = parts.noise(mdp.reward_noise)
-        mdp = dataclasses.replace(mdp, reward_noise=noise)
-    if "rewards" in changes:
-        new["rewards"] = checks.numbers("rewards", mdp.rewards)
-        if new["rewards"].shape not in (shape, (horizon, *shape)):
-            raise ValueError(
-                f"rewards has shape {new['rewards'].shape}; expected [S, A] = {shape} or "
-                f"[H, S, A] = {(horizon, *shape)}."
-            )
+        checked.append("reward_noise")
+    if changes.keys() & {"rewards", "available", "reward_range"}:
+        checked.append("available")
+    parts = {name: getattr(mdp, name) for name in checked}
+    new = validate(horizon, self.num_states, self.num_actions, **parts)
+    if "rewards" in new:
         if mdp.dynamics.payoffs is not None:
             mdp = dataclasses.replace(mdp, dynamics=mdp.dynamics.replace(payoffs=None))
-    if changes.keys() & {"rewards", "available", "reward_range"}:
-        mask = parts.mask(mdp.available, horizon, *shape)
-        mdp = dataclasses.replace(mdp, available=jnp.asarray(mask))
-        if "rewards" in new and not checks.traced(new["rewards"], mask):
-            paid, used = np.broadcast_arrays(new["rewards"], mask)
-            parts.check_scale(paid[used], changes.get("reward_range"))
-        least, most = _extremes(mdp.dynamics, new.get("rewards", mdp.rewards), mask)
+        if not checks.traced(new["rewards"], new["available"]):
+            paid, used = np.broadcast_arrays(new["rewards"], new["available"])
+            validation.check_scale(paid[used], changes.get("reward_range"))
+    if "available" in new:
+        least, most = _extremes(mdp.dynamics, new.get("rewards", mdp.rewards), new["available"])
         if "reward_range" in changes:
-            new["reward_range"] = parts.bounds(mdp.reward_range, least, most)
+            new["reward_range"] = validation.bounds(mdp.reward_range, least, most)
         else:
             low, high = mdp.reward_range
             new["reward_range"] = lax.stop_gradient((jnp.fmin(low, least), jnp.fmax(high, most)))
     if changes.keys() & _PAYING:
         low, high = new.get("reward_range", mdp.reward_range)
-        parts.check_range(low, high, new.get("reward_std", mdp.reward_std))
-    if changes.get("features") is not None:
-        new["features"] = parts.feature_table(mdp.features, *shape)
-    new = {name: jnp.asarray(x, float) for name, x in new.items()}
-    mdp = dataclasses.replace(mdp, **new)
+        validation.check_range(low, high, new.get("reward_std", mdp.reward_std))
+    mdp = dataclasses.replace(mdp, **_stored(new))
     return _with_setting(mdp, mdp.is_continuing) if changes.keys() - _OUTWARD else mdp
 
 

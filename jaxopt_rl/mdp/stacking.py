@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_rl.mdp.build.successors import pad
 from jaxopt_rl.mdp.dynamics import Sparse
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.mdp.outcomes import pad
 
 
 def stack_mdps(mdps: Sequence[MDP]) -> MDP:

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxopt_rl as rl
-from jaxopt_rl.files import sheets
+from jaxopt_rl.files import csv_text
 
 MODELS = Path(__file__).parents[2] / "examples" / "models"
 MACHINE = (MODELS / "machine.csv").read_text()
@@ -194,7 +194,7 @@ def test_a_very_wide_row_is_named(load):
 def test_impossible_sizes_are_refused(load, monkeypatch):
     with pytest.raises(ValueError, match="2 x 10,000 x 10,000"):
         load(HEADER + "".join(f"{i},{i},{i},1,0\n" for i in range(10_000)))
-    monkeypatch.setattr(sheets, "MAX_BYTES", 100)
+    monkeypatch.setattr(csv_text, "MAX_BYTES", 100)
     with pytest.raises(ValueError, match="the limit is 100"):
         load(MACHINE)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxopt_rl.mdp import parts
+from jaxopt_rl.mdp import validation
 
 _GROUPED = re.compile(r"\W?[1-9]\d{0,2}[.,]\d{3}")  # 1,250 or 1.250: a thousand, or about one?
 _FLAGS = {
@@ -56,7 +56,7 @@ def numbers(columns: Sequence[Column], separator: str) -> list[np.ndarray]:
     found = []
     for column in columns:
         values = np.array([number(text) for text in column.texts])
-        bad = ~(parts.finite(values) | (np.isinf(values) & (column.name == "reward")))
+        bad = ~(validation.finite(values) | (np.isinf(values) & (column.name == "reward")))
         if column.name != "probability":
             refuse_numbers(column, bad[column.codes])
         found.append(np.where(bad, np.nan, values)[column.codes])
@@ -78,9 +78,9 @@ def filled(column: Column, other: Column, rows: np.ndarray) -> Column:
     rows = rows & np.array([text.lower() in ("", "nan") for text in column.texts])[column.codes]
     if not rows.any():
         return column
-    own, spare = (np.array(x.texts, object)[x.codes] for x in (column, other))
+    cells, spare = (np.array(x.texts, object)[x.codes] for x in (column, other))
     seen: dict[str, int] = {}
-    codes = [seen.setdefault(text, len(seen)) for text in np.where(rows, spare, own)]
+    codes = [seen.setdefault(text, len(seen)) for text in np.where(rows, spare, cells)]
     return dataclasses.replace(column, texts=list(seen), codes=np.array(codes))
 
 
@@ -97,9 +97,9 @@ def _check_decimal_mark(columns: Sequence[Column], separator: str) -> None:
             "and no separator of thousands."
         )
     # Semicolons come from places where a point separates thousands.
-    doubtful = marked[","] or (marked["."] if separator == ";" else [])
-    grouped = (c.name != "probability" and _GROUPED.fullmatch(c.texts[i]) for c, i in doubtful)
-    if doubtful and all(grouped):
+    ambiguous = marked[","] or (marked["."] if separator == ";" else [])
+    grouped = (c.name != "probability" and _GROUPED.fullmatch(c.texts[i]) for c, i in ambiguous)
+    if ambiguous and all(grouped):
         raise ValueError(
             f"The {first[0]} could have decimals or a separator of thousands. Remove the "
             "separator, or add a fourth decimal."

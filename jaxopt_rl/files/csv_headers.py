@@ -6,23 +6,9 @@ import math
 import re
 from collections.abc import Sequence
 
-from jaxopt_rl.files.cells import clean, number
-from jaxopt_rl.mdp.outcomes import spell_option
-
-# Case, spaces and punctuation do not count. The second group counts only if the first is not there.
-USUAL = {
-    "state": ("state idstatefrom from_state", "s from source current_state state_from"),
-    "action": ("action idaction", "a act"),
-    "next_state": (
-        "next_state idstateto to_state",
-        "s_next next_s s' sp s_prime state' state_next next to target state_to",
-    ),
-    "probability": ("probability prob", "p pr probabilities transition_probability"),
-    "reward": ("reward", "r rewards"),
-    "stage": ("stage",),
-    "done": ("done terminated",),
-}
-_COSTS = ("cost costs", "c reward r rewards")
+from jaxopt_rl.files.csv_cells import clean, number
+from jaxopt_rl.files.options import spell_option
+from jaxopt_rl.files.roles import COLUMNS, aliases, plain
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,13 +22,14 @@ class Header:
 
 
 @dataclasses.dataclass(frozen=True)
-class Roles:
+class ColumnSearch:
     """The columns that are looked for."""
 
     required: Sequence[str]
     names: dict[str, str]  # the file's own title for a role
-    costs: bool
+    costs: bool | None
     implied: Sequence[Sequence[str]] = ()  # the titles that a file with no header may have
+    constraint: str | None = None  # the title of its costs, which play no other role
 
     def header(self, top: list[str]) -> Header:
         """The first line that names the required columns. It also settles the separator."""
@@ -65,7 +52,7 @@ class Roles:
     def places(self, titles: list[str]) -> dict[str, int]:
         found = self._candidates(titles)
         for role, places in found.items():
-            first, *others = sorted(places, key=lambda place: _plain(titles[place]) != "c")
+            first, *others = sorted(places, key=lambda place: plain(titles[place]) != "c")
             if others:
                 raise ValueError(
                     f"Two columns hold the {role}: {titles[first]!r}, {titles[others[0]]!r}. Say "
@@ -74,20 +61,20 @@ class Roles:
         return {role: places[0] for role, places in found.items()}
 
     def _candidates(self, titles: list[str]) -> dict[str, list[int]]:
-        roles = USUAL | {"constraint": ()}
-        named = {role: titled(titles, self.names[role]) for role in roles if role in self.names}
-        for role in USUAL.keys() & named.keys():  # no spelling makes the costs play another role
-            named[role] = [x for x in named[role] if x not in named.get("constraint", ())]
+        reserved = [] if self.constraint is None else titled(titles, self.constraint)
+        if len(reserved) > 1:
+            raise ValueError(f"The constraint needs one column called {self.constraint!r}.")
+        titles = ["" if place in reserved else title for place, title in enumerate(titles)]
+        named = {role: titled(titles, self.names[role]) for role in COLUMNS if role in self.names}
         taken = {place for places in named.values() for place in places}
-        free = {place: _plain(title) for place, title in enumerate(titles) if place not in taken}
+        free = {place: plain(title) for place, title in enumerate(titles) if place not in taken}
         found = {}
-        for role, groups in roles.items():
-            groups = _COSTS if self.costs and role == "reward" else groups
-            words = (set(map(_plain, group.split())) for group in groups)
-            usual = ([place for place, word in free.items() if word in group] for group in words)
+        for role in COLUMNS:
+            groups = aliases(role, self.costs)
+            usual = ([place for place, word in free.items() if word in group] for group in groups)
             if places := named.get(role) or next(filter(None, usual), None):
                 found[role] = places
-        return found
+        return found | {"constraint": reserved} if reserved else found
 
     def _missing(self, titles: list[str]) -> list[str]:
         found = self._candidates(titles)
@@ -136,12 +123,13 @@ class Roles:
         if self.implied:  # rows that lack their numbers are no header
             worded = [x for x in worded if not any(re.search(r"\d", cell) for cell in x.titles)]
         if not worded:
-            titles = list(USUAL)[: max(4, min(widest, 5))]
-            listing = f" If it has none, list its columns, as in {spell_option('names', titles)}."
             if self.implied:
                 forms = " or ".join(f"({', '.join(names)})" for names in self.implied)
                 return f"No row has the columns {forms}, with numbers where they are due."
-            return f"No header. {needs}{listing * ('action' in self.required)}"
+            if "action" not in self.required:
+                return f"No header. {needs}"
+            option = spell_option("names", list(COLUMNS)[: max(4, min(widest, 5))])
+            return f"No header. {needs} If it has none, list its columns, as in {option}."
         best = min(worded, key=lambda line: len(self._missing(line.titles)))
         missing = self._missing(best.titles)
         if not missing:
@@ -149,12 +137,10 @@ class Roles:
         taken = {place for places in self._candidates(best.titles).values() for place in places}
         spare = [title for place, title in enumerate(best.titles) if title and place not in taken]
         advice = []
-        if "reward" in missing and (costs := [x for x in spare if _plain(x) in ("cost", "costs")]):
+        if "reward" in missing and (costs := [x for x in spare if plain(x) in ("cost", "costs")]):
             advice += [f"For its costs, pass {spell_option('costs', True)}."]
-            missing, spare = (
-                [x for x in missing if x != "reward"],
-                [x for x in spare if x not in costs],
-            )
+            missing.remove("reward")
+            spare = [x for x in spare if x not in costs]
         if guess := dict(zip(missing, spare[-len(missing) :], strict=False)):
             advice += [f"Name your own, as in {spell_option('names', self.names | guess)}."]
         if "reward" in missing and "reward" not in guess and "action" in self.required:
@@ -166,12 +152,7 @@ class Roles:
 def titled(titles: list[str], name: str) -> list[int]:
     """The places of a title: as it is written, or else in any case and punctuation."""
     exact = [place for place, title in enumerate(titles) if title == clean(name)]
-    return exact or [place for place, x in enumerate(titles) if x and _plain(x) == _plain(name)]
-
-
-def _plain(title: str) -> str:
-    primed = re.sub("(?<=^s)['\u2019\u2032]$|(?<=^state)['\u2019\u2032]$", "prime", title.lower())
-    return re.sub(r"[\W_]", "", primed)
+    return exact or [place for place, x in enumerate(titles) if x and plain(x) == plain(name)]
 
 
 def _is_number(cell: str) -> bool:

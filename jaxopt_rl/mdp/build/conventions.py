@@ -3,7 +3,6 @@
 Each becomes plain outcomes and a mask, so that planners and simulators know of none of them.
 """
 
-import dataclasses
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -13,10 +12,10 @@ import numpy as np
 from jax import Array
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.mdp import parts
+from jaxopt_rl.mdp import validation
+from jaxopt_rl.mdp.build.outcomes import END, Outcomes
 from jaxopt_rl.mdp.dynamics import Sparse
 from jaxopt_rl.mdp.limits import check_size
-from jaxopt_rl.mdp.outcomes import END, Outcomes, spell_option
 
 HOW_TO_END = "make every action in those states stay put and pay 0"
 _ACTIONS_SHOWN = 3
@@ -33,9 +32,9 @@ def resolve(
     listed, final = outcomes.listed, _final(terminal_rewards, num_states, costs)
     if is_nonzero(available):
         listed, available = nonzero_rows(outcomes, horizon, costs), None
-    mask = parts.mask(available, horizon, num_states, num_actions)
+    mask = validation.mask(available, horizon, num_states, num_actions)
     if costs:
-        outcomes = outcomes.map_rewards(lambda paid: 0 - paid)  # unlike -x, never -0.0
+        outcomes = outcomes.replace(rewards=0 - outcomes.rewards)  # unlike -x, never -0.0
     if ((outcomes.next_states == END) & (outcomes.probabilities != 0)).any():
         listed = np.ones(outcomes.shape, bool) if listed is None else listed
         outcomes, listed, mask = _with_end(outcomes), _add_state(listed), _add_state(mask, True)
@@ -51,7 +50,8 @@ def resolve(
             "one, even if it only stays put and pays 0."
         )
     _check_rewards(outcomes, mask, costs)
-    outcomes = outcomes.map_rewards(lambda paid: np.where(parts.finite(paid), paid, 0))
+    paid = outcomes.rewards
+    outcomes = outcomes.replace(rewards=np.where(validation.finite(paid), paid, 0))
     outcomes = outcomes if final is None else _with_final(outcomes, final, horizon)
     return outcomes, mask, mask if listed is None else mask & listed
 
@@ -63,11 +63,12 @@ def notice_unused(offered: np.ndarray, action_names: Sequence[str] | None) -> No
         return
     unused = np.flatnonzero(~used)
     shown = [action_names[i] if action_names else str(i) for i in unused[:_ACTIONS_SHOWN]]
+    if len(unused) > _ACTIONS_SHOWN:
+        shown.append("...")
     warnings.warn(
         f"{len(unused):,} of the {used.size:,} actions are available in no state: "
-        f"{', '.join(shown)}{', ...' * (len(unused) > len(shown))}. They still count in A, which "
-        "widens agents' bonuses and raises their regret. Leave them out, and number the others "
-        "without gaps.",
+        f"{', '.join(shown)}. They still count in A, which widens agents' bonuses and raises their "
+        "regret. Leave them out, and number the others without gaps.",
         stacklevel=2,
     )
 
@@ -86,7 +87,7 @@ def resolve_traced(
         available |= terminal
     chances, marks = jnp.broadcast_arrays(table, jnp.isneginf(paid))
     allowed = ~(marks & (chances != 0)).any(axis=-1) & ~marks.all(axis=-1)
-    mask = _where(parts.mask(available, horizon, num_states, num_actions), allowed, False)
+    mask = _where(validation.mask(available, horizon, num_states, num_actions), allowed, False)
     ever = mask.any(axis=0) if mask.ndim == table.ndim else mask
     table, paid = _where(ever[..., None], table, stay), jnp.where(jnp.isneginf(paid), 0, paid)
     if (final := _final(terminal_rewards, num_states, costs)) is not None:
@@ -100,12 +101,12 @@ def resolve_traced(
 
 def parts_with_end(options: dict[str, Any], num_states: int) -> dict[str, Any]:
     """The options that describe each state, extended to the terminal state that `END` adds."""
-    names = parts.labels("state_names", options.get("state_names"), num_states)
+    names = validation.labels("state_names", options.get("state_names"), num_states)
     names, end = names or tuple(map(str, range(num_states))), "end"
     while end in names:
         end += "_"
     extended = {"state_names": (*names, end)}
-    parts.start(options.get("initial", 0), num_states)
+    validation.start(options.get("initial", 0), num_states)
     for name in "initial", "features", "observations":
         if options.get(name) is not None and (table := checks.numbers(name, options[name])).ndim:
             xp: Any = jnp if checks.traced(table) else np
@@ -144,29 +145,22 @@ def nonzero_rows(
 def _notice_exits(outcomes: Outcomes, horizon: int, costs: bool, available: Any) -> None:
     """A row of zeros that has a reward may be meant to pay it and end the episode."""
     possible = outcomes.possible()
-    dropped = ~possible & available
-    if outcomes.rewards is None:
-        table, where = np.broadcast_arrays(np.asarray(outcomes.means), dropped)
-        paid, rows = table[where], np.nonzero(where)
-    else:
-        where = outcomes.ever(dropped)[outcomes.rows]
-        paid, rows = outcomes.rewards[where], tuple(axis[where] for axis in outcomes.rows)
+    paid, name = outcomes.paid(~possible & available, possible=False)
     sign = -1 if costs else 1
-    own = np.flatnonzero(np.isfinite(paid) & (paid != 0))
-    if not own.size:
+    nonzero = np.flatnonzero(np.isfinite(paid) & (paid != 0))
+    if not nonzero.size:
         return
-    lost, kept = sign * paid[own], sign * outcomes.paid(possible & available)
+    lost, kept = sign * paid[nonzero], sign * outcomes.paid(possible & available)[0]
     least = kept.min(where=np.isfinite(kept), initial=0)
     # One penalty marks forbidden actions if it is repeated, or is worse than any whole episode.
     if np.ptp(lost) == 0 and lost[0] < (least if len(lost) > 1 else horizon * least):
         return
-    best, word = own[lost.argmax()], "cost" if costs else "reward"
+    best, word = nonzero[lost.argmax()], "cost" if costs else "reward"
     warnings.warn(
-        f"{len(own):,} row(s) of zeros are read as unavailable, so their {word}s are never paid, "
-        f"such as the {paid[best]:g} of {outcomes.name(*(axis[best] for axis in rows))}. If such a "
-        "row ends the episode, send it with probability 1 to an added state that stays put and "
-        f"pays 0 (in a table, mark it done). If it is unavailable, make its {word} 0 or "
-        f"{-sign * np.inf}.",
+        f"{len(nonzero):,} row(s) of zeros are read as unavailable, so their {word}s are never "
+        f"paid, such as the {paid[best]:g} of {name(best)}. If such a row ends the episode, send "
+        "it with probability 1 to an added state that stays put and pays 0 (in a table, mark it "
+        f"done). If it is unavailable, make its {word} 0 or {-sign * np.inf}.",
         stacklevel=2,
     )
 
@@ -194,35 +188,30 @@ def _add_state(table: np.ndarray, fill: Any = 0) -> np.ndarray:
 
 def _with_end(outcomes: Outcomes) -> Outcomes:
     *stages, num_states, num_actions = outcomes.shape
-    return dataclasses.replace(
-        outcomes,
+    return outcomes.replace(
         shape=(*stages, num_states + 1, num_actions),
         next_states=np.where(outcomes.next_states == END, num_states, outcomes.next_states),
-        means=None if outcomes.means is None else _add_state(outcomes.means),
+        rewards=_add_state(outcomes.rewards) if outcomes.has_means else outcomes.rewards,
     )
 
 
 def _forbidden(outcomes: Outcomes) -> np.ndarray:
     """The rows that may pay -inf, or that pay it and lead nowhere."""
-    if outcomes.rewards is None:
-        return np.isneginf(np.asarray(outcomes.means))
+    if outcomes.has_means:
+        return np.isneginf(outcomes.rewards)
     counted = (outcomes.probabilities != 0) | ~outcomes.possible()[outcomes.rows]
     return outcomes.rows_of(counted & np.isneginf(outcomes.rewards))
 
 
 def _check_rewards(outcomes: Outcomes, mask: np.ndarray, costs: bool) -> None:
-    if outcomes.rewards is None:
-        table, used = np.broadcast_arrays(np.asarray(outcomes.means), mask)
-        paid, rows = table[used], np.nonzero(used)
-    else:
-        used = outcomes.ever(mask)[outcomes.rows] & (outcomes.probabilities != 0)
-        paid, rows = outcomes.rewards[used], tuple(axis[used] for axis in outcomes.rows)
-    if not (finite := parts.finite(paid)).all():
+    paid, name = outcomes.paid(mask)
+    if not (finite := validation.finite(paid)).all():
         first = finite.argmin()
         value = -paid[first] if costs else paid[first]
-        hint = f" If these are costs, pass {spell_option('costs', True)}." * bool(value == np.inf)
+        option = outcomes.spell("costs", True)
+        hint = f" If these are costs, pass {option}." if value == np.inf else ""
         raise ValueError(
-            f"The {'cost' if costs else 'reward'} of {outcomes.name(*(i[first] for i in rows))} is "
+            f"The {'cost' if costs else 'reward'} of {name(first)} is "
             f"{'NaN' if np.isnan(value) else f'{value:g}'}. It must be a finite number, or "
             f"{'inf' if costs else '-inf'} for a forbidden action.{hint}"
         )
@@ -232,4 +221,4 @@ def _with_final(outcomes: Outcomes, final: np.ndarray, horizon: int) -> Outcomes
     """The last step also pays the terminal reward of the state that it reaches."""
     outcomes = outcomes.by_stage(horizon)
     last = np.where(outcomes.rows[0] == horizon - 1, np.append(final, 0)[outcomes.next_states], 0)
-    return dataclasses.replace(outcomes, rewards=outcomes.by_outcome() + last, means=None)
+    return outcomes.replace(rewards=outcomes.by_outcome() + last)

@@ -14,20 +14,21 @@ from typing import Any
 import numpy as np
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.files import cells
-from jaxopt_rl.files.cells import Column, clean
-from jaxopt_rl.files.headers import USUAL, Header, Roles, titled
-from jaxopt_rl.mdp.outcomes import spell_option
+from jaxopt_rl.files import csv_cells
+from jaxopt_rl.files.csv_cells import Column, clean
+from jaxopt_rl.files.csv_headers import ColumnSearch, Header, titled
+from jaxopt_rl.files.options import spell_option
+from jaxopt_rl.files.roles import COLUMNS
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 MAX_BYTES = 2**28
 _TITLE_LINES = 100  # the header is among this many lines
 
-Rows = Iterator[tuple[int, list[str]]]
+Lines = Iterator[tuple[int, list[str]]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Sheet:
+class CsvTable:
     """A table's columns, under the names of their roles."""
 
     columns: dict[str, Column]
@@ -36,7 +37,7 @@ class Sheet:
     untested: Sequence[str] = ()  # the titles in `where` that a second file lacks
 
     def numbers(self, *roles: str) -> list[np.ndarray]:
-        return cells.numbers([self.columns[role] for role in roles], self.header.separator)
+        return csv_cells.numbers([self.columns[role] for role in roles], self.header.separator)
 
     def advise(self, role: str) -> str:
         """What may help if rows clash that an ignored column tells apart."""
@@ -58,26 +59,28 @@ class Sheet:
                 raise ValueError(f"The table has no {names[role]!r} for the {role}. {hint}")
 
     def notice_ignored(self, *unused: str) -> None:
-        if ignored := [*self.ignored, *unused]:
-            unfiltered = (
-                " where was not applied to the rewards, which have no column "
-                f"{', '.join(map(repr, self.untested))}: if one of theirs tells the models apart, "
-                "give it that title."
+        if not (ignored := ", ".join(map(repr, [*self.ignored, *unused]))):
+            return
+        notice = f"Ignored the column(s) {ignored}; a table has {', '.join(COLUMNS)}."
+        for title in self.ignored:
+            if "done" not in self.columns and re.search("(?i)terminal|done|absorb", title):
+                option = spell_option("names", {"done": title})
+                notice += f" If {title!r} marks the outcomes that end the episode, pass {option}."
+        if untested := ", ".join(map(repr, self.untested)):
+            notice += (
+                f" where was not applied to the rewards, which have no column {untested}: if one "
+                "of theirs tells the models apart, give it that title."
             )
-            ends = "".join(
-                f" If {title!r} marks the outcomes that end the episode, pass "
-                f"{spell_option('names', {'done': title})}."
-                for title in self.ignored
-                if "done" not in self.columns and re.search("(?i)terminal|done|absorb", title)
-            )
-            warnings.warn(
-                f"Ignored the column(s) {', '.join(map(repr, ignored))}; a table has "
-                f"{', '.join(USUAL)}.{ends}{unfiltered * bool(self.untested)}",
-                stacklevel=2,
-            )
+        warnings.warn(notice, stacklevel=2)
 
 
-def read(path: Path, roles: Roles, where: Mapping[str, Any] | None, *, second: bool) -> Sheet:
+def is_table(path: Path | None) -> bool:
+    return path is not None and path.suffix.lower() in SEPARATORS
+
+
+def read(
+    path: Path, search: ColumnSearch, where: Mapping[str, Any] | None, *, second: bool
+) -> CsvTable:
     """The rows that `where` keeps. A second file need not have the columns that it tests."""
     size = path.stat().st_size
     if size > MAX_BYTES:
@@ -85,21 +88,21 @@ def read(path: Path, roles: Roles, where: Mapping[str, Any] | None, *, second: b
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             top = list(itertools.islice(file, _TITLE_LINES))
-            header = roles.header(top)
+            header = search.header(top)
             rows = _rows(itertools.chain(top[header.above :], file), header)
             tests = _tests(where or {}, header.titles, second)
             for place, wanted in tests.items():
                 rows = _kept(rows, header.titles[place], place, wanted)
-            sheet = _collect(rows, header, roles.places(header.titles), tests)
+            table = _collect(rows, header, search.places(header.titles), tests)
             untested = [str(x) for x in where or () if not titled(header.titles, str(x))]
-            return dataclasses.replace(sheet, untested=untested)
+            return dataclasses.replace(table, untested=untested)
     except UnicodeDecodeError:
         raise ValueError("The file is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
     except csv.Error as error:
         raise ValueError(f"The file is not a CSV or TSV table: {error}.") from None
 
 
-def _rows(file: Iterable[str], header: Header) -> Rows:
+def _rows(file: Iterable[str], header: Header) -> Lines:
     """The rows that hold data, as wide as the header, with their first lines."""
     # Without `strict`, a quote left open would swallow the rows below it.
     reader = csv.reader(file, delimiter=header.separator, skipinitialspace=True, strict=True)
@@ -132,7 +135,7 @@ def _tests(where: Mapping[str, Any], titles: list[str], second: bool) -> dict[in
     return tests
 
 
-def _kept(rows: Rows, title: str, place: int, wanted: Any) -> Rows:
+def _kept(rows: Lines, title: str, place: int, wanted: Any) -> Lines:
     @functools.cache
     def value(cell: str) -> Any:
         """What a cell means, however a spreadsheet has rewritten it."""
@@ -141,7 +144,7 @@ def _kept(rows: Rows, title: str, place: int, wanted: Any) -> Rows:
             return text.lower() == "true"
         if text.isdecimal():  # exactly, since an identifier may be long
             return int(text)
-        return text if np.isnan(found := cells.number(text)) else found
+        return text if np.isnan(found := csv_cells.number(text)) else found
 
     target, others, found = value(str(wanted)), dict[str, None](), None
     for line, row in rows:
@@ -161,7 +164,7 @@ def _kept(rows: Rows, title: str, place: int, wanted: Any) -> Rows:
         raise ValueError(f"No row has {title} = {wanted!r}; it is {', '.join(others) or 'empty'}.")
 
 
-def _collect(rows: Rows, header: Header, places: dict[str, int], used: Iterable[int]) -> Sheet:
+def _collect(rows: Lines, header: Header, places: dict[str, int], used: Iterable[int]) -> CsvTable:
     seen: dict[str, dict[str, int]] = {name: {} for name in places}
     codes = {name: array.array("i") for name in places}
     lines, first = array.array("i"), None
@@ -178,4 +181,4 @@ def _collect(rows: Rows, header: Header, places: dict[str, int], used: Iterable[
     }
     read = {*places.values(), *used}
     spare = [i for i, title in enumerate(header.titles) if title not in ("", "_") and i not in read]
-    return Sheet(columns, header, {header.titles[i]: clean(first[i]) for i in spare})
+    return CsvTable(columns, header, {header.titles[i]: clean(first[i]) for i in spare})

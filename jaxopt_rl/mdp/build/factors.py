@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.tables import einsum
-from jaxopt_rl.mdp import parts
+from jaxopt_rl.mdp import validation
+from jaxopt_rl.mdp.build.outcomes import EXACT, name_row
 from jaxopt_rl.mdp.dynamics import Factored
 from jaxopt_rl.mdp.limits import check_size
-from jaxopt_rl.mdp.outcomes import EXACT, name_row
 
 _BLOCK = 2**22  # transition probabilities held at once while signed factors are checked
 
@@ -34,7 +34,7 @@ def read_factors(
         row, axes = (num_actions, dim), "A, D"
     else:
         num_actions, row, axes = features.shape[1], (dim,), "D"
-    parts.feature_table(features, num_states, num_actions)
+    validation.feature_table(features, num_states, num_actions)
     _check_shape("factors", factors, (*row, num_states), f"{axes}, S", horizon)
     _check_shape("reward_weights", weights, row, axes, horizon)
     if by_state:

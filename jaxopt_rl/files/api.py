@@ -1,43 +1,52 @@
 """Loading and saving MDPs, in the format that the file's suffix names."""
 
+import inspect
 import os
 import tempfile
+import typing
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.files import archive, arrays, containers, table
-from jaxopt_rl.files.options import NO_HORIZON, Options, naming
-from jaxopt_rl.files.sheets import SEPARATORS
+from jaxopt_rl.files import archive, array_model, containers, csv_model, csv_writing, rewards
+from jaxopt_rl.files.csv_text import SEPARATORS
+from jaxopt_rl.files.options import NO_HORIZON, LoadOptions, naming, spell_option
+from jaxopt_rl.files.source import ModelSource, to_mdp
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.mdp.outcomes import spell_option
 
-SUFFIXES = (*SEPARATORS, *containers.SUFFIXES)
+P = ParamSpec("P")
+# A file from `save_mdp` holds finished tables, so its reader gives the MDP itself.
+READERS: dict[str, Callable[[Path, LoadOptions], ModelSource | MDP]] = {
+    **dict.fromkeys(SEPARATORS, csv_model.read),
+    **dict.fromkeys(containers.SUFFIXES, array_model.read),
+}
 
 
-def load_mdp(
-    path: str | os.PathLike[str],
-    *,
-    horizon: int | None = None,
-    initial: Any = None,
-    layout: str | None = None,
-    reward_layout: str | None = None,
-    names: Mapping[str, str] | Sequence[str] | None = None,
-    rewards: str | os.PathLike[str] | None = None,
-    costs: bool | None = None,
-    where: Mapping[str, Any] | None = None,
-    available: Any = None,
-    terminal_rewards: Any = None,
-    constraint: str | None = None,
-    limit: float | None = None,
-    continuing: bool | None = None,
-) -> MDP:
+def _with_keywords_of(
+    record: Callable[P, Any],
+) -> Callable[[Callable[..., MDP]], Callable[Concatenate[str | os.PathLike[str], P], MDP]]:
+    """Show a record's fields in place of `**keywords`, to `help`, grids and type checkers."""
+
+    def decorate(function: Any) -> Any:
+        signature, types = inspect.signature(function), typing.get_type_hints(record)
+        fields = inspect.signature(record).parameters.values()
+        keywords = [field.replace(annotation=types[field.name]) for field in fields]
+        function.__signature__ = signature.replace(
+            parameters=[signature.parameters["path"], *keywords]
+        )
+        return function
+
+    return decorate
+
+
+@_with_keywords_of(LoadOptions)
+def load_mdp(path: str | os.PathLike[str], **keywords: Any) -> MDP:
     """An MDP from a transition table, from NumPy or MATLAB arrays, or from `save_mdp`.
 
-    Nothing is guessed: if the file leaves its meaning open, the error spells out the option that
-    settles it. A reward of -inf forbids an action.
+    Columns and keys are found by their usual names. If the file leaves its meaning open, the error
+    spells out the option that settles it. A reward of -inf forbids an action.
 
     Args:
         path: a .csv, .tsv, .npz, .npy or .mat file.
@@ -74,37 +83,16 @@ def load_mdp(
         >>> float(rl.solve(mdp).value)
         -2.0
     """
-    path = Path(path).expanduser()
+    path, options = Path(path).expanduser(), LoadOptions(**keywords)
     with naming(path):
-        suffix = _suffix(path, SUFFIXES)
-        if not isinstance(rewards, str | os.PathLike | None):
-            raise ValueError(f"rewards must be the path of a file, not {type(rewards).__name__}.")
-        if second := None if rewards is None else Path(rewards).expanduser():
-            with naming(second):
-                _suffix(second, SUFFIXES)
-        if not isinstance(where, Mapping | None):
-            raise ValueError(f"where must map a column to the value to keep, not be {where!r}.")
-        negate = costs is not None and checks.flag("costs", costs)
-        if continuing is not None and checks.flag("continuing", continuing) and horizon is not None:
-            raise ValueError(NO_HORIZON)
-        if not isinstance(constraint, str | None):
-            raise ValueError(f"constraint must be the name of a column or key, not {constraint!r}.")
-        if limit is not None:
-            checks.number("limit", limit)
-        elif constraint is not None:
-            raise ValueError("A constraint needs the limit on an episode's cost: limit (--limit).")
-        given = names, second, negate, where, available, terminal_rewards
-        given += constraint, limit, continuing  # type: ignore[assignment]
-        options = Options(horizon, initial, layout, reward_layout, *given)
-        if suffix in SEPARATORS:
-            mdp = table.read(path, options)
-        else:
-            with containers.open_arrays(path) as variables:
-                if archive.MARKER in variables:
-                    return archive.read(variables, options)
-                mdp = arrays.read(variables, options, arrays.first_label(path))
-    if costs is None:
-        _notice_costs(names, second)
+        read = READERS[_suffix(path, READERS)]
+        _check_options(options)
+        source = read(path, options)
+        if isinstance(source, MDP):
+            return source
+        mdp = to_mdp(rewards.join(source, options), options)
+    if options.costs is None:
+        _notice_costs(options)
     return mdp
 
 
@@ -131,7 +119,7 @@ def save_mdp(path: str | os.PathLike[str], mdp: MDP) -> None:
         draft = Path(folder, path.name)
         if suffix == ".npz":
             archive.write(draft, mdp)
-        elif lost := table.write(draft, mdp, SEPARATORS[suffix]):
+        elif lost := csv_writing.write(draft, mdp, SEPARATORS[suffix]):
             warnings.warn(
                 f"{path}: a table does not hold {'; '.join(lost)}. A .npz file keeps everything.",
                 stacklevel=2,
@@ -139,9 +127,32 @@ def save_mdp(path: str | os.PathLike[str], mdp: MDP) -> None:
         draft.replace(path)
 
 
-def _notice_costs(names: Any, second: Path | None) -> None:
-    own = names if isinstance(names, Mapping) else {}
-    sources = own.get("reward"), own.get("rewards"), second and second.name
+def _check_options(options: LoadOptions) -> None:
+    """What is wrong whatever the file holds."""
+    if not isinstance(options.rewards, str | os.PathLike | None):
+        kind = type(options.rewards).__name__
+        raise ValueError(f"rewards must be the path of a file, not {kind}.")
+    if second := options.second_file:
+        with naming(second):
+            _suffix(second, READERS)
+    if not isinstance(where := options.where, Mapping | None):
+        raise ValueError(f"where must map a column to the value to keep, not be {where!r}.")
+    for name in "costs", "continuing":
+        if getattr(options, name) is not None:
+            checks.flag(name, getattr(options, name))
+    if options.continuing and options.horizon is not None:
+        raise ValueError(NO_HORIZON)
+    if not isinstance(constraint := options.constraint, str | None):
+        raise ValueError(f"constraint must be the name of a column or key, not {constraint!r}.")
+    if options.limit is not None:
+        checks.number("limit", options.limit)
+    elif constraint is not None:
+        raise ValueError("A constraint needs the limit on an episode's cost: limit (--limit).")
+
+
+def _notice_costs(options: LoadOptions) -> None:
+    names, second = options.names if isinstance(options.names, Mapping) else {}, options.second_file
+    sources = names.get("reward"), names.get("rewards"), second and second.name
     if costly := [str(name) for name in sources if "cost" in str(name).lower()]:
         warnings.warn(
             f"{costly[0]} is read as rewards, to be maximized. If it holds costs, pass "
@@ -150,7 +161,7 @@ def _notice_costs(names: Any, second: Path | None) -> None:
         )
 
 
-def _suffix(path: Path, known: tuple[str, ...]) -> str:
+def _suffix(path: Path, known: Collection[str]) -> str:
     if path.suffix.lower() not in known:
         raise ValueError(
             f"The file's name must end in one of {', '.join(known)}. A .csv or .tsv file lists "

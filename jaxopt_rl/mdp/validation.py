@@ -10,13 +10,56 @@ import numpy as np
 from jax import lax
 
 from jaxopt_rl.core import checks
+from jaxopt_rl.mdp.build.outcomes import EXACT, name_row
 from jaxopt_rl.mdp.limits import MAX_STEPS
-from jaxopt_rl.mdp.outcomes import EXACT, name_row
 
 _NOISE = 1e-12  # a relative difference that float64's own rounding explains
 _PENALTY, _SQUEEZE = -100, 300  # a penalty this low, and this many times the rest, earns a notice
 DEVIATIONS = 7  # noise passes so many standard deviations less than once in 10^10 draws
-_FEW_STEPS = 2**24  # seconds of a run, and more than any horizon
+_FEW_STEPS = 2**24  # more than any horizon, and yet played in seconds
+_WORDS = "reward_noise", "state_names", "action_names"
+_TYPES = {"available": bool, "successors": jnp.int32}
+
+
+def validate(horizon: int, num_states: int, num_actions: int, **parts: Any) -> dict[str, Any]:
+    """Check these parts of an MDP or a spec, and return them as its fields, still in float64.
+
+    Building, `replace`, saved files and `Spec.create` all come through here.
+    """
+    fields: dict[str, Any] = {}
+    for name, given in parts.items():
+        match name:
+            case "initial":
+                fields[name] = start(given, num_states)
+            case "available":
+                fields[name] = mask(given, horizon, num_states, num_actions)
+            case "rewards":
+                fields[name] = _reward_table(given, horizon, (num_states, num_actions))
+            case "reward_noise" if given is None or isinstance(given, str):
+                fields |= {name: checks.choice(name, given, (None, "bernoulli")), "reward_std": 0.0}
+            case "reward_noise":
+                fields |= {name: "gaussian", "reward_std": checks.number(name, given, 0)}
+            case _ if given is None:
+                fields[name] = None
+            case "features":
+                fields[name] = feature_table(given, num_states, num_actions)
+            case "observations":
+                fields[name] = _observation_table(given, num_states)
+            case "state_names":
+                fields[name] = labels(name, given, num_states)
+            case "action_names":
+                fields[name] = labels(name, given, num_actions)
+            case _:
+                raise TypeError(f"An MDP has no option {name!r}.")
+    return fields
+
+
+def on_device(fields: dict[str, Any]) -> dict[str, Any]:
+    """Fields as they are stored: numbers as arrays in JAX's precision, and words as they are."""
+    return {
+        name: x if x is None or name in _WORDS else jnp.asarray(x, _TYPES.get(name, float))
+        for name, x in fields.items()
+    }
 
 
 def start(initial: Any, num_states: int) -> np.ndarray:
@@ -61,6 +104,16 @@ def mask(available: Any, horizon: int, num_states: int, num_actions: int) -> np.
     return given.astype(bool)
 
 
+def _reward_table(rewards: Any, horizon: int, shape: tuple[int, int]) -> np.ndarray:
+    table = checks.numbers("rewards", rewards)
+    if table.shape not in (shape, (horizon, *shape)):
+        raise ValueError(
+            f"rewards has shape {table.shape}; expected [S, A] = {shape} or "
+            f"[H, S, A] = {(horizon, *shape)}."
+        )
+    return table
+
+
 def finite(values: np.ndarray) -> np.ndarray:
     """Which entries are finite in float32 too."""
     return np.abs(values) <= np.finfo(np.float32).max
@@ -69,13 +122,13 @@ def finite(values: np.ndarray) -> np.ndarray:
 def check_scale(paid: np.ndarray, reward_range: Any = None) -> None:
     """Refuse or flag rewards whose differences would be lost, in storage or on agents."""
     dtype = jnp.result_type(float)
-    check_sums(paid.min(), paid.max())
+    _check_sums(paid.min(), paid.max())
     lost = np.ptp(paid.astype(dtype) - paid)
     # Terminal states pay 0, however far from 0 the other rewards are.
-    own = paid[paid != 0]
-    if lost > max(_NOISE * np.abs(paid).max(), 1e-6) and lost > 1e-3 * (np.ptp(own) or np.inf):
+    real = paid[paid != 0]
+    if lost > max(_NOISE * np.abs(paid).max(), 1e-6) and lost > 1e-3 * (np.ptp(real) or np.inf):
         problem = (
-            f"Rewards from {own.min():.12g} to {own.max():.12g} are too close for their size: "
+            f"Rewards from {real.min():.12g} to {real.max():.12g} are too close for their size: "
             f"{dtype} changes their differences by up to {lost:.3g}. Subtract a constant from "
             "every reward, which changes no regret, or set JAX_ENABLE_X64=1."
         )
@@ -98,7 +151,7 @@ def check_scale(paid: np.ndarray, reward_range: Any = None) -> None:
             )
 
 
-def check_sums(low: float, high: float, std: float = 0) -> float:
+def _check_sums(low: float, high: float, std: float = 0) -> float:
     """For how many steps a sum of rewards, or of regrets, surely stays finite. Few are refused."""
     dtype = jnp.result_type(float)
     size = max(float(high), 0) - min(float(low), 0) + DEVIATIONS * float(std)
@@ -113,20 +166,20 @@ def check_range(low: Any, high: Any, std: Any) -> None:
     if checks.traced(low, high, std):
         return
     low, high, std = float(low), float(high), float(std)
-    steps, floats = check_sums(low, high, std), np.finfo(jnp.result_type(float))
+    steps, floats = _check_sums(low, high, std), np.finfo(jnp.result_type(float))
     span = float(np.diff(np.array([low, high], floats.dtype))[0])
     # Agents sum the squares of the rewards that they see.
     if span < max(float(floats.tiny), std * math.sqrt(MAX_STEPS / float(floats.max))):
         raise ValueError(
             f"{_rewards(low, high, std)} cannot be mapped to [0, 1] in {floats.dtype}. Give a "
-            f"wider reward_range{' or less noise' * bool(std)}."
+            f"wider reward_range{' or less noise' if std else ''}."
         )
     if steps < MAX_STEPS:
         warnings.warn(_overflow(low, high, std, steps), stacklevel=2)
 
 
 def _rewards(low: float, high: float, std: float) -> str:
-    return f"Rewards from {low:.7g} to {high:.7g}{f' with noise of {std:g}' * bool(std)}"
+    return f"Rewards from {low:.7g} to {high:.7g}{f' with noise of {std:g}' if std else ''}"
 
 
 def _overflow(low: float, high: float, std: float, steps: float) -> str:
@@ -175,13 +228,6 @@ def bounds(reward_range: Any, least: Any, most: Any) -> tuple[Any, Any]:
     return low, high
 
 
-def noise(reward_noise: Any) -> tuple[str | None, float]:
-    """The kind of noise, and its standard deviation if it is Gaussian."""
-    if reward_noise is None or isinstance(reward_noise, str):
-        return checks.choice("reward_noise", reward_noise, (None, "bernoulli")), 0.0
-    return "gaussian", checks.number("reward_noise", reward_noise, 0)
-
-
 def feature_table(features: Any, num_states: int, num_actions: int) -> np.ndarray:
     table = checks.numbers("features", features)
     if table.shape[:-1] not in ((num_states,), (num_states, num_actions)) or not table.size:
@@ -201,7 +247,7 @@ def feature_table(features: Any, num_states: int, num_actions: int) -> np.ndarra
     return table
 
 
-def observation_table(observations: Any, num_states: int) -> np.ndarray:
+def _observation_table(observations: Any, num_states: int) -> np.ndarray:
     table = checks.numbers("observations", observations)
     if table.ndim < 2 or len(table) != num_states:
         raise ValueError(

@@ -1,0 +1,94 @@
+"""An MDP as a transition table."""
+
+import csv
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxopt_rl.files import csv_model, labels
+from jaxopt_rl.files.options import LoadOptions
+from jaxopt_rl.files.source import to_mdp
+from jaxopt_rl.mdp.dynamics import Sparse
+from jaxopt_rl.mdp.limits import check_size
+from jaxopt_rl.mdp.model import MDP
+
+_MAX_ROWS = 2**22  # written; at about 60 bytes a row, this is what can be read back
+
+
+def write(path: Path, mdp: MDP, separator: str) -> list[str]:
+    """Write the table, and return what it does not hold, as found by reading it back."""
+    if mdp.is_continuing or mdp.costs is not None:
+        what = "that an MDP is continuing" if mdp.is_continuing else "a constraint's limit"
+        raise ValueError(f"A table cannot hold {what}; save the MDP as .npz.")
+    columns = _columns(mdp)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, delimiter=separator)
+        writer.writerow(columns)
+        writer.writerows(zip(*columns.values(), strict=True))
+    options = LoadOptions(horizon=mdp.horizon)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            copy = to_mdp(csv_model.read(path, options), options)
+    except ValueError as error:
+        raise ValueError(f"A table cannot hold this MDP; save it as .npz. {error}") from None
+    if copy.rewards.shape[-2] != mdp.num_states:
+        raise ValueError("A table cannot tell this MDP's state names apart; save it as .npz.")
+    return _losses(mdp, copy)
+
+
+def _columns(mdp: MDP) -> dict[str, np.ndarray]:
+    dynamics, staged = mdp.dynamics, not mdp.stationary or mdp.available.ndim == 3
+    shape = (*((mdp.horizon,) if staged else ()), mdp.num_states, mdp.num_actions)
+    width = dynamics.probabilities.shape[-1] if isinstance(dynamics, Sparse) else mdp.num_states
+    check_size("Listing this MDP's outcomes", *shape, width)
+    chances = np.asarray(
+        dynamics.probabilities if isinstance(dynamics, Sparse) else dynamics.dense()
+    )
+    kept = np.broadcast_to((chances > 0) & np.asarray(mdp.available)[..., None], (*shape, width))
+    if kept.sum() > _MAX_ROWS:
+        raise ValueError(
+            f"The table would have {kept.sum():,} rows; the limit is {_MAX_ROWS:,}. Save as .npz."
+        )
+
+    def pick(table: Any) -> np.ndarray:
+        return np.broadcast_to(table, kept.shape)[kept]
+
+    *stages, sources, moves, slots = np.nonzero(kept)
+    states = _cells(mdp.state_names, mdp.num_states)
+    return {
+        **({"stage": stages[0]} if staged else {}),
+        "state": states[sources],
+        "action": _cells(mdp.action_names, mdp.num_actions)[moves],
+        "next_state": states[slots if dynamics.successors is None else pick(dynamics.successors)],
+        "probability": pick(chances),
+        "reward": pick(mdp.rewards[..., None] if dynamics.payoffs is None else dynamics.payoffs),
+    }
+
+
+def _cells(names: tuple[str, ...] | None, count: int) -> np.ndarray:
+    return np.array([labels.escape(str(name)) for name in names or range(count)], object)
+
+
+def _losses(mdp: MDP, copy: MDP) -> list[str]:
+    def differ(field: str) -> bool:
+        return labels.names(getattr(mdp, field) or ()) != labels.names(getattr(copy, field) or ())
+
+    starts = np.flatnonzero(mdp.initial)
+    start = "the start distribution"
+    if len(starts) == 1:
+        label = mdp.state_names[starts[0]] if mdp.state_names else int(starts[0])
+        start = f"the start (load it with initial={label!r})"
+    lost = {
+        start: not np.array_equal(mdp.initial, copy.initial) or differ("state_names"),
+        "the reward noise": mdp.reward_noise is not None,
+        "the reward range": not np.allclose(mdp.reward_range, copy.reward_range),
+        "the features": mdp.features is not None,
+        "the observations": mdp.observations is not None,
+        "the factors": not isinstance(mdp.dynamics, Sparse),
+        "the order or spelling of the states": differ("state_names"),
+        "the order or spelling of the actions": differ("action_names"),
+        "actions that are never available": mdp.num_actions != copy.num_actions,
+    }
+    return [part for part, gone in lost.items() if gone]

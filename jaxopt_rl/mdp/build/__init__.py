@@ -1,0 +1,1 @@
+"""From arrays, pairs or factors to the tables of an MDP."""

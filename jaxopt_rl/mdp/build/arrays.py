@@ -1,0 +1,357 @@
+"""From arrays of transitions and rewards to outcomes, whatever their axes and their storage."""
+
+import dataclasses
+import functools
+import math
+import warnings
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxopt_rl.core import checks
+from jaxopt_rl.mdp.build.axes import (
+    BY_OUTCOME,
+    CURRENT_FIRST,
+    NEXT_FIRST,
+    Axes,
+    brackets,
+    fits,
+    order,
+    resolve_layout,
+)
+from jaxopt_rl.mdp.build.outcomes import END, EXACT, Outcomes
+from jaxopt_rl.mdp.limits import check_outcomes, check_size
+
+
+@dataclasses.dataclass(frozen=True)
+class _Entries:
+    """An array as its nonzero entries."""
+
+    shape: tuple[int, ...]
+    coords: tuple[np.ndarray, ...]
+    data: np.ndarray
+
+
+def with_axes(transitions: Any, layout: str | None, horizon: int) -> tuple[Any, Axes]:
+    """Transitions in any form that `MDP.from_arrays` takes as one array, and its axes."""
+    traced = checks.traced(transitions)
+    matrices = not traced and _is_matrices(transitions, layout)
+    if matrices:
+        transitions = stack("transitions", transitions)
+    elif traced:
+        transitions = jnp.asarray(transitions, float)
+    elif not _is_sparse(transitions):
+        transitions = _real("transitions", transitions)
+    layout = resolve_layout(transitions.shape, layout, matrices=matrices)
+    if len(layout) == 2 and 0 in transitions.shape:
+        raise ValueError(f"transitions has shape {transitions.shape}, and so no entries.")
+    return transitions, Axes.of(transitions.shape, layout, horizon)
+
+
+def read_arrays(
+    transitions: Any, rewards: Any, axes: Axes, reward_layout: str | None, first: int = 0
+) -> Outcomes:
+    """The outcomes and their rewards. A table of next states counts them from `first`."""
+    if axes.layout not in BY_OUTCOME:
+        return _next_states(dense("transitions", transitions), rewards, axes, reward_layout, first)
+    entries = _entries("transitions", transitions)
+    *rows, next_states = (entries.coords[axis] for axis in order(axes.layout))
+    shape = axes.shape("hsa" if "h" in axes.layout else "sa")
+    outcomes = Outcomes(shape, tuple(rows), next_states, entries.data, np.zeros(shape[-2:]))
+    advise = functools.partial(_other_layout, entries, axes)
+    outcomes = outcomes.replace(advise=advise, spell=axes.spell)
+    return with_rewards(outcomes, rewards, axes, reward_layout)
+
+
+def _next_states(
+    table: np.ndarray, rewards: Any, axes: Axes, reward_layout: str | None, first: int
+) -> Outcomes:
+    check_outcomes("The transitions", table.size)
+    what = f"Transitions of shape {table.shape} are next states {brackets(axes.layout)}, which"
+    table = (table.T if axes.layout == "as" else table).astype(np.float64)
+    ends, last = table == END, first + len(table) - 1
+    known, grid = np.isin(table, np.arange(first, last + 1)), np.indices(table.shape)
+    # Any other entry stays put, until the rewards show whether its action is forbidden.
+    next_states = np.where(known, table - first, np.where(ends, END, grid[0])).astype(np.int64)
+    listed = tuple(grid.reshape(2, -1)), next_states.ravel(), np.ones(table.size)
+    outcomes = Outcomes(table.shape, *listed, np.zeros(table.shape), spell=axes.spell)
+    outcomes = with_rewards(outcomes, rewards, axes, reward_layout)
+    forbidden = np.isinf(outcomes.rewards).reshape(-1, *table.shape).all(axis=0)
+    _indices(what, table[~ends & ~forbidden], first, last, " or -1 for the end")
+    return outcomes
+
+
+def with_rewards(outcomes: Outcomes, rewards: Any, axes: Axes, layout: str | None) -> Outcomes:
+    """The outcomes, paid by an array in this layout. Impossible ones may be added after them."""
+    if _is_matrices(rewards, layout or axes.layout):
+        layout = layout or ("ans" if axes.layout == "ans" else None)
+        layout = resolve_layout((), layout, matrices=True)
+        # Dense matrices need not fit the limit on outcomes.
+        rewards = stack("rewards", rewards) if any(map(_is_sparse, rewards)) else list(rewards)
+    boxed = getattr(rewards, "dtype", None) == np.dtype(object) and rewards.ndim == 1
+    if not isinstance(rewards, _Entries):
+        rewards = dense("rewards", rewards)
+    if boxed and len(rewards.shape) > 1 and layout is None:
+        raise ValueError("The rewards' members may be by action or by state: pass reward_layout.")
+    layout = axes.reward_layout(rewards.shape, layout)
+    if layout not in BY_OUTCOME:
+        return outcomes.replace(rewards=_by_pair(rewards.astype(np.float64), layout, axes))
+    if (outcomes.next_states == END).any():
+        raise ValueError("Where -1 ends the episode, rewards cannot depend on the next state.")
+    # An empty row gets an impossible outcome, whose reward may forbid the action.
+    outcomes = outcomes.with_loops(~outcomes.possible(), probability=0)
+    if "h" in layout:
+        outcomes = outcomes.by_stage(axes.sizes["h"])
+    index = (*outcomes.rows, outcomes.next_states)[-len(layout) :]
+    coords = tuple(index[axis] for axis in np.argsort(order(layout)))
+    paid = _look_up(rewards, coords) if _is_sparse(rewards) else rewards[coords]
+    return outcomes.replace(rewards=paid.astype(np.float64))
+
+
+def read_pairs(
+    states: Any, actions: Any, transitions: Any, rewards: Any, first: int = 0
+) -> Outcomes:
+    """The outcomes of one row for each available pair, whose indices count from `first`."""
+    if checks.traced(states, actions, transitions, rewards):
+        raise ValueError("from_pairs cannot take traced arrays; from_arrays can.")
+    entries = _entries("transitions", transitions)
+    if len(entries.shape) != 2 or 0 in entries.shape:
+        raise ValueError(f"transitions has shape {entries.shape}; expected [pairs, S].")
+    count, num_states = entries.shape
+    given = {"states": states, "actions": actions, "rewards": rewards}
+    vectors = {name: np.atleast_1d(dense(name, x).squeeze()) for name, x in given.items()}
+    for name, vector in vectors.items():
+        if vector.shape != (count,):
+            raise ValueError(
+                f"{name} has shape {vector.shape}; expected one entry for each of the {count:,} "
+                "rows of transitions."
+            )
+    states = _indices("states", vectors["states"], first, first + num_states - 1) - first
+    actions = _indices("actions", vectors["actions"], first, 2**31) - first
+    shape = num_states, int(actions.max()) + 1
+    check_size("The pairs", *shape)
+    repeats, means = np.zeros(shape, np.int32), np.zeros(shape)
+    np.add.at(repeats, (states, actions), 1)
+    means[states, actions] = vectors["rewards"]
+    if repeats.max() > 1:
+        state, action = np.argwhere(repeats > 1)[0] + first
+        raise ValueError(f"The pair of state {state} and action {action} is listed twice.")
+    if not repeats.any(axis=1).all():
+        state = repeats.any(axis=1).argmin() + first
+        raise ValueError(f"State {state} is in no pair; every state needs an action.")
+    pairs, next_states = entries.coords
+    rows = states[pairs], actions[pairs]
+    return Outcomes(shape, rows, next_states, entries.data, means, listed=repeats > 0)
+
+
+def read_traced(
+    transitions: Any, rewards: Any, axes: Axes, reward_layout: str | None
+) -> tuple[Array, Array]:
+    """Transitions [(H,) S, A, S], and rewards [(H,) S, A, S or 1], of arrays not yet known."""
+    table, rewards = (
+        jnp.asarray(x if checks.traced(x) else dense(name, x), float)
+        for name, x in (("transitions", transitions), ("rewards", rewards))
+    )
+    check_size("transitions", *table.shape)
+    if axes.layout not in BY_OUTCOME:
+        raise ValueError(
+            f"transitions has shape {table.shape}, but beside traced arrays they must be "
+            "probabilities, such as [S, A, S]."
+        )
+    table = table.transpose(order(axes.layout))
+    layout = axes.reward_layout(rewards.shape, reward_layout)
+    if layout in BY_OUTCOME:
+        return table, rewards.transpose(order(layout))
+    return table, _by_pair(rewards, layout, axes)[..., None]
+
+
+def _by_pair(rewards: Any, layout: str, axes: Axes) -> Any:
+    if layout == "s":
+        return rewards[:, None].repeat(axes.sizes["a"], axis=1)
+    return rewards.T if layout == "as" else rewards
+
+
+def _indices(name: str, values: np.ndarray, low: int, high: int, also: str = "") -> np.ndarray:
+    valid = (values == np.round(values)) & (values >= low) & (values <= high)
+    if not valid.all():
+        raise ValueError(
+            f"{name} must be whole numbers from {low} to {high:,}{also}, but one is "
+            f"{values[~valid][0]:g}."
+        )
+    return values.astype(np.int64)
+
+
+def _is_sparse(array: Any) -> bool:
+    return hasattr(array, "tocoo") or isinstance(array, _Entries)
+
+
+def dense(name: str, array: Any) -> np.ndarray:
+    """A NumPy array of real numbers, which need not be finite."""
+    if not _is_sparse(array):
+        return _real(name, array)
+    check_size(name, *array.shape)
+    entries, table = _entries(name, array), np.zeros(array.shape)
+    np.add.at(table, entries.coords, entries.data)
+    return table
+
+
+def _real(name: str, value: Any) -> np.ndarray:
+    check_size(name, *getattr(value, "shape", ()))
+    try:
+        array = np.asarray(value)
+        array = np.array(array.tolist()) if array.dtype == object else array
+    except (TypeError, ValueError):
+        array = np.array(None)
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise ValueError(f"{name} must be a rectangular array of real numbers.")
+    check_size(name, *array.shape)
+    return array
+
+
+def _entries(name: str, array: Any) -> _Entries:
+    if isinstance(array, _Entries):
+        return array
+    if _is_sparse(array):
+        check_outcomes("The sparse entries", array.nnz)
+        listed = array.tocoo()
+        coords, data = listed.coords, _real("A sparse matrix", listed.data)
+    else:
+        array = _real(name, array)
+        check_outcomes("The transitions", np.count_nonzero(array))
+        coords = np.nonzero(np.atleast_1d(array))
+        data = np.atleast_1d(array)[coords]
+    return _Entries(array.shape, coords, data.astype(np.float64))
+
+
+def _is_matrices(value: Any, layout: str | None) -> bool:
+    """Whether this is pymdptoolbox's form, a matrix for each action. Nested lists are not."""
+    boxed = isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
+    if not (boxed or isinstance(value, list | tuple)) or not len(value):
+        return False
+    by_action = boxed and (layout or "a")[0] == "a" and np.ndim(value[0]) == 2
+    return by_action or any(map(_is_sparse, value))
+
+
+def stack(name: str, matrices: Any) -> _Entries:
+    """A matrix for each action as one array [A, S, S], which is never made dense."""
+    matrices = [x if _is_sparse(x) else _real(name, x) for x in matrices]
+    shapes = [matrix.shape for matrix in matrices]
+    if set(shapes) != {shapes[0][:1] * 2} or not shapes[0]:
+        raise ValueError(
+            f"{name} must be matrices [S, S], one for each action; their shapes are {shapes}."
+        )
+    count = sum(x.nnz if _is_sparse(x) else np.count_nonzero(x) for x in matrices)
+    check_outcomes(f"The {name}", count)
+    parts = [_entries(name, matrix) for matrix in matrices]
+    actions = np.repeat(np.arange(len(parts)), [len(part.data) for part in parts])
+    coords = [np.concatenate([part.coords[axis] for part in parts]) for axis in (0, 1)]
+    data = np.concatenate([part.data for part in parts])
+    return _Entries((len(parts), *shapes[0]), (actions, *coords), data)
+
+
+def _look_up(entries: _Entries, coords: tuple[np.ndarray, ...]) -> np.ndarray:
+    held, wanted = (np.ravel_multi_index(x, entries.shape) for x in (entries.coords, coords))
+    _, cells = np.unique(np.concatenate([wanted, held]), return_inverse=True)
+    return np.bincount(cells[len(wanted) :], entries.data, len(cells))[cells[: len(wanted)]]
+
+
+def notice_square(transitions: Any) -> bool:
+    """Whether the shape would have allowed another layout than the default. If so, say so."""
+    read, table = "sas", jnp.asarray(transitions) if checks.traced(transitions) else transitions
+    if not checks.traced(table) and _is_matrices(table, None):
+        if any(map(_is_sparse, table)):
+            return False
+        read, table = "ass", np.array(list(table))
+    shape = np.shape(table)
+    if len(shape) != 3 or shape[0] != shape[1] or shape[0] == 1:
+        return False
+    known = not (checks.traced(table) or _is_sparse(table))
+    if known and np.array_equal(table, np.swapaxes(table, 0, 1)):
+        return False
+    warnings.warn(
+        f"Read transitions of shape {shape} as {brackets(read)}, though with S = A the shape cannot "
+        "tell. Pass layout='sas' for [S, A, S], layout='ass' for [A, S, S], as in pymdptoolbox, "
+        f"or layout='{_transposed(read)}' if the next state comes first.",
+        stacklevel=3,
+    )
+    return True
+
+
+def notice_transposed(
+    outcomes: Outcomes, axes: Axes, available: np.ndarray | None, reward_layout: str | None
+) -> None:
+    """Say so if the sums also allow the two state axes to swap, and that is another model.
+
+    Without a mask, any row may be all zeros, as under `available="nonzero"`. Rewards by
+    outcome swap too, unless they have a layout of their own.
+    """
+    if axes.layout not in BY_OUTCOME:
+        return
+    *stages, states, actions = outcomes.rows
+    size, chances = math.prod(outcomes.shape), outcomes.probabilities
+    rows = np.ravel_multi_index(outcomes.rows, outcomes.shape)
+    columns = np.ravel_multi_index((*stages, outcomes.next_states, actions), outcomes.shape)
+
+    def reading(places: np.ndarray) -> tuple[float, np.ndarray]:
+        """By how much the sums miss 1, and which outcomes count."""
+        totals = np.bincount(places, chances, size)
+        used = totals != 0 if available is None else outcomes.ever(available).ravel()
+        return np.abs(totals[used] - 1).max(initial=0), used[places]
+
+    (error, kept), (other_error, moved) = reading(rows), reading(columns)
+    if not other_error <= 2 * error + EXACT:  # rounded probabilities may miss 1 either way
+        return
+    cells = np.concatenate([rows[kept], columns[moved]]) * outcomes.shape[-2]
+    cells += np.concatenate([outcomes.next_states[kept], states[moved]])
+    _, cells = np.unique(cells, return_inverse=True)
+
+    def differs(weights: np.ndarray) -> bool:
+        signed = np.concatenate([weights[kept], -weights[moved]])
+        return (np.abs(np.bincount(cells, signed)) > EXACT * np.abs(signed).max(initial=0)).any()
+
+    swapped = not (reward_layout or outcomes.has_means)
+    with np.errstate(invalid="ignore"):  # rows of unavailable actions may hold anything
+        paying = swapped and differs(chances * outcomes.rewards)
+    if paying or differs(chances):
+        read, other = axes.layout, _transposed(axes.layout)
+        warnings.warn(
+            f"Read the transitions as {brackets(read)}, whose first S is the current state. They "
+            f"also sum to 1 as {brackets(other)}, where N is the next state, and that is another "
+            f"model. For it, pass {axes.spell('layout', other)}; {read!r} silences this.",
+            stacklevel=3,
+        )
+
+
+def _transposed(layout: str) -> str:
+    return layout.replace("s", "n", 1)
+
+
+def _other_layout(entries: _Entries, axes: Axes) -> str:
+    """Advice for rows that are no distributions: the layouts under which they would be."""
+    found = []
+    for other in (*CURRENT_FIRST, *NEXT_FIRST):
+        if fits(entries.shape, other) and order(other)[-1] != order(axes.layout)[-1]:
+            coords = [entries.coords[i] for i in order(other)[:-1]]
+            sizes = [entries.shape[i] for i in order(other)[:-1]]
+            totals = np.bincount(np.ravel_multi_index(coords, sizes), entries.data)
+            if totals.any() and np.allclose(totals[totals != 0], 1, atol=0.01):
+                found.append(axes.spell("layout", other))
+    options = " or ".join(found)
+    return f"They do along another axis, the next state's: pass {options}." if found else ""
+
+
+def check_not_chances(table: Any, rewards: Any, axes: Axes) -> None:
+    """A matrix whose rows are distributions is hardly a table of next states."""
+    if axes.layout in BY_OUTCOME:
+        return
+    values = dense("transitions", table)
+    stochastic = values.size and values.min() >= 0 and np.allclose(values.sum(axis=1), 1, atol=0.02)
+    typed = values.dtype.kind in "iu" and values.shape == np.shape(rewards)
+    if stochastic and not typed:
+        raise ValueError(
+            f"transitions has shape {values.shape} and rows that sum to 1, but no axis for the "
+            "action. Give it one, or list its rows' states and actions as MDP.from_pairs does. "
+            f"If it holds next states [S, A], pass {axes.spell('layout', 'sa')}."
+        )

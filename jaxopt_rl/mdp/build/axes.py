@@ -1,0 +1,117 @@
+"""Which axis of an array is which. Shapes alone decide, so a file's headers are enough."""
+
+import dataclasses
+from typing import Self
+
+from jaxopt_rl.core import checks
+from jaxopt_rl.mdp.build.outcomes import Spell, keyword
+from jaxopt_rl.mdp.limits import check_horizon
+
+CURRENT_FIRST = ("sas", "ass", "ssa", "hsas", "hass", "hssa")  # the second s is the next state
+NEXT_FIRST = ("nas", "ans", "nsa", "hnas", "hans", "hnsa")
+BY_OUTCOME = (*CURRENT_FIRST, *NEXT_FIRST, "san", "asn", "sna", "hsan", "hasn", "hsna")
+LAYOUTS = (*BY_OUTCOME, "sa", "as")  # the last two are tables of next states
+REWARD_LAYOUTS = (*LAYOUTS, "hsa", "s")
+
+
+def resolve_layout(
+    shape: tuple[int, ...],
+    layout: str | None,
+    *,
+    matrices: bool = False,
+    strict: bool = False,
+    spell: Spell = keyword,
+) -> str:
+    """The layout of transitions, which may be `matrices`: one for each action.
+
+    Under `strict`, as for a file, nothing is assumed: with no layout given, only one may fit.
+    """
+    if matrices:
+        if layout in ("ass", "asn", "ans"):
+            return layout
+        if strict and layout:
+            raise ValueError(f"A cell array has a matrix for each action: drop layout={layout!r}.")
+        # A list of matrices overrides any layout that puts the current state first.
+        if layout is None or checks.choice("layout", layout, LAYOUTS) in CURRENT_FIRST:
+            return "ass"
+        raise ValueError(f"A matrix for each action has the layout ass or ans, not {layout}.")
+    if not strict:
+        return checks.choice("layout", layout or ("sa" if len(shape) == 2 else "sas"), LAYOUTS)
+    fitting = [name for name in (*CURRENT_FIRST, "sa") if fits(shape, name)]
+    if not fitting:
+        raise ValueError(
+            f"The transitions have shape {shape}; expected [S, A, S], [A, S, S] or [S, S, A], "
+            "optionally with a leading H, or next states [S, A]."
+        )
+    if layout is None and len(fitting) > 1:
+        raise ValueError(
+            f"Transitions of shape {shape} fit more than one order of the axes. Say which with "
+            f"{spell('layout', None)}: {', '.join(fitting)}. The first s is the current state; "
+            "write n for it if it is the next one."
+        )
+    if layout and not fits(shape, checks.choice("layout", layout, LAYOUTS)):
+        raise ValueError(f"Transitions of shape {shape} fit {' or '.join(fitting)}, not {layout}.")
+    return layout or fitting[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """The layout of transitions, and the size of each axis by its letter."""
+
+    layout: str
+    sizes: dict[str, int]
+    spell: Spell
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], layout: str, horizon: int, spell: Spell = keyword) -> Self:
+        if not fits(shape, layout):
+            others = " or ".join(other for other in CURRENT_FIRST if fits(shape, other))
+            raise ValueError(
+                f"transitions has shape {shape}, but layout='{layout}' means {brackets(layout)}. "
+                + (f"It fits {others}." if others else "No other layout fits it either.")
+            )
+        sizes = {"h": horizon, **dict(zip(layout, shape, strict=True))}
+        if sizes["h"] != horizon:
+            raise ValueError(f"transitions has {sizes['h']} stages, but the horizon is {horizon}.")
+        check_horizon(horizon, sizes["s"], sizes["a"])
+        return cls(layout, sizes | {"n": sizes["s"]}, spell)
+
+    def shape(self, layout: str) -> tuple[int, ...]:
+        return tuple(self.sizes[axis] for axis in layout)
+
+    def reward_layout(self, shape: tuple[int, ...], given: str | None) -> str:
+        """The one layout that rewards of this shape can have."""
+        candidates = list(dict.fromkeys(["sa", "hsa", self.layout, "s"]))
+        if given is not None:
+            candidates = [checks.choice("reward_layout", given, REWARD_LAYOUTS)]
+        found = [layout for layout in candidates if self.shape(layout) == shape]
+        if not found:
+            wanted = " or ".join(f"{brackets(x)} = {self.shape(x)}" for x in candidates)
+            problem = f"rewards has shape {shape}; expected {wanted}."
+            if other := next((x for x in REWARD_LAYOUTS if self.shape(x) == shape), None):
+                option = self.spell("reward_layout", other)
+                problem += f" If it is {brackets(other)}, pass {option}."
+            raise ValueError(problem)
+        if len(found) > 1:
+            raise ValueError(
+                f"rewards of shape {shape} could be {' or '.join(map(brackets, found))}: "
+                f"pass {' or '.join(self.spell('reward_layout', x) for x in found)}."
+            )
+        return found[0]
+
+
+def fits(shape: tuple[int, ...], layout: str) -> bool:
+    """Whether transitions of this shape can have this layout."""
+    if len(shape) != len(layout) or 0 in shape:
+        return False
+    return len({size for size, axis in zip(shape, layout, strict=True) if axis in "sn"}) == 1
+
+
+def order(layout: str) -> list[int]:
+    """Where the stage, the state, the action and the next state stand in a layout."""
+    following = layout.index("n") if "n" in layout else layout.rindex("s")
+    return [*(layout.index(axis) for axis in "hsa" if axis in layout), following]
+
+
+def brackets(layout: str) -> str:
+    return f"[{', '.join(layout.upper())}]"

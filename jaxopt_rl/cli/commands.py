@@ -232,9 +232,6 @@ def solve(
     as_json: Annotated[bool, Option("--json", help="Print JSON, with the whole policy.")] = False,
 ) -> None:
     """Show what was read, the optimal value and policy, and how hard the MDP is."""
-    import dataclasses
-    import json
-
     from jaxopt_rl.cli import describe, names
 
     (label, mdp), *others = names.environments([env], model).items()
@@ -242,7 +239,7 @@ def solve(
         raise ValueError(f"solve takes one MDP, but {env} is a grid of {len(others) + 1}.")
     found, negated = jaxopt_rl.describe(mdp), names.has_costs(label)
     if as_json:
-        print(json.dumps(dataclasses.asdict(found) | ({"costs": True} if negated else {})))
+        print(describe.as_json(found, negated))
     else:
         print(describe.render(found, negated))
 

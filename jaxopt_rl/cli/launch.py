@@ -108,9 +108,8 @@ def _parse_shard(text: str | None) -> tuple[int, int] | None:
 def _size(layout: Placement) -> str:
     request, estimate = layout.request, layout.estimate()
     runs = sum(map(len, layout.seeds.values()))
-    steps = sum(
-        len(x) * cell.models[request.seeds[0]].mdp.horizon for cell, x in layout.seeds.items()
-    )
+    mdps = {cell: cell.models[request.seeds[0]].mdp for cell in layout.seeds}
+    steps = sum(len(seeds) * mdps[cell].horizon for cell, seeds in layout.seeds.items())
     engines = {cell: layout.engine(cell) for cell in layout.cells}
     codes = {(cell.program(request.seeds[0]), x.identity) for cell, x in engines.items()}
     factors = f"{len(request.envs)} environment(s) x {len(request.agents)} agent(s)"
@@ -125,6 +124,8 @@ def _size(layout: Placement) -> str:
         "memory": f"about {in_words(estimate.total)} (results {in_words(estimate.results)}, "
         f"tiles {in_words(estimate.tiles)}, the rest libraries)",
     }
+    if mdps and all(mdp.is_continuing for mdp in mdps.values()):
+        del rows["episodes"]
     if changed := [str(cell) for cell in layout.cells if cell.changes]:
         rows["changed"] = f"{', '.join(changed)} (--refresh computes them again)"
     return "\n".join(f"{name:<14}{value}" for name, value in rows.items())

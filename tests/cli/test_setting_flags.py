@@ -56,7 +56,9 @@ def test_a_horizon_is_refused_beside_continuing(cli, line):
 def test_an_experiment_is_continuing_by_its_key_or_the_flag(cli):
     text = 'seeds = 2\nepisodes = 10\nagents = ["ucrl2"]\nenvs = ["river_swim"]\n'
     Path("e.toml").write_text(text)
-    assert "steps         20\n" in cli("sweep e.toml --continuing --dry-run")
+    assert "episodes      20\n" in cli("sweep e.toml --dry-run")
+    size = cli("sweep e.toml --continuing --dry-run")
+    assert "steps         20\n" in size and "episodes" not in size
     Path("e.toml").write_text(text + "continuing = true")
     ((label, mdp),) = experiments.read(Path("e.toml"))["envs"].items()
     assert (label, mdp.is_continuing) == ("river_swim:continuing=true", True)

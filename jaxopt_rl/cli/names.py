@@ -92,7 +92,7 @@ def environment(
     if _is_file(name):
         options |= {key: spell(options[key]) for key in _COLLECTIONS if key in options}
         defaults |= {key: spell(defaults[key]) for key in _COLLECTIONS if key in defaults}
-    built = labelled(name, function, options, defaults, resolve)
+    built: dict[Any, Any] = labelled(name, function, options, defaults, resolve)
     if any(map(has_costs, built)):
         note = f"Note: {name} holds costs, so values are costs negated. Regret is the extra cost."
         print(note, file=sys.stderr)

@@ -82,7 +82,7 @@ def named(options: LoadOptions, roles: Sequence[str]) -> dict[str, str]:
         )
     if len(set(map(str, names.values()))) < len(names):
         raise ValueError(f"names gives one name two roles: {dict(names)}.")
-    if options.constraint in map(str, names.values()):
+    if options.constraint in [str(name) for name in names.values()]:
         raise ValueError(f"names gives {options.constraint!r} a role, but it is the constraint.")
     found = {}
     for key, name in names.items():

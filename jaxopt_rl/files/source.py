@@ -140,16 +140,16 @@ def _with_ends(source: ModelSource, initial: np.ndarray, final: Any) -> Outcomes
 def _check_stages(source: ModelSource, onward: np.ndarray, reached: np.ndarray) -> None:
     """A state may skip a stage only if the `onward` outcomes cannot lead there then."""
     stages, states, _ = source.outcomes.rows
-    listed = np.asarray(source.outcomes.listed).any(axis=-1)
+    listed = np.asarray(source.outcomes.listed).sum(axis=-1) > 0  # [H, S]: states with rows
     onward = onward[np.argsort(stages[onward])]
     groups = np.split(onward, np.searchsorted(stages[onward], np.arange(1, len(listed))))
     skipped = listed.any(axis=0) & ~listed
     for stage, gaps, group in zip(source.stages or (), skipped, groups, strict=True):
         if (reached & gaps).any():
+            state = source.states[int(np.argmax(reached & gaps))]
             raise ValueError(
-                f"State {source.states[np.argmax(reached & gaps)]!r} can be reached at stage "
-                f"{stage}, but has rows only for other stages. Add its rows, or mark the rows "
-                "that lead to it as done."
+                f"State {state!r} can be reached at stage {stage}, but has rows only for other "
+                "stages. Add its rows, or mark the rows that lead to it as done."
             )
         following = source.outcomes.next_states[group[reached[states[group]]]]
         reached = np.bincount(following, minlength=len(reached)) > 0

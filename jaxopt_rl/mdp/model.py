@@ -444,8 +444,9 @@ def from_dynamics(
     """An MDP from its dynamics and mean rewards. With `costs`, `reward_range` is still of costs."""
     if checks.flag("costs", costs) and reward_range is not None:
         reward_range = 0 - checks.numbers("reward_range", reward_range).ravel()[::-1]
-    check_horizon(horizon, *rewards.shape[-2:])
-    fields = validate(horizon, *rewards.shape[-2:], **_DEFAULT_PARTS | parts)
+    num_states, num_actions = rewards.shape[-2:]
+    check_horizon(horizon, num_states, num_actions)
+    fields = validate(horizon, num_states, num_actions, **_DEFAULT_PARTS | parts)
     low, high = validation.bounds(reward_range, *_extremes(dynamics, rewards, fields["available"]))
     validation.check_range(low, high, fields["reward_std"])
     if not checks.traced(rewards, low):

@@ -1,6 +1,5 @@
 """The summary that `jaxopt-rl solve` prints."""
 
-import dataclasses
 import json
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 
 import jaxopt_rl as rl
 from jaxopt_rl import describe
-from jaxopt_rl.cli.describe import render
+from jaxopt_rl.cli.describe import as_json, render
 from jaxopt_rl.files.gym import gymnasium
 
 
@@ -20,7 +19,7 @@ def test_a_case_worked_by_hand(tmp_path):
         "attic,rest,attic,1,0\nattic,leave,out\x1b,1,0.125\n"
     )
     found = describe(rl.load_mdp(tmp_path / "house.csv", horizon=3))
-    assert json.loads(json.dumps(dataclasses.asdict(found), allow_nan=False)) == {
+    assert json.loads(as_json(found)) == {
         "num_states": 3,
         "num_actions": 2,
         "horizon": 3,

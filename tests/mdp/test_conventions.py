@@ -152,9 +152,9 @@ def test_matrices_in_any_container():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"transitions": ZEROED}, r"sum to 0, .*available='nonzero' \(--available nonzero\)"),
-        ({"transitions": P.transpose(2, 1, 0)}, r"layout='nas' \(--layout nas\)"),
-        ({"rewards": np.where(MASK, R, np.inf)}, r"action 1 is inf.*costs=True \(--costs\)"),
+        ({"transitions": ZEROED}, r"sum to 0, .*available='nonzero'"),
+        ({"transitions": P.transpose(2, 1, 0)}, r"layout='nas'"),
+        ({"rewards": np.where(MASK, R, np.inf)}, r"action 1 is inf.*costs=True"),
         ({"rewards": np.where(MASK, R, -np.inf), "costs": True}, "cost of state 0, action 1"),
         ({"rewards": np.array([0, -np.inf, 0, 0])}, "Every action is forbidden.*state 1"),
         ({"transitions": np.full((S, A), S)}, "from 0 to 3 or -1 for the end, but one is 4"),

@@ -71,7 +71,7 @@ def test_an_agents_numbers_are_its_own(name):
     build = getattr(rl.agents, name)
     options = inspect.signature(build).parameters
     numbers = {key: x.default for key, x in options.items() if isinstance(x.default, float)}
-    sets = [rl.confidence.L1()] * ("confidence" in options)
+    sets = {"confidence": rl.confidence.L1()} if "confidence" in options else {}
     if name == "dope":
         numbers |= {"baseline": np.full((2, 2, 2), 0.5), "baseline_cost": 0.5}
-    assert_keeps_copies(lambda **x: build(*sets, **x), numbers)
+    assert_keeps_copies(lambda **x: build(**sets, **x), numbers)

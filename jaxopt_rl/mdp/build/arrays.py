@@ -271,9 +271,9 @@ def notice_square(transitions: Any) -> bool:
     if known and np.array_equal(table, np.swapaxes(table, 0, 1)):
         return False
     warnings.warn(
-        f"Read transitions of shape {shape} as {brackets(read)}, though with S = A the shape cannot "
-        "tell. Pass layout='sas' for [S, A, S], layout='ass' for [A, S, S], as in pymdptoolbox, "
-        f"or layout='{_transposed(read)}' if the next state comes first.",
+        f"Read transitions of shape {shape} as {brackets(read)}, though with S = A the shape "
+        "cannot tell. Pass layout='sas' for [S, A, S], layout='ass' for [A, S, S], as in "
+        f"pymdptoolbox, or layout='{_transposed(read)}' if the next state comes first.",
         stacklevel=3,
     )
     return True

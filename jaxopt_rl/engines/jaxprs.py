@@ -31,7 +31,7 @@ ELEMENTWISE = """
 """.split()  # noqa: SIM905
 _PACKAGE = __file__.rpartition("engines")[0]  # its folder
 _MANY_PASSES = 32  # of a Python loop; shorter ones are often unrolled on purpose
-_SLOW_TO_COMPILE = 1000  # equations from such loops; LLVM's time grows faster than their number
+_SLOW_TO_COMPILE = 500  # equations from such loops; LLVM's time grows faster than their number
 
 
 def opened(closed: Any) -> tuple[Any, Sequence[Any], list[Any]]:

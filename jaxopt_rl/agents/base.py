@@ -19,7 +19,7 @@ from jaxopt_rl.mdp.interface import Spec, Trajectory, check_rewards
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.planning.induction import Plan
 
-# What classes have declared. Not in attributes, whose names an agent's fields may have.
+# The classes' declarations. As attributes, their names could clash with an agent's fields.
 _ENGINES: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 _TRUSTED: weakref.WeakSet[type] = weakref.WeakSet()
 

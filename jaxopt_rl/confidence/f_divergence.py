@@ -107,7 +107,7 @@ class FDivergence(ConfidenceSet):
         return jnp.minimum(jnp.minimum(bernstein, rows.span * sqrt(size)), rows.top)
 
 
-class Probe(NamedTuple):
+class TiltedModel(NamedTuple):
     """The model `q = p ratios` of one tilt and level. It may not sum to 1 yet."""
 
     ratios: Array
@@ -131,7 +131,7 @@ class Problem(NamedTuple):
         excess, curvature = self.f.level(jnp.maximum(total, 1e-7))
         return level - (excess + self.f.pole) / jnp.maximum(curvature * rate, 1e-20)
 
-    def probe(self, tilt: Array, level: Array) -> Probe:
+    def probe(self, tilt: Array, level: Array) -> TiltedModel:
         f, p, gaps = self.f, self.p, self.gaps
         level = jnp.clip(level, -f.pole, jnp.minimum(self.ceiling, tilt - f.pole))
         ratios, rates, costs = f.invert(level[..., None] - tilt[..., None] * gaps)
@@ -146,7 +146,7 @@ class Problem(NamedTuple):
         # Missing mass goes where ratios rise fastest or, at the ceiling, to the best state.
         drift = jnp.where(wanted < self.ceiling, ratio((p * rates * gaps).sum(-1), rate), 0)
         slope, unused = level + f.pole, self.radius - (p * costs).sum(-1)
-        return Probe(
+        return TiltedModel(
             ratios=ratios,
             upper=(p * (1 - ratios) * gaps).sum(-1) + (unused - slope * (1 - total)) / tilt,
             inside=(slope - tilt * drift) * (1 - total) <= unused,

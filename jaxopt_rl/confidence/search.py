@@ -19,9 +19,9 @@ _PAIRWISE_ROW, _PAIRWISE_SORT = 12, 64
 def _ahead(values: Array) -> Array:
     """`[..., i, j]`: whether entry j comes before entry i, best first and then by position."""
     position = jnp.arange(values.shape[-1])
-    others, own = values[..., None, :], values[..., :, None]
+    others, each = values[..., None, :], values[..., :, None]
     earlier = jnp.expand_dims(position[None, :] < position[:, None], range(values.ndim - 1))
-    return (others > own) | ((others == own) & earlier)
+    return (others > each) | ((others == each) & earlier)
 
 
 def _descending(values: Float[Array, " S"]) -> Float[Array, " S"]:

@@ -1,1 +1,1 @@
-"""Small tools that every layer shares: input checks, table look-ups, sums and batching."""
+"""Small tools that every layer shares: input checks, table look-ups, sums and random draws."""

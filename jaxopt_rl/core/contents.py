@@ -27,7 +27,7 @@ def parts_of(value: Any, depth: int = 8) -> Iterator[Any]:
     elif isinstance(value, types.FunctionType):
         inner = value.__code__, value.__defaults__, value.__kwdefaults__, value.__closure__
     elif isinstance(value, types.CellType):
-        with contextlib.suppress(ValueError):  # if it is still empty
+        with contextlib.suppress(ValueError):  # a cell may still be empty
             inner = [value.cell_contents]
     elif isinstance(value, types.MethodType):
         inner = value.__func__, value.__self__

@@ -47,16 +47,16 @@ def grid_world(layout: str = FOUR_ROOMS, *, slip: float = 0.1, horizon: int = 50
     slip = checks.number("slip", slip, 0, 1)
     cells = _read_map(layout)
     places = np.argwhere(cells != "#")
-    kinds, own = cells[cells != "#"], np.arange(len(places))
+    kinds, staying = cells[cells != "#"], np.arange(len(places))
     numbers = np.full(cells.shape, -1)
-    numbers[cells != "#"] = own
+    numbers[cells != "#"] = staying
     around = places[:, None] + np.array(list(_MOVES.values())) + 1
     neighbours = np.pad(numbers, 1, constant_values=-1)[around[..., 0], around[..., 1]]
     is_open, intended = neighbours >= 0, np.eye(4, dtype=bool)
     others = is_open[:, :, None] & is_open[:, None, :] & ~intended
     slips = slip * others / np.maximum(others.sum(-1, keepdims=True), 1)
     return from_lists(
-        np.where(is_open, neighbours, own[:, None])[:, None],
+        np.where(is_open, neighbours, staying[:, None])[:, None],
         slips + intended * np.maximum(1 - slips.sum(-1, keepdims=True), 0),
         np.repeat((kinds == "G")[:, None], 4, axis=1).astype(float),
         horizon=horizon,

@@ -185,9 +185,9 @@ class Regression(struct.PyTreeNode):
         stages, states, actions, next_states, rewards = (x[:, None] for x in steps)
         axis, group = jnp.arange(dim, dtype=jnp.int32)[None], actions % groups
         rows = take(features, *(states, actions)[: features.ndim - 1], axis)
-        # A step is a row of zeros to every regression but its own.
-        own = (group == jnp.arange(groups)[None])[..., None]
-        masked = jnp.where(own, rows[:, None], 0)
+        # Each regression sees the steps of other groups as rows of zeros.
+        in_group = (group == jnp.arange(groups)[None])[..., None]
+        masked = jnp.where(in_group, rows[:, None], 0)
         masked = masked.swapaxes(0, 1) if self._pooled else masked[:, :, None]
         stored = self._each(Ellipsoid.coordinates)(self.ellipsoid, masked)
         stored = stored.sum(0) if self._pooled else stored.sum((1, 2))

@@ -38,7 +38,7 @@ Respond = Callable[[Array, Array], tuple[Array, Array, Array]]
 class Search(NamedTuple):
     """The `info` of a constrained plan."""
 
-    value: Float[Array, ""]  # that it plans for
+    value: Float[Array, ""]  # in the planned model
     cost: Float[Array, ""]  # likewise
     multiplier: Float[Array, ""]  # lambda: the reward that one more unit of cost would buy
     feasible: Bool[Array, ""]  # if not, the policy is the cheapest

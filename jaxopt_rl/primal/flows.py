@@ -14,8 +14,8 @@ from jaxopt_rl.mdp.model import MDP
 _MAX_ROWS = 250_000
 _UNREACHED = 1e-7  # an occupancy this small is the solver's rounding
 
-# A KL set with a small radius is a sliver of its cone. With Clarabel's own settings, values were
-# off by up to 10^-3 H, or it stalled. If it stalls even so, another step length takes another path.
+# A KL set with a small radius is a sliver of its cone. With Clarabel's own settings, values are
+# off by up to 10^-3 H, or it stalls. If it stalls even so, another step length takes another path.
 _STEPS = 0.7, 0.9, 0.5
 _SETTINGS = {
     "tol_feas": 1e-10,
@@ -29,7 +29,7 @@ _SETTINGS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Solution:
+class PrimalSolution:
     value: float
     occupancy: np.ndarray  # [H, S, A]
     policy: np.ndarray  # [H, S, A], in proportion to the occupancy; uniform where that is 0
@@ -97,7 +97,7 @@ class Flow:
         start = np.pad(self.initial, (0, (horizon - 1) * num_states))
         return leaving @ self.q == start + delay @ arrivals
 
-    def maximize(self, rewards: Any, constraints: list[Any]) -> Solution | None:
+    def maximize(self, rewards: Any, constraints: list[Any]) -> PrimalSolution | None:
         """The best occupancy for `rewards` [S, A] or [H, S, A]; None if none is feasible."""
         cp = self.cp
         rewards = np.broadcast_to(np.asarray(rewards, np.float64), self.playable.shape)
@@ -110,7 +110,7 @@ class Flow:
         occupancy[self.playable] = np.maximum(self.q.value, 0)
         reached = occupancy.sum(-1, keepdims=True) > _UNREACHED
         policy = distributions(np.where(reached, occupancy, self.available))
-        return Solution(float(unit * problem.value), occupancy, policy)
+        return PrimalSolution(float(unit * problem.value), occupancy, policy)
 
 
 def summing(groups: np.ndarray, size: int) -> sparse.csr_array:

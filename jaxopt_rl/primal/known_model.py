@@ -6,12 +6,12 @@ import numpy as np
 from scipy import sparse
 
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.primal.flows import Flow, Solution, check_mdp, check_size, distributions
+from jaxopt_rl.primal.flows import Flow, PrimalSolution, check_mdp, check_size, distributions
 
 MAX_SIZE = 10**7
 
 
-def known(mdp: MDP) -> Solution:
+def known(mdp: MDP) -> PrimalSolution:
     """Maximize `sum q r` over the occupancies q that the MDP's transitions allow.
 
     The value is `rl.solve(mdp).value`, in the MDP's reward units. H S A S may be up to 10^7.

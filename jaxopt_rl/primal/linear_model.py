@@ -8,14 +8,14 @@ from scipy import linalg, sparse
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.primal.flows import Flow, Solution, check_mdp, check_size, summing
+from jaxopt_rl.primal.flows import Flow, PrimalSolution, check_mdp, check_size, summing
 from jaxopt_rl.primal.known_model import MAX_SIZE, dense_tables
 
 _RANK = 1e-6  # directions weaker than this, next to the strongest, are float32's rounding
 
 
 @dataclasses.dataclass(frozen=True)
-class LinearSolution(Solution):
+class LinearSolution(PrimalSolution):
     dual_value: float  # the start value of `q_values`, which is never below `value`
     q_values: np.ndarray  # [H, S, A]: `Q = r + Proj P V`; -inf where an action is unavailable
 

@@ -16,14 +16,14 @@ from jaxopt_rl.agents.tabular.certificate import check_exact, upper_rewards
 from jaxopt_rl.agents.tabular.ucrl import Optimistic
 from jaxopt_rl.mdp.interface import Spec
 from jaxopt_rl.primal.cones import CONES, point
-from jaxopt_rl.primal.flows import Flow, Solution, check_size, distributions, summing
+from jaxopt_rl.primal.flows import Flow, PrimalSolution, check_size, distributions, summing
 
 MAX_SIZE = 10**5
 _READABLE = 1e-5  # below this occupancy, J/q is mostly the solver's rounding
 
 
 @dataclasses.dataclass(frozen=True)
-class OptimisticSolution(Solution):
+class OptimisticSolution(PrimalSolution):
     model: np.ndarray  # [H, S, A, S]; the set's center in rows that the occupancy avoids
 
 

@@ -75,7 +75,7 @@ def write_report(
     recorded, and all that was swept. `width` is that of each figure, in inches. `worst` is as in
     `summary`, and `below` are the accuracies for the variables that have stopping times.
     """
-    from .sections import Contents, Report, optimal_values
+    from .sections import Report, Showing, optimal_values
 
     for variable in (*variables, by):
         complete(data, variable)
@@ -94,7 +94,7 @@ def write_report(
     if below and not timed:
         raise ValueError("--below needs a variable that has a curve. Name one with --variable.")
     levels = accuracies(below) if below else None
-    contents = Contents(measures, main, timed, levels, band, by, maximize, worst, title, optima)
+    contents = Showing(measures, main, timed, levels, band, by, maximize, worst, title, optima)
     report = Report(data, contents, colors or {}, labels or {})
     document = report.document(list(over), width)
     files = report.files | {"report.html": document.encode()}

@@ -54,7 +54,7 @@ _STOPPING = (
 _RELEASES = "Several releases computed these results, and they may differ in draws and last bits."
 
 
-class Contents(NamedTuple):
+class Showing(NamedTuple):
     """What the report was asked to show."""
 
     measures: list[str]  # What is shown beside regret.
@@ -75,7 +75,7 @@ class Report:
     def __init__(
         self,
         data: xr.Dataset,
-        asked: Contents,
+        asked: Showing,
         colors: Mapping[str, Any],
         labels: Mapping[str, str],
     ) -> None:

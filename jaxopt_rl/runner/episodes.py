@@ -144,8 +144,8 @@ class Learner(struct.PyTreeNode):
         """
         foreign = check_layout(state, self.init(key))
         if self.spec.continuing:
-            own, outcome = self.play(key, state.agent, episode, state.position)
-            state = Located(own, outcome.trajectory.states[-1])
+            learned, outcome = self.play(key, state.agent, episode, state.position)
+            state = Located(learned, outcome.trajectory.states[-1])
         else:
             state, outcome = self.play(key, state, episode)
         regret = jnp.where(foreign, jnp.nan, outcome.regret)

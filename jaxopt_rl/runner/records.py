@@ -91,7 +91,7 @@ def play(
         state, outcome = learner.play(key, before.state, number, before.position)
         ledger = before.ledger
         if ledger is not None:
-            # A second plan, so that the one played compiles, and rounds, as it does without this.
+            # Diagnostics plan again, so that they cannot change how the played plan is rounded.
             plan = learner.plan(key, before.state, number).replace(policy=outcome.plan.policy)
             given = learner.agent, before.state, learner.spec, learner.mdp
             ledger = ledger.add(*given, plan, outcome.trajectory)

@@ -37,7 +37,7 @@ def schedule(records: Records, num_episodes: int, budget: int, log: bool = False
     else:
         count = min(checks.integer("records", records), budget)
         checks.integer("records", count, 1, MAX_RECORDS)
-        episodes = -(-np.arange(1, count + 1) * budget // count)
+        episodes = (np.arange(1, count + 1) * budget + count - 1) // count  # rounded up
         if log:
             episodes = np.geomspace(1, budget, count).round().astype(np.int64)
     return np.union1d(episodes[episodes < num_episodes], [num_episodes]).astype(np.int32)

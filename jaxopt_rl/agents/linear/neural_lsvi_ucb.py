@@ -36,7 +36,7 @@ class NeuralState(struct.PyTreeNode):
 
 
 def _runs_first(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Hide a function from `core.lanes`: these matrices are large enough for library products."""
+    """Hide a function from `xla.lanes`: these matrices are large enough for library products."""
     return jax.checkpoint(function, prevent_cse=False)
 
 

@@ -24,7 +24,7 @@ _L1, _REVERSE_KL = L1(), ReverseKL()
 
 
 class BPIUCRL(Optimistic, trusted=True):
-    continuing = Agent.continuing  # it has no meaning there
+    continuing = Agent.continuing  # a continuing MDP scores no recommendation
 
     def recommend(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Recommendation:
         upper = optimism.plan(None, self.terms, state, spec)
@@ -36,7 +36,7 @@ class BPIUCRL(Optimistic, trusted=True):
 class Offline(BPIUCRL, trusted=True):
     behavior: Any
 
-    bonuses = Agent.bonuses  # it has none
+    bonuses = Agent.bonuses  # a fixed behavior has no bonuses
 
     def plan(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Plan:
         return Plan(fixed_policy("behavior", self.behavior, spec))
@@ -51,7 +51,7 @@ class Offline(BPIUCRL, trusted=True):
         )
 
     def caveats(self, mdp: MDP) -> list[str]:
-        # Here it can be refused. A sweep asks for every seed's MDP, so a sound one must be quick.
+        # Only here can a bad behavior be refused. A sweep asks for every seed's MDP, so be quick.
         if self.behavior is not None and not _allowed(np.asarray(self.behavior), mdp):
             fixed_policy("behavior", self.behavior, mdp.spec(1))
         return []

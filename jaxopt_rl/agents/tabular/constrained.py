@@ -68,7 +68,7 @@ class Constrained(CountingAgent):
 
 
 class OptCMDP(Constrained, Optimistic, trusted=True):
-    # Its values are those of `r - lambda c`, and it needs episodes.
+    # The optimist's audit and bonuses do not fit values of `r - lambda c`, which need episodes.
     audit, bonuses, continuing = Agent.audit, Agent.bonuses, Agent.continuing
 
     def plan(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Plan:

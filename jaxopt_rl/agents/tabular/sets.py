@@ -92,8 +92,8 @@ def _rows(confidence: ConfidenceSet, method: str, here: Counts, values: Array) -
 
 def _recentered(confidence: ConfidenceSet, method: str) -> bool:
     """Whether the center may be one that the method's sparse form does not expect."""
-    own = type(confidence).center is not ConfidenceSet.center or "center" in vars(confidence)
-    return own or overrides(confidence, "smoothing", after=method)
+    moved = type(confidence).center is not ConfidenceSet.center or "center" in vars(confidence)
+    return moved or overrides(confidence, "smoothing", after=method)
 
 
 def distances(

@@ -67,7 +67,7 @@ def launch(options: dict[str, Any], shard: str | None, dry_run: bool) -> None:
     if part and out is None and not dry_run:
         raise ValueError("--shard needs --out, the folder in which the parts meet.")
     if dry_run:
-        # As under refresh, so that it shows the changed cells instead of refusing them.
+        # Plan as with --refresh, so that a dry run lists changed cells and does not refuse them.
         print(_size(prepare(dataclasses.replace(request, refresh=True))[0]))
         return
 

@@ -24,7 +24,7 @@ from jaxopt_rl.runner.episodes import check_agent, check_mdp
 from jaxopt_rl.sweeps.grids import labelled
 
 HERE = Path()
-_UNNAMED = "ConfidenceSet", "FDivergence", "Rows"  # a name alone makes no set of these
+_UNNAMED = "ConfidenceSet", "FDivergence", "Rows"  # cannot be built from a name alone
 _COLLECTIONS = [name for name, flag in FLAGS.items() if flag.type == list[str]]  # tables or lists
 _BUILT_IN_FLAGS = ("gymnasium", "initial"), ("streaming_queue", "limit")
 _GYMNASIUM_LISTS = ("desc", "reward_schedule")
@@ -70,7 +70,7 @@ def environment(
         options = options | {"continuing": options.get("continuing", True)}
     taken = set(inspect.signature(function).parameters) - {"continuing"}
     if not _is_file(name):
-        taken &= {"initial", "reward_layout", "limit"}  # a grid's layout is its map
+        taken &= {"initial", "reward_layout", "limit"}  # a gridworld's `layout` is its map
     if "continuing" in options:
         function = _with_continuing(function, spare_horizon)
     defaults = {key: value for key, value in defaults.items() if key in taken or key == "horizon"}
@@ -147,7 +147,7 @@ def has_costs(label: Any) -> bool:
 
 
 def with_whole_lists(name: str, options: dict[str, Any]) -> dict[str, Any]:
-    """Where an option's one value is a list, only a list of lists or of tables is a grid."""
+    """Turn a flat list into a tuple where it is one value, so that it is not read as a grid."""
     listed = _COLLECTIONS if _is_file(name) else _GYMNASIUM_LISTS if name == "gymnasium" else ()
 
     def flat(value: Any) -> bool:

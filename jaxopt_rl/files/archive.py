@@ -143,7 +143,7 @@ def _dynamics(arrays: dict[str, Any]) -> Sparse | Factored:
 
 
 def _new_horizon(arrays: dict[str, Any], stored: int, horizon: Any) -> int:
-    """Another horizon, if no table depends on the stage."""
+    """The user's horizon, which may differ from the file's only if no table has stages."""
     horizon = check_horizon(horizon)
     staged = any(key in arrays and len(arrays[key].shape) == n for key, n in _STAGED_RANKS.items())
     if staged and horizon != stored:
@@ -177,7 +177,7 @@ def _check_shape(
 
 
 def _check_shapes(arrays: dict[str, Any], horizon: int) -> None:
-    """Of arrays or of their headers: only `shape` and `dtype` are looked at."""
+    """Check arrays or their headers alike: only `shape` and `dtype` are read."""
     check = functools.partial(_check_shape, arrays)
     *_, num_states, num_actions = check("rewards", (None, None), horizon=horizon)
     check_horizon(horizon, num_states, num_actions)

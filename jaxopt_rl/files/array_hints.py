@@ -39,7 +39,7 @@ def missing(roles: list[str], spare: list[Variable], names: dict[str, str], cost
 
 
 def ignored(left: Variables, num_states: int, num_actions: int, open_roles: Collection[str]) -> str:
-    """The notice of what was not read, if anything, and which of the open roles it may play."""
+    """The notice that lists unused variables, with the unfilled roles that each might play."""
     notice, not_flags = f"Ignored {', '.join(left)} in the file.", []
     for key, variable in left.items() if "available" in open_roles else ():
         fits = variable.shape == (num_states, num_actions) and not _ENDLIKE.search(variable.word)
@@ -82,7 +82,7 @@ def names_flags(variable: Variable) -> bool:
 
 
 def _marks_ends(variable: Variable, num_states: int, num_actions: int) -> tuple[bool, bool]:
-    """Whether it may say where episodes end, and whether it surely holds flags."""
+    """Whether the variable may mark where episodes end, and whether it surely holds flags."""
     if names_flags(variable):
         return True, True
     word, shape = variable.word, variable.shape
@@ -96,7 +96,7 @@ def _marks_ends(variable: Variable, num_states: int, num_actions: int) -> tuple[
 def _binary(variable: Variable) -> np.ndarray | None:
     """The array, if it holds 0 and 1 and nothing else."""
     if variable.kind in ("array", "sparse"):
-        with contextlib.suppress(ValueError):  # what is not needed need not be readable
+        with contextlib.suppress(ValueError):  # an unreadable spare variable is no error
             table = arrays.dense(variable.name, variable.read())
             if np.isin(table, (0, 1)).all() and 0 < table.sum() < table.size:
                 return table

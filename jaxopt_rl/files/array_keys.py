@@ -23,7 +23,7 @@ class KeySearch:
 
     names: dict[str, str]
     options: LoadOptions
-    constraint: str | None = None  # the key of its costs, which play no other role
+    constraint: str | None = None  # the key of a constraint's costs; it takes no other role
 
     def choose(self, variables: Variables, roles: list[str]) -> tuple[Variables, Variables]:
         """The variable for each of these roles that has one, and the variables left over."""
@@ -31,11 +31,11 @@ class KeySearch:
         needed = [role for role in roles if role in _NEEDED]
         variables = self._open_structs(variables, [*needed, *filter(self._name, roles)])
         left, chosen = dict(variables), Variables()
-        # A role that the user named comes first, since its variable is then taken.
+        # Match the roles in `names` before the optional others, so that no alias takes their keys.
         for role in sorted(roles, key=lambda role: (role != needed[0], not self._name(role))):
             keys = self._nearest(left, role, chosen.get(needed[0]))
             if self._is_replaced(role):
-                for key in keys if role in ("horizon", "initial") else ():  # no notice of these
+                for key in keys if role in ("horizon", "initial") else ():  # dropped with no notice
                     del left[key]
             elif len(keys) > 1:
                 keys.sort(key=lambda key: array_hints.seems_cost(left[key]) != costs)
@@ -79,7 +79,7 @@ class KeySearch:
         return not (role == "available" and conventions.is_nonzero(given))
 
     def _open_structs(self, variables: Variables, roles: list[str]) -> Variables:
-        """With structs as their fields, such as mdp.P, only if need be: each unpacks whole."""
+        """Replace structs by their fields (mdp.P) while a role is unmatched. That loads them."""
         variables = dict(variables)
         while not all(self._matches(variables, role) for role in roles):
             structs = [key for key, variable in variables.items() if variable.kind == "struct"]
@@ -90,7 +90,7 @@ class KeySearch:
         return variables
 
     def _nearest(self, variables: Variables, role: str, main: Variable | None) -> list[str]:
-        """A role's keys. Another struct may hold another model, so that of `main` comes first."""
+        """A role's keys, first in the struct of `main`, since another may hold another model."""
         for scope in (main.scope, "") if main else ():
             near = {key: variable for key, variable in variables.items() if variable.scope == scope}
             if keys := self._matches(near, role):
@@ -112,7 +112,7 @@ class KeySearch:
             free = [x for x in free if x.word != "q" or len(x.shape) > 2]
         for group in aliases(role, self.options.costs):
             if found := [x for x in free if x.word in group and _suits(x, role)]:
-                # Beside an array, a lone number is no rival.
+                # Prefer arrays to scalars, as a matrix T to a time T.
                 return [x.name for x in found if x.count > 1] or [x.name for x in found]
         return []
 
@@ -140,7 +140,7 @@ def _suits(variable: Variable, role: str) -> bool:
 
 
 def holds_costs(variable: Variable, costs: bool) -> bool:
-    """As its name says. A name that says nothing, such as R or h, follows `costs`."""
+    """Whether the name says costs. A neutral name, such as R or h, follows `costs`."""
     word = variable.word
     return bool(re.search("cost|penalt|loss", word)) or (costs and "reward" not in word)
 
@@ -181,7 +181,7 @@ def rewards(variable: Variable, axes: Axes) -> Any:
 
 
 def _reward_shape(variable: Variable, axes: Axes) -> tuple[int, ...]:
-    """MATLAB has no vectors, only thin matrices."""
+    """The rewards' shape, with MATLAB's [S, 1] or [1, S] read as a vector [S]."""
     num_states, num_actions = axes.shape("sa")
     thin = variable.shape in ((num_states, 1), (1, num_states)) and num_actions > 1
     return (num_states,) if thin and variable.dtype is None else variable.shape

@@ -32,7 +32,7 @@ class Column:
 
 
 def clean(text: str) -> str:
-    """Drop differences that nobody can see."""
+    """Normalize a cell, so that texts that look the same are equal."""
     return unicodedata.normalize("NFC", text).replace("\0", "").strip()
 
 
@@ -74,7 +74,7 @@ def refuse_numbers(column: Column, rows: np.ndarray) -> None:
 
 
 def filled(column: Column, other: Column, rows: np.ndarray) -> Column:
-    """With the other column's cell in those of these rows that are empty or NaN."""
+    """`column`, with its empty or NaN cells in `rows` copied from `other`."""
     rows = rows & np.array([text.lower() in ("", "nan") for text in column.texts])[column.codes]
     if not rows.any():
         return column
@@ -96,7 +96,7 @@ def _check_decimal_mark(columns: Sequence[Column], separator: str) -> None:
             f"The {first[0]} has a point, but the {first[1]} has a comma. Use one decimal mark, "
             "and no separator of thousands."
         )
-    # Semicolons come from places where a point separates thousands.
+    # Locales that separate cells by semicolons use a point to group thousands.
     ambiguous = marked[","] or (marked["."] if separator == ";" else [])
     grouped = (c.name != "probability" and _GROUPED.fullmatch(c.texts[i]) for c, i in ambiguous)
     if ambiguous and all(grouped):

@@ -18,7 +18,7 @@ class Header:
     titles: list[str]
     separator: str
     above: int  # the number of lines before the rows
-    implied: bool = False  # whether the file lacks them
+    implied: bool = False  # whether the file has no header, and the titles were assumed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class ColumnSearch:
     names: dict[str, str]  # the file's own title for a role
     costs: bool | None
     implied: Sequence[Sequence[str]] = ()  # the titles that a file with no header may have
-    constraint: str | None = None  # the title of its costs, which play no other role
+    constraint: str | None = None  # the title of a constraint's costs; it takes no other role
 
     def header(self, top: list[str]) -> Header:
         """The first line that names the required columns. It also settles the separator."""
@@ -40,7 +40,7 @@ class ColumnSearch:
             for cells in csv.reader([text], delimiter=separator, skipinitialspace=True)
         ]
         for line in lines:
-            # With no header, a state called r is no title.
+            # In a file with no header, labels such as s and r could be mistaken for titles.
             if not self._missing(line.titles) and not (self.implied and self._holds_number(line)):
                 return line
         for line in lines:
@@ -97,7 +97,7 @@ class ColumnSearch:
         return None
 
     def _check_titles_above(self, first: Header, lines: list[Header], titles: list[str]) -> None:
-        """Only a title may be skipped: anything wider could be a row with a slip in it."""
+        """Refuse to skip a line of several cells above the first row: it may be mistyped data."""
         for line in lines:
             wide = sum(map(bool, line.titles)) > 1 and not line.titles[0].startswith("#")
             if wide and line.above < first.above and line.separator == first.separator:

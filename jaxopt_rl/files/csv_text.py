@@ -40,7 +40,7 @@ class CsvTable:
         return csv_cells.numbers([self.columns[role] for role in roles], self.header.separator)
 
     def advise(self, role: str) -> str:
-        """What may help if rows clash that an ignored column tells apart."""
+        """Advice for conflicting rows: an ignored column may be what tells them apart."""
         if not self.ignored:
             return ""
         title = max(self.ignored, key=lambda x: bool(re.search("(?i)outcome|model|sample", x)))
@@ -52,7 +52,7 @@ class CsvTable:
         )
 
     def check_names(self, names: dict[str, str], *roles: str) -> None:
-        """A title that the user gave for one of these roles must be there."""
+        """Refuse a title that the user gave for one of these roles, if the table lacks it."""
         for role in roles:
             if role in names and not titled(self.header.titles, names[role]):
                 hint = checks.nearest(names[role], filter(None, self.header.titles))
@@ -142,7 +142,7 @@ def _kept(rows: Lines, title: str, place: int, wanted: Any) -> Lines:
         text = clean(cell)
         if text.lower() in ("true", "false"):
             return text.lower() == "true"
-        if text.isdecimal():  # exactly, since an identifier may be long
+        if text.isdecimal():  # as an int, since a float would round a long identifier
             return int(text)
         return text if np.isnan(found := csv_cells.number(text)) else found
 

@@ -14,7 +14,7 @@ from jaxopt_rl.mdp.dynamics import Sparse
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
 
-_MAX_ROWS = 2**22  # written; at about 60 bytes a row, this is what can be read back
+_MAX_ROWS = 2**22  # at about 60 bytes a row, the most that the reader's size limit admits
 
 
 def write(path: Path, mdp: MDP, separator: str) -> list[str]:

@@ -159,7 +159,7 @@ def _declared(layer: Any, name: str) -> Any:
 
 def _holder(layers: list[Any]) -> Any:
     for layer in layers[:-1]:
-        # A wrapper that has a step of its own, but the inner table, does not describe itself.
+        # If a wrapper overrides `step` and passes on the inner `P`, that `P` may be wrong.
         steps = type(layer).step.__qualname__ != "Wrapper.step" if hasattr(layer, "step") else False
         model = _declared(layer, "P")
         if model is not None and not (steps and model is getattr(layers[-1], "P", None)):

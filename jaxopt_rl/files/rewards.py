@@ -64,7 +64,7 @@ def _from_table(path: Path, source: ModelSource, options: LoadOptions) -> np.nda
 
 
 def _from_arrays(path: Path, source: ModelSource, options: LoadOptions) -> np.ndarray:
-    """The source's labels must say which entry of the array is whose."""
+    """Rewards from an array, which needs the source's labels to be consecutive indices."""
     outcomes, (num_states, num_actions) = source.outcomes, source.outcomes.shape[-2:]
     axes = Axes.of((num_states, num_actions, num_states), "sas", source.horizon, spell_option)
     with open_arrays(path) as variables:

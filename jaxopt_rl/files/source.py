@@ -34,18 +34,18 @@ class ModelSource:
     done: np.ndarray | None = None  # for each outcome, whether it ends the episode
 
     # For rewards in a second file:
-    joined: bool = False  # whether the reader has taken them already
-    names: dict[str, str] = dataclasses.field(default_factory=dict)  # the user's, by role
+    joined: bool = False  # whether the reader has already read the second file
+    names: dict[str, str] = dataclasses.field(default_factory=dict)  # the user's names, by role
     key_columns: Sequence[str] = ()  # of a table, in the order that rewards with no header have
 
-    check: Callable[[Outcomes], None] = lambda outcomes: None  # what needs the final rewards
-    notice: Callable[[MDP], None] = lambda mdp: None  # what is worth saying only if it loads
+    check: Callable[[Outcomes], None] = lambda outcomes: None  # run once rewards are joined
+    notice: Callable[[MDP], None] = lambda mdp: None  # warns, once the MDP is built
 
 
 def from_listed(
     outcomes: Outcomes, horizon: Any, lines: np.ndarray | None = None, **fields: Any
 ) -> ModelSource:
-    """A source in which only rows that have outcomes exist. `lines` has each outcome's."""
+    """A source whose rows without outcomes are unavailable. `lines` locates outcomes in a file."""
     source = ModelSource(outcomes, check_horizon(horizon, *outcomes.shape[-2:]), **fields)
 
     def describe(*index: int) -> str:
@@ -109,7 +109,7 @@ def _without_zeros(
 ) -> tuple[Outcomes, np.ndarray]:
     """available="nonzero" on top of the file's mask, which has no say in terminal states."""
     allowed = mask != 0
-    if mask.shape[-2:] == outcomes.shape[-2:]:  # or else it is refused next
+    if mask.shape[-2:] == outcomes.shape[-2:]:  # `validation.mask` refuses other shapes
         mask = np.where(outcomes.possible().any(axis=-1, keepdims=True), mask, 1)
     mask = validation.mask(mask, horizon, *outcomes.shape[-2:])
     listed = conventions.nonzero_rows(outcomes, horizon, bool(options.costs), allowed)

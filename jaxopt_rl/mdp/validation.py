@@ -16,7 +16,7 @@ from jaxopt_rl.mdp.limits import MAX_STEPS
 _NOISE = 1e-12  # a relative difference that float64's own rounding explains
 _PENALTY, _SQUEEZE = -100, 300  # a penalty this low, and this many times the rest, earns a notice
 DEVIATIONS = 7  # noise passes so many standard deviations less than once in 10^10 draws
-_FEW_STEPS = 2**24  # more than any horizon, and yet played in seconds
+_FEW_STEPS = 2**24  # longer than any horizon, but reached by a run of a few seconds
 _WORDS = "reward_noise", "state_names", "action_names"
 _TYPES = {"available": bool, "successors": jnp.int32}
 
@@ -87,7 +87,7 @@ def mask(available: Any, horizon: int, num_states: int, num_actions: int) -> np.
     shape = num_states, num_actions
     if available is None:
         return np.ones(shape, bool)
-    flags = isinstance(available, np.ndarray) and available.dtype == bool  # kept as small as it is
+    flags = isinstance(available, np.ndarray) and available.dtype == bool  # no copy in float64
     given = available if flags else checks.numbers("available", available)
     traced = checks.traced(given)
     if given.shape not in (shape, (horizon, *shape)) or not (
@@ -120,7 +120,7 @@ def finite(values: np.ndarray) -> np.ndarray:
 
 
 def check_scale(paid: np.ndarray, reward_range: Any = None) -> None:
-    """Refuse or flag rewards whose differences would be lost, in storage or on agents."""
+    """Refuse or flag rewards whose differences float32, or scaling to [0, 1], would erase."""
     dtype = jnp.result_type(float)
     _check_sums(paid.min(), paid.max())
     lost = np.ptp(paid.astype(dtype) - paid)
@@ -152,7 +152,7 @@ def check_scale(paid: np.ndarray, reward_range: Any = None) -> None:
 
 
 def _check_sums(low: float, high: float, std: float = 0) -> float:
-    """For how many steps a sum of rewards, or of regrets, surely stays finite. Few are refused."""
+    """How many steps a sum of rewards or regrets surely stays finite. Too few is an error."""
     dtype = jnp.result_type(float)
     size = max(float(high), 0) - min(float(low), 0) + DEVIATIONS * float(std)
     steps = float(np.finfo(dtype).max) / max(size, 1)

@@ -149,7 +149,7 @@ def read_pairs(
 def read_traced(
     transitions: Any, rewards: Any, axes: Axes, reward_layout: str | None
 ) -> tuple[Array, Array]:
-    """Transitions [(H,) S, A, S], and rewards [(H,) S, A, S or 1], of arrays not yet known."""
+    """Transitions [(H,) S, A, S], and rewards [(H,) S, A, S or 1], of traced arrays."""
     table, rewards = (
         jnp.asarray(x if checks.traced(x) else dense(name, x), float)
         for name, x in (("transitions", transitions), ("rewards", rewards))
@@ -343,7 +343,7 @@ def _other_layout(entries: _Entries, axes: Axes) -> str:
 
 
 def check_not_chances(table: Any, rewards: Any, axes: Axes) -> None:
-    """A matrix whose rows are distributions is hardly a table of next states."""
+    """Refuse to read a matrix whose rows are distributions as a table of next states."""
     if axes.layout in BY_OUTCOME:
         return
     values = dense("transitions", table)

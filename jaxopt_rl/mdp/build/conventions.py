@@ -57,7 +57,7 @@ def resolve(
 
 
 def notice_unused(offered: np.ndarray, action_names: Sequence[str] | None) -> None:
-    """Agents count an action that no state offers in A all the same."""
+    """Warn of an action that no state offers: it still counts in A, and widens bonuses."""
     used = offered.reshape(-1, offered.shape[-1]).any(axis=0)
     if used.all() or not used.any():
         return
@@ -76,7 +76,7 @@ def notice_unused(offered: np.ndarray, action_names: Sequence[str] | None) -> No
 def resolve_traced(
     table: Array, paid: Array, horizon: int, available: Any, costs: bool, terminal_rewards: Any
 ) -> tuple[Sparse, Array, Array]:
-    """`resolve` for transitions [(H,) S, A, S] and rewards [(H,) S, A, S or 1] not yet known."""
+    """`resolve` for traced transitions [(H,) S, A, S] and rewards [(H,) S, A, S or 1]."""
     num_states, num_actions = table.shape[-3:-1]
     stay = jnp.eye(num_states)[:, None]
     paid = 0 - paid if costs else paid

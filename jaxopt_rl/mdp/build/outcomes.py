@@ -37,7 +37,7 @@ class Outcomes:
     rewards: np.ndarray  # one for each outcome, or means [S, A] or [H, S, A], which stay exact
     listed: np.ndarray | None = None  # the rows that exist; a state with none is terminal
     describe: Callable[..., str] = name_row  # names a row in messages, given its index
-    advise: Callable[[], str] = str  # what may help if a row is no distribution
+    advise: Callable[[], str] = str  # advice to add if a row does not sum to 1
     spell: Spell = keyword
 
     def replace(self, **changes: Any) -> Self:
@@ -72,7 +72,10 @@ class Outcomes:
     def paid(
         self, mask: np.ndarray, possible: bool = True
     ) -> tuple[np.ndarray, Callable[[Any], str]]:
-        """What these rows' possible (or impossible) outcomes pay, and what names the i-th's row."""
+        """The rewards of the masked rows, and a function that names the row of the i-th reward.
+
+        With `possible=False`, they are the rewards of outcomes whose probability is 0.
+        """
         if self.has_means:
             means, chosen = np.broadcast_arrays(self.rewards, mask)
             return means[chosen], lambda i: self.name(*np.argwhere(chosen)[i])

@@ -137,7 +137,7 @@ def _read_arrays(found: Variables, options: LoadOptions, first: int) -> tuple[Ou
     layout = resolve_layout(
         shape, options.layout, matrices=cells is not None, strict=True, spell=spell_option
     )
-    horizon = _horizon(found, options, shape[0] if layout[0] == "h" else None)
+    horizon = _horizon(found, options, shape[layout.index("h")] if "h" in layout else None)
     axes, reward_layout = Axes.of(shape, layout, horizon, spell_option), "sa"
     if paid is not None:
         with naming(f"Beside {stored.name} of shape {shape}, read as {layout}"):

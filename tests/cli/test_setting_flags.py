@@ -10,16 +10,18 @@ from jaxopt_rl.cli import experiments, names
 from tests.files.test_constraint_and_continuing import LOOP, TRIP
 
 
-def solved(cli, line):
-    return json.loads(cli(f"solve {line} --json"))["optimal_value"]
+def solved(cli, line, *keys):
+    found = json.loads(cli(f"solve {line} --json"))
+    return [found[key] for key in ("optimal_value", *keys)]
 
 
 @pytest.mark.slow
 def test_files_and_built_in_mdps_take_the_flags(cli):
     Path("trip.csv").write_text(TRIP)
     Path("loop.csv").write_text(LOOP)
-    assert solved(cli, "trip.csv --horizon 1 --constraint cost --limit 0.5") == pytest.approx(0.5)
-    assert solved(cli, "loop.csv --continuing") == pytest.approx(2 / 3)
+    trip = solved(cli, "trip.csv --horizon 1 --constraint cost --limit 0.5", "cost", "limit")
+    assert trip == pytest.approx([0.5, 0.5, 0.5])
+    assert solved(cli, "loop.csv --continuing", "diameter") == pytest.approx([2 / 3, 2])
     (queue,) = names.environments(["streaming_queue"], {"limit": 3.0}).values()
     assert queue.limit == 3
 

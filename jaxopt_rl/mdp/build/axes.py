@@ -37,6 +37,8 @@ def resolve_layout(
         raise ValueError(f"A matrix for each action has the layout ass or ans, not {layout}.")
     if not strict:
         return checks.choice("layout", layout or ("sa" if len(shape) == 2 else "sas"), LAYOUTS)
+    if layout in LAYOUTS and fits(shape, layout):
+        return layout
     fitting = [name for name in (*CURRENT_FIRST, "sa") if fits(shape, name)]
     if not fitting:
         raise ValueError(
@@ -49,9 +51,10 @@ def resolve_layout(
             f"{spell('layout', None)}: {', '.join(fitting)}. The first s is the current state; "
             "write n for it if it is the next one."
         )
-    if layout and not fits(shape, checks.choice("layout", layout, LAYOUTS)):
+    if layout:
+        checks.choice("layout", layout, LAYOUTS)
         raise ValueError(f"Transitions of shape {shape} fit {' or '.join(fitting)}, not {layout}.")
-    return layout or fitting[0]
+    return fitting[0]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -34,7 +34,8 @@ def test_every_public_function_documents_its_arguments_and_its_result():
         assert text, name
         if not inspect.isclass(thing) and callable(thing):
             assert "Returns:" in text or inspect.signature(thing).return_annotation is None, name
-            entries = re.findall(r"^ +\*{0,2}(\w+): ", text.partition("Args:")[2], re.M)
+            heads = re.findall(r"^ +\*{0,2}(\w+(?:, \w+)*): ", text.partition("Args:")[2], re.M)
+            entries = ", ".join(heads).split(", ")
             assert not inspect.signature(thing).parameters.keys() - entries, name
     assert inspect.isfunction(rl.agents.ucrl2)
 

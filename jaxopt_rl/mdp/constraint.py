@@ -1,5 +1,6 @@
 """Checks of a constraint: its costs, and that some policy meets its limit."""
 
+import warnings
 from typing import Any
 
 import jax
@@ -10,6 +11,8 @@ from jax import Array, lax
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.tables import at_stage
 from jaxopt_rl.mdp.dynamics import Factored, Sparse
+
+_CLOSEST = 2**17  # roundings of their offset that the costs must span: 1/64 of it in float32
 
 
 def constraint_tables(costs: Any, limit: Any, shape: tuple[int, int, int]) -> tuple[Array, Array]:
@@ -41,10 +44,22 @@ def check_limit(
     with jax.enable_x64(True):
         least = float(_least_cost(dynamics, initial, available, costs, np.arange(horizon)))
     # The tables were rounded, so a limit of exactly the least cost may fall just short of it.
-    if least - float(limit) > 8 * float(jnp.finfo(costs.dtype).eps) * abs(least):
+    eps, table = float(jnp.finfo(costs.dtype).eps), np.asarray(costs, float)
+    table, playable = np.broadcast_arrays(table, available)
+    used = table[playable]
+    cancelled = np.finfo(float).eps * horizon * np.abs(used).max()
+    if least - float(limit) > 8 * (eps * abs(least) + cancelled):
         raise ValueError(
             f"No policy meets the limit {float(limit):.7g}: the least expected cost that one can "
             f"have is {least:.7g}."
+        )
+    offset = np.clip(0, used.min(), used.max())
+    if 0 < np.ptp(used) < _CLOSEST * eps * abs(offset):
+        warnings.warn(
+            f"Costs from {used.min():.7g} to {used.max():.7g} are too close for their size, so "
+            f"rounding blurs values and violations. Subtract {offset:.7g} from the costs, and "
+            f"{horizon} times that from the limit.",
+            stacklevel=2,
         )
 
 

@@ -1,7 +1,7 @@
 """Checks that an MDP has one optimal gain, against which an endless run's regret is exact."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,8 @@ from jaxopt_rl.mdp import long_run
 from jaxopt_rl.mdp.dynamics import Factored, Sparse
 from jaxopt_rl.mdp.limits import check_size
 
-_COARSEST = 0.01  # rounding of a gap that is still accepted, in units of the rewards' span
+_COARSEST = 1e-3  # rounding of a gap that is still accepted, relative to the best actions' rewards
+T = TypeVar("T")
 UNSETTLED = (
     "Policy iteration did not converge on this MDP in {dtype}: it mixes so slowly that rounding "
     "hides the differences between its actions."
@@ -34,16 +35,26 @@ def verdict(
     best = long_run.optimum(dynamics, rewards, available)
     reached = long_run.reachable(long_run.moves_of(dynamics), available, initial > 0)
 
-    def span(values: Array, where: Array) -> Array:
-        return values.max(where=where, initial=-jnp.inf) - values.min(where=where, initial=jnp.inf)
+    shortfalls = best.gains.max(where=reached, initial=-jnp.inf) - best.gains
+    slack = 8 * jnp.finfo(rewards.dtype).eps * best.sizes.max(where=reached, initial=0)
+    # A penalty for an action that no good policy takes must not loosen the test.
+    optimal = reached[:, None] & (best.gaps == 0)
+    size = jnp.abs(rewards - long_run.offset(rewards, available)).max(where=optimal, initial=0)
+    settled = best.converged & (best.rounding.max(where=reached, initial=0) <= _COARSEST * size)
+    return Verdict(best, reached, settled, (shortfalls <= slack).all(where=reached))
 
-    paid = reached[:, None] & available
-    rounding = best.rounding.max(where=reached, initial=0)
-    settled = best.converged & (
-        (rounding <= _COARSEST * span(rewards, paid)) | (span(rewards, paid) == 0)
-    )
-    slack = 8 * jnp.finfo(rewards.dtype).eps * jnp.abs(rewards).max(where=paid, initial=0)
-    return Verdict(best, reached, settled, span(best.gains, reached) <= slack)
+
+def precisely(function: Callable[..., T], *arguments: Any) -> T:
+    """In float64 unless an argument is traced: a gap is a small difference of large biases."""
+    if checks.traced(arguments):
+        return function(*arguments)
+    dtype = jnp.result_type(float)
+    with jax.ensure_compile_time_eval():
+        with jax.enable_x64(True):
+            found = jax.tree.map(np.asarray, function(*arguments))
+        return jax.tree.map(
+            lambda x: jnp.asarray(x.astype(dtype) if x.dtype == float else x), found
+        )
 
 
 def bias_gaps(
@@ -62,11 +73,9 @@ def bias_gaps(
     num_states, tables = len(rewards), (dynamics, rewards, available, initial)
     checks.integer("The number of states of a continuing MDP", num_states, 1, long_run.MAX_STATES)
     check_size("A continuing MDP", *rewards.shape, num_states)
+    found = precisely(verdict, *tables)
     if checks.traced(tables):
-        found = verdict(*tables)
         return jnp.where(found.settled & found.one_gain, found.best.gaps, jnp.nan)
-    with jax.enable_x64(True):  # a gap is a small difference of large biases
-        found = jax.tree.map(np.asarray, verdict(*tables))
     if not found.settled:
         raise ValueError(UNSETTLED.format(dtype="float64"))
     if not found.one_gain:
@@ -78,4 +87,4 @@ def bias_gaps(
             f"from state {names[low]}, and both can be reached. Regret in a continuing MDP needs "
             "one gain: let every state lead on to the best ones, or give the MDP a horizon."
         )
-    return jnp.asarray(found.best.gaps.astype(rewards.dtype))
+    return found.best.gaps.astype(rewards.dtype)

@@ -77,7 +77,8 @@ class Optimum(NamedTuple):
     gains: Float[Array, " S"]
     bias: Float[Array, " S"]
     gaps: Float[Array, "S A"]  # `g + b(x) - r(x, a) - P b`; NaN where an action is unavailable
-    rounding: Float[Array, " S"]  # by which a state's gaps may be off
+    rounding: Float[Array, " S"]  # a gap of up to this may have been taken for a tie
+    sizes: Float[Array, " S"]  # the long-run mean of |r|, to which a gain's rounding is relative
     converged: Bool[Array, ""]
 
 
@@ -92,14 +93,20 @@ def drift(moves: Float[Array, "S A S"], values: Float[Array, " S"]) -> Float[Arr
     return (moves * (values[None] - values[:, None])[:, None]).sum(-1)
 
 
-def gain_and_bias(moves: Array, rewards: Array, chances: Array) -> tuple[Array, Array]:
-    """Of the policy with these probabilities [S, A], from each state."""
+def offset(rewards: Array, available: Array) -> Float[Array, ""]:
+    """What to take from the rewards. That changes no bias, and values near 0 round the least."""
+    low = rewards.min(where=available, initial=jnp.inf)
+    return jnp.clip(0, low, rewards.max(where=available, initial=-jnp.inf)).astype(float)
+
+
+def gain_and_bias(moves: Array, rewards: Array, chances: Array) -> tuple[Array, Array, Array]:
+    """Of the policy with these probabilities [S, A], from each state, and its gain for |r|."""
     chain_moves, paid = einsum("sa,sat->st", chances, moves), (chances * rewards).sum(-1)
     chain = Chain.reduced(chain_moves)
     bias = chain.deviation(paid)
     # One step of iterative refinement, since a root may be far away.
     residual = paid + drift(chain_moves[:, None], bias)[:, 0]
-    return chain.average(paid), bias + chain.deviation(residual)
+    return chain.average(paid), bias + chain.deviation(residual), chain.average(jnp.abs(paid))
 
 
 def reachable(moves: Array, available: Array, starts: Bool[Array, " S"]) -> Bool[Array, " S"]:
@@ -139,9 +146,7 @@ def optimum(
     num_states, num_actions = rewards.shape
     held = jnp.zeros(num_states, bool) if held is None else held
     stored_eps = float(jnp.finfo(rewards.dtype).eps)
-    # Shifting rewards changes no bias, and values near 0 round the least.
-    low = rewards.min(where=available, initial=jnp.inf)
-    shift = jnp.clip(0, low, rewards.max(where=available, initial=-jnp.inf)).astype(float)
+    shift = offset(rewards, available)
     rewards = jnp.where(available, rewards - shift, 0)
     moves = jnp.where(held[:, None, None], 0, moves_of(dynamics))
 
@@ -150,16 +155,16 @@ def optimum(
 
     def improve(carry: tuple[Optimum, Array]) -> tuple[Optimum, Array]:
         policy, passes = carry[0].policy, carry[1]
-        gains, bias = gain_and_bias(moves, rewards, jax.nn.one_hot(policy, num_actions))
+        gains, bias, sizes = gain_and_bias(moves, rewards, jax.nn.one_hot(policy, num_actions))
         # It grows with the passes, so that rounding cannot make tied policies take turns for ever.
         eps = (_ROUNDINGS + passes / 4) * float(jnp.finfo(bias.dtype).eps)
         to_other_gains = (moves * (gains[None] != gains[:, None])[:, None]).sum(-1)
         rises = jnp.where(available, drift(moves, gains), -jnp.inf)
-        best_gain = as_good_as_best(rises, eps * jnp.abs(rewards).max() * to_other_gains)
+        best_gain = as_good_as_best(rises, eps * sizes.max() * to_other_gains)
 
         changes = rewards + drift(moves, bias)
-        sizes = jnp.maximum(jnp.abs(bias)[None], jnp.abs(bias)[:, None])
-        error = eps * (jnp.abs(rewards) + (moves * sizes[:, None]).sum(-1))
+        larger = jnp.maximum(jnp.abs(bias)[None], jnp.abs(bias)[:, None])
+        error = eps * (jnp.abs(rewards) + (moves * larger[:, None]).sum(-1))
         scores = jnp.where(best_gain, changes, -jnp.inf)
         best = as_good_as_best(scores, error)
         kept = choose(best, policy)
@@ -168,16 +173,17 @@ def optimum(
         # Actions also tie if only the rounding of the stored tables parts them.
         tied = best | (jnp.abs(gaps) <= 4 * stored_eps * (jnp.abs(rewards) + jnp.abs(changes)))
         gaps = jnp.where(available, jnp.where(tied, 0, gaps), jnp.nan)
-        rounding = error.max(-1, where=available, initial=0)
+        rounding = error.max(-1, where=best, initial=0)
         improved = jnp.where(kept, policy, (scores - error).argmax(-1)).astype(jnp.int32)
-        return Optimum(improved, gains + shift, bias, gaps, rounding, kept.all()), passes + 1
+        sizes += jnp.abs(shift)
+        return Optimum(improved, gains + shift, bias, gaps, rounding, sizes, kept.all()), passes + 1
 
     def unfinished(carry: tuple[Optimum, Array]) -> Array:
         return ~carry[0].converged & (carry[1] < 32 + 2 * num_states)
 
     zeros = jnp.zeros(num_states)
     policy = _first_policy(dynamics, rewards, available, held).astype(jnp.int32)
-    first = Optimum(policy, zeros, zeros, jnp.zeros(rewards.shape), zeros, jnp.array(False))
+    first = Optimum(policy, zeros, zeros, jnp.zeros(rewards.shape), zeros, zeros, jnp.array(False))
     return lax.while_loop(unfinished, improve, (first, jnp.zeros(())))[0]
 
 

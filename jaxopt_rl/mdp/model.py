@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, Self, TypeVar
 
 import jax
@@ -514,6 +515,11 @@ def _replace(self: MDP, **changes: Any) -> MDP:
             ranges, stds = np.reshape(stack.reward_range, (-1, 2)), np.ravel(stack.reward_std)
             for low, high, std in np.unique(np.column_stack([ranges, stds]), axis=0):
                 validation.check_range(low, high, std)
+        if stack.is_continuing and stack.initial.ndim == 2 and not checks.traced(stack):
+            # Under vmap the gaps were found in float32, and nothing could be refused.
+            members = (jax.tree.map(itemgetter(i), stack) for i in range(len(stack.initial)))
+            gaps = [_with_setting(one, continuing=True).bias_gaps for one in members]
+            return dataclasses.replace(stack, bias_gaps=jnp.array(gaps))
         return stack
     mdp = dataclasses.replace(self, **changes)
     horizon = check_horizon(mdp.horizon)

@@ -43,14 +43,12 @@ class Search(NamedTuple):
     multiplier: Float[Array, ""]  # lambda: the reward that one more unit of cost would buy
     feasible: Bool[Array, ""]  # if not, the policy is the cheapest
     passes: Int[Array, ""]
-    rounding: Float[Array, ""]  # a cost this close to the limit counts as the limit
 
 
 class _Line(NamedTuple):
     found: Bool[Array, ""]
     reward: Float[Array, ""]
     excess: Float[Array, ""]  # cost - limit
-    rounding: Float[Array, ""]
     policy: Int[Array, "H S"]
     states: Float[Array, "H S"]  # the chance of being in each
 
@@ -64,13 +62,18 @@ class _Bracket(NamedTuple):
     passes: Int[Array, ""]
     done: Bool[Array, ""]
 
-    def mixture(self) -> tuple[Array, Array]:
-        """The share of `over` that just meets the limit, and the reward with that share."""
+    def shares(self) -> tuple[Array, Array]:
+        """Of `under` and `over` in the mixture that just meets the limit. Either may be tiny."""
         under, over = self.under, self.over
-        share = jnp.where(
-            under.found & over.found, under.excess / (under.excess - over.excess), over.found
+        both, apart = under.found & over.found, over.excess - under.excess
+        return (
+            jnp.where(both, over.excess / apart, under.found),
+            jnp.where(both, -under.excess / apart, over.found),
         )
-        return share, (1 - share) * under.reward + share * over.reward
+
+    def mixed(self, of_under: Array, of_over: Array) -> Array:
+        safe, bold = self.shares()
+        return safe * of_under + bold * of_over
 
 
 def relative_rounding(horizon: int) -> float:
@@ -84,9 +87,7 @@ def _pick(test: Array, one: T, other: T) -> T:
 
 def _search(respond: Respond, spec: Spec, costs: Array, start: ArrayLike, max_passes: int) -> Plan:
     shape = spec.horizon, spec.num_states, spec.num_actions
-    precision = relative_rounding(spec.horizon)
-
-    limit = constraint_of(spec, "A constrained plan")[1]
+    precision, limit = relative_rounding(spec.horizon), constraint_of(spec, "A plan")[1]
 
     def line_for(weights: Array) -> _Line:
         policy, pairs, rewards = respond(weights[0], weights[1])
@@ -97,7 +98,7 @@ def _search(respond: Respond, spec: Spec, costs: Array, start: ArrayLike, max_pa
         excess, rounding = expected(costs) - limit, precision * expected(jnp.abs(costs))
         excess = jnp.where(jnp.abs(excess) <= rounding, 0, excess)
         reward = jnp.where(policy.min() < 0, jnp.nan, expected(rewards))
-        return _Line(jnp.array(True), reward, excess, rounding, policy, pairs.sum(-1))
+        return _Line(jnp.array(True), reward, excess, policy, pairs.sum(-1))
 
     def narrow(old: _Bracket) -> _Bracket:
         line, (for_reward, for_cost) = line_for(old.weights), old.weights
@@ -119,7 +120,8 @@ def _search(respond: Respond, spec: Spec, costs: Array, start: ArrayLike, max_pa
         new = old._replace(under=under, over=over, bound=bound, multiplier=best)
 
         size = jnp.maximum(jnp.abs(under.reward), jnp.abs(over.reward))
-        closed = under.found & (new.bound - new.mixture()[1] <= precision / 2 * size)
+        reached = new.mixed(under.reward, over.reward)
+        closed = under.found & (new.bound - reached <= precision / 2 * size)
         at_an_end = jnp.where(meets, for_cost == 0, for_reward == 0) & ~(under.found & over.found)
 
         crossing = jnp.stack(
@@ -134,28 +136,28 @@ def _search(respond: Respond, spec: Spec, costs: Array, start: ArrayLike, max_pa
         return new._replace(weights=weights, passes=old.passes + 1, done=done)
 
     zero, no = jnp.zeros(()), jnp.array(False)
-    none = _Line(no, zero, zero, zero, jnp.zeros(shape[:2], jnp.int32), jnp.zeros(shape[:2]))
+    none = _Line(no, zero, zero, jnp.zeros(shape[:2], jnp.int32), jnp.zeros(shape[:2]))
     start = jnp.asarray(start)
     weights = jnp.stack([1.0, jnp.where((start > 0) & jnp.isfinite(start), start, 0)]).astype(float)
     first = _Bracket(none, none, weights, zero + jnp.inf, zero, jnp.int32(0), no)
-    return _plan(lax.while_loop(lambda x: ~x.done & (x.passes < max_passes), narrow, first), spec)
+    last = lax.while_loop(lambda x: ~x.done & (x.passes < max_passes), narrow, first)
+    return _plan(last, spec.num_actions, limit)
 
 
-def _plan(last: _Bracket, spec: Spec) -> Plan:
+def _plan(last: _Bracket, num_actions: int, limit: Array) -> Plan:
     """The policy of the mixed occupancy. Where neither goes, the two policies are mixed."""
-    under, over, (share, value) = last.under, last.over, last.mixture()
-    mass = share * over.states + (1 - share) * under.states
-    weight = jnp.where(mass > 0, share * over.states / mass, share)[..., None]
-    policy = weight * jax.nn.one_hot(over.policy, spec.num_actions)
-    policy += (1 - weight) * jax.nn.one_hot(under.policy, spec.num_actions)
-    cost = (
-        constraint_of(spec, "A constrained plan")[1]
-        + (1 - share) * under.excess
-        + share * over.excess
-    )
+    under, over = last.under, last.over
+    mass = last.mixed(under.states, over.states)
+
+    def part(line: _Line, share: Array) -> Array:
+        weight = jnp.where(mass > 0, share * line.states / mass, share)
+        return weight[..., None] * jax.nn.one_hot(line.policy, num_actions)
+
+    safe, bold = last.shares()
+    policy, value = part(under, safe) + part(over, bold), last.mixed(under.reward, over.reward)
+    cost = limit + last.mixed(under.excess, over.excess)
     multiplier = jnp.where(under.found, last.multiplier, jnp.inf)
-    rounding = jnp.maximum(under.rounding, share * over.rounding)
-    info = Search(value, cost, multiplier, under.found, last.passes, rounding)
+    info = Search(value, cost, multiplier, under.found, last.passes)
     return Plan(jnp.where(last.done & ~jnp.isnan(value), policy, jnp.nan), None, info, last.done)
 
 

@@ -26,9 +26,10 @@ def relative_value_iteration(
     changes differ by at most `tolerance`, or by rounding. The greedy policy's gain in the backup's
     model is then that close to the best.
 
-    In a model whose gain differs among states they never do. So after `1000 + 1/tolerance` sweeps
-    it goes on with the discount `1 - tolerance`, which costs at most `tolerance` times the bias's
-    span. If even that does not converge, the plan's `converged` is false and its actions are -1.
+    That is slow if the model mixes slowly, and endless if its gain differs among states. So after
+    `1000 + 1/tolerance` sweeps it goes on with the discount `1 - tolerance`, which may cost
+    `tolerance` times the bias's span. The plan's `info` is then NaN. If even that does not
+    converge, its `converged` is false and its actions are -1.
 
     Args:
         key: breaks ties at random. None breaks them towards the first action.
@@ -53,10 +54,11 @@ def relative_value_iteration(
     tolerance = jnp.asarray(checks.number("tolerance", tolerance, 0, strict=True), float)
     shape, available = (spec.num_states, spec.num_actions), at_stage(spec.available, 0, 2)
     leak = jnp.clip(tolerance, 1e-6, 0.5)
+    undiscounted = _PATIENCE + 1 / leak  # sweeps
 
     def sweep(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         values, _, _, sweeps, _ = carry
-        discounted = jnp.where(sweeps > _PATIENCE + 1 / leak, 1 - leak, 1) * values
+        discounted = jnp.where(sweeps > undiscounted, 1 - leak, 1) * values
         q_values = backup(arrays, discounted, jnp.int32(0))
         if q_values.shape != shape:
             raise ValueError(f"backup must return [S, A] = {shape}, not {q_values.shape}.")
@@ -69,12 +71,13 @@ def relative_value_iteration(
         return values - values.min(), q_values, changes.max(), sweeps + 1, settled
 
     def unfinished(carry: tuple[Array, ...]) -> Array:
-        return ~carry[4] & (carry[3] < _PATIENCE + (1 + _DISCOUNTED) / leak)
+        return ~carry[4] & (carry[3] < undiscounted + _DISCOUNTED / leak)
 
     values, gain = jnp.zeros(shape[0]), jnp.zeros(())
     first: tuple[Array, ...] = values, jnp.zeros(shape), gain, jnp.int32(0), jnp.array(False)
-    _, q_values, gain, _, settled = lax.while_loop(unfinished, sweep, first)
+    _, q_values, gain, sweeps, settled = lax.while_loop(unfinished, sweep, first)
     policy = jnp.where(settled & jnp.isfinite(gain), greedy(key, shape)(q_values), -1)
+    gain = jnp.where(sweeps - 1 > undiscounted, jnp.nan, gain)
     return Plan(policy[None], q_values[None], gain, settled)
 
 

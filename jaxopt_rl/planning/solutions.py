@@ -8,7 +8,7 @@ from jaxtyping import Float
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.tables import dot, einsum
 from jaxopt_rl.mdp import long_run
-from jaxopt_rl.mdp.continuing import UNSETTLED, verdict
+from jaxopt_rl.mdp.continuing import UNSETTLED, precisely, verdict
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.mdp.simulation import as_policy, valid_rows
 from jaxopt_rl.planning.constrained import MAX_PASSES, constrained_optimum
@@ -28,8 +28,9 @@ def solve(mdp: MDP) -> Solution:
     its sums are compensated, so that it keeps float32's accuracy at any horizon. It composes with
     `jit`, `vmap` and `grad`.
 
-    Under a constraint it searches over lambda, and in a continuing MDP it iterates over policies.
-    Neither has a `grad`. If either does not converge, that is an error or, if traced, a NaN value.
+    Under a constraint it searches over lambda, and in a continuing MDP it iterates over policies,
+    in float64 unless it is traced. Neither has a `grad`. If either does not converge, that is
+    an error or, if traced, a NaN value.
 
     Args:
         mdp: one MDP.
@@ -46,8 +47,7 @@ def solve(mdp: MDP) -> Solution:
         3.3973
     """
     if mdp.is_continuing:
-        found = _solve_continuing(mdp)
-        problem = UNSETTLED.format(dtype=mdp.rewards.dtype) + " rl.describe works in float64."
+        found, problem = precisely(_solve_continuing, mdp), UNSETTLED.format(dtype="float64")
     elif mdp.costs is not None:
         found = _solve_constrained(mdp)
         problem = (
@@ -75,7 +75,7 @@ def evaluate(mdp: MDP, policy: Array) -> Solution:
     """
     policy = as_policy(mdp, policy)
     if mdp.is_continuing:
-        return _evaluate_continuing(mdp, policy)
+        return precisely(_evaluate_continuing, mdp, policy)
     found = policy_solution(mdp, policy)
     if mdp.costs is None:
         return found
@@ -95,11 +95,9 @@ def occupancy(mdp: MDP, policy: Array) -> Float[Array, "H S A"]:
         the long-run shares of time.
     """
     policy = as_policy(mdp, policy)
-    if not mdp.is_continuing:
-        return stage_occupancy(mdp, policy)
-    chances = _chances(mdp, policy)
-    chain = long_run.Chain.reduced(einsum("sa,sat->st", chances, long_run.moves_of(mdp.dynamics)))
-    return (chain.shares(mdp.initial)[:, None] * chances)[None]
+    if mdp.is_continuing:
+        return precisely(_shares_of_time, mdp, policy)
+    return stage_occupancy(mdp, policy)
 
 
 @jax.jit
@@ -107,7 +105,6 @@ def _solve_constrained(mdp: MDP) -> Solution:
     return evaluate(mdp, constrained_optimum(mdp).policy)
 
 
-@jax.jit
 def _solve_continuing(mdp: MDP) -> Solution:
     best, _, settled, _ = verdict(mdp.dynamics, mdp.rewards, mdp.available, mdp.initial)
     gains, bias = jnp.where(settled, best.gains, jnp.nan), jnp.where(settled, best.bias, jnp.nan)
@@ -116,18 +113,26 @@ def _solve_continuing(mdp: MDP) -> Solution:
 
 @jax.jit
 def _evaluate_continuing(mdp: MDP, policy: Array) -> Solution:
-    shift = jnp.clip(0, mdp.reward_range[0], mdp.reward_range[1])  # values near 0 round the least
+    shift = long_run.offset(mdp.rewards, mdp.available)
     rewards = jnp.where(mdp.available, mdp.rewards - shift, 0)
     moves = long_run.moves_of(mdp.dynamics)
-    gains, bias = long_run.gain_and_bias(moves, rewards, _chances(mdp, policy))
+    gains, bias, _ = long_run.gain_and_bias(moves, rewards, _chances(mdp, policy))
     unknown = jnp.where(valid_rows(policy[0], mdp.available).all(), 0, jnp.nan)
     return _long_run_solution(mdp, policy, gains + shift + unknown, bias + unknown)
+
+
+@jax.jit
+def _shares_of_time(mdp: MDP, policy: Array) -> Float[Array, "1 S A"]:
+    chances = _chances(mdp, policy)
+    chain = long_run.Chain.reduced(einsum("sa,sat->st", chances, long_run.moves_of(mdp.dynamics)))
+    return (chain.shares(mdp.initial)[:, None] * chances)[None]
 
 
 def _chances(mdp: MDP, policy: Array) -> Float[Array, "S A"]:
     return jax.nn.one_hot(policy[0], mdp.num_actions) if policy.ndim == 2 else policy[0]
 
 
+@jax.jit
 def _long_run_solution(mdp: MDP, policy: Array, gains: Array, bias: Array) -> Solution:
     """As one stage whose next values are the bias."""
     q_values = jnp.where(mdp.available, mdp.rewards + mdp.dynamics.expect(bias, 0), -jnp.inf)

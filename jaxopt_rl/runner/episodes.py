@@ -123,10 +123,12 @@ class Learner(struct.PyTreeNode):
 
     def excess(self, policy: Array) -> Float[Array, ""] | None:
         """The policy's expected cost less the limit. Within rounding of it, that is exactly 0."""
-        if self.optimum is None or self.mdp.costs is None or self.mdp.limit is None:
+        costs, limit = self.mdp.costs, self.mdp.limit
+        if costs is None or limit is None:
             return None
-        excess = self._expected(self.mdp.costs, policy) - self.mdp.limit
-        return jnp.where(jnp.abs(excess) <= 2 * self.optimum.rounding, 0, excess)
+        excess = self._expected(costs, policy) - limit
+        rounding = 2 * relative_rounding(self.mdp.horizon) * self._expected(jnp.abs(costs), policy)
+        return jnp.where(jnp.abs(excess) <= rounding, 0, excess)
 
     def _expected(self, table: Array, policy: Array) -> Float[Array, ""]:
         return (self.mdp.initial * follow(self.mdp, table, policy)[0]).sum()
@@ -260,6 +262,12 @@ def warn_of_caveats(agent: Agent, mdp: MDP) -> None:
         name = type(agent).__name__
         warnings.warn(
             f"{name}.recommend is not used: it must take (key, state, spec, episode).", stacklevel=3
+        )
+    if recommends(agent) and mdp.costs is not None:
+        warnings.warn(
+            f"Nothing holds the policy that {name_of(agent)} recommends to the limit. Its "
+            "simple_regret is against the best policy within the limit, so it may be negative.",
+            stacklevel=3,
         )
     if not checks.traced(agent, mdp):
         with jax.ensure_compile_time_eval():

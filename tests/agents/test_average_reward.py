@@ -103,7 +103,7 @@ def test_a_model_with_two_gains_is_planned_in_and_a_backup_that_never_settles_sa
         return jnp.array([[0, 1], [0.2, 0.1]]) + values[:, None]
 
     plan = rl.relative_value_iteration(None, spec, stuck, None, tolerance=0.01)
-    assert plan.converged and plan.policy.tolist() == [[1, 0]]
+    assert plan.converged and plan.policy.tolist() == [[1, 0]] and np.isnan(plan.info)
 
     def flips(_, values, stage):
         return jnp.eye(2)[values.argmin()][:, None] * jnp.ones((2, 2)) + values[:, None]
@@ -223,3 +223,9 @@ def test_an_agent_may_act_at_every_step_and_its_faults_are_found():
         )
     np.testing.assert_array_equal(data.regret.values[0, :, 0, -1], [3, 0, np.nan, np.nan])
     assert "not available" in str(caught[0].message) and "out of range" in str(caught[1].message)
+
+
+@SLOW
+def test_a_bonus_that_exceeds_the_span_of_the_values_still_converges():
+    result = rl.run(KEY, A.ucrl2(bonus="leading"), RIVER, num_episodes=200)
+    assert 0 < result.regret[-1] < 200

@@ -36,6 +36,7 @@ def test_the_queue_has_the_optima_of_a_linear_program(limit, value):
     assert rl.solve(mdp).value == pytest.approx(value, abs=3e-6)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6), st.sampled_from([0, 0.001, 0.3, 0.7, 1, 1.5]), st.booleans())
 def test_the_optimum_is_that_of_a_linear_program(seed, tightness, ties):
     """At tightness 0 only the cheapest policies meet the limit, and from 1 all do."""
@@ -114,10 +115,39 @@ def test_the_description_has_the_mixture():
 
 def test_what_would_ignore_the_constraint_refuses_it():
     mdp = ONE_STEP.with_constraint(COSTS, 0.4)
+    counts = rl.Counts.create(mdp.spec(1))
     for call in (
+        lambda: rl.primal.optimistic(rl.agents.opt_cmdp(), counts, mdp.spec(1)),
+        lambda: rl.pessimistic_plan(rl.agents.ucrl2(), counts, mdp.spec(1)),
         lambda: rl.worst_case(mdp, rl.confidence.L1(), 0.1),
         lambda: rl.primal.known(mdp),
         mdp.continuing,
     ):
         with pytest.raises(ValueError, match="constraint"):
             call()
+
+
+@pytest.mark.parametrize("refund", [1e3, 1e6, 1e8])
+def test_a_large_negative_cost_neither_breaks_the_limit_nor_hides_a_violation(refund):
+    mdp = ONE_STEP.with_constraint([[-refund, 2]], 1)
+    best = rl.solve(mdp)
+    assert best.policy[0, 0, 0] == pytest.approx(1 / (refund + 2), rel=1e-5)
+    assert best.cost == pytest.approx(1, abs=1e-5)
+    assert rl.learner(rl.agents.ucrl2(), mdp, budget=1).excess(jnp.array([[1]])) == 1
+
+
+def test_costs_with_a_large_offset_get_a_warning():
+    with pytest.warns(UserWarning, match="Subtract 1000 from the costs, and 1 times"):
+        ONE_STEP.with_constraint([[1000, 1001]], 1000.5)
+
+
+def test_a_limit_of_zero_that_can_be_met_is_accepted():
+    moves, costs = np.zeros((4, 2, 4)), np.zeros((3, 4, 2))
+    moves[0, 0, 0], moves[0, 1, 1:], moves[1:, :, 1], costs[-1, 0] = 1, [0.1, 0.2, 0.7], 1, 1
+    mdp = rl.MDP.from_arrays(moves, np.ones((4, 2)), horizon=3, layout="sas")
+    assert rl.solve(mdp.with_constraint(costs, 0)).cost == 0
+
+
+def test_a_recommendation_is_said_not_to_be_held_to_the_limit():
+    with pytest.warns(UserWarning, match="Nothing holds the policy that bpi_ucrl recommends"):
+        rl.learner(rl.agents.bpi_ucrl(), ONE_STEP.with_constraint(COSTS, 0.4), budget=1)

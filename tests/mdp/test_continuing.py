@@ -120,14 +120,46 @@ def test_a_random_policy_has_the_gain_and_the_bias_of_its_fundamental_matrix():
     np.testing.assert_allclose(found.bias, bias, atol=1e-6)
 
 
-def test_rounding_that_hides_the_best_action_is_an_error():
-    """Two pairs of states, which are left once in 10^9 steps, have biases near 10^8."""
-    swap = np.eye(4)[[1, 0, 3, 2]] * (1 - 1e-9) + np.eye(4)[[2, 3, 0, 1]] * 1e-9
-    mdp = endless(np.stack([swap, swap], 1), [[1, 0.9], [0.5, 1], [0, 0.1], [0, 0]])
-    np.testing.assert_allclose(mdp.bias_gaps, [[0, 0.1], [0.5, 0], [0.1, 0], [0, 0]], atol=1e-6)
-    with pytest.raises(ValueError, match="did not converge"):
-        rl.solve(mdp)
+def rooms(leaving, faster, loss, penalty):
+    """Two pairs of states, of which the second pays 1. Action 1 leaves the first sooner."""
+    moving = np.full((4, 3, 1), leaving)
+    moving[:2, 1] *= faster
+    swap, cross = np.eye(4)[[1, 0, 3, 2], None], np.eye(4)[[2, 3, 0, 1], None]
+    rewards = [[0, -loss, penalty]] * 2 + [[1, 1, penalty]] * 2
+    return endless((1 - moving) * swap + moving * cross, rewards)
+
+
+@pytest.mark.filterwarnings("ignore:.*reward")
+@pytest.mark.parametrize("case", [(1e-6, 2, 0.1, -100), (5e-5, 1.02, 0.001, 0), (1e-9, 2, 0.1, 0)])
+def test_float32_would_hide_the_best_action_so_it_is_not_used_or_gives_nan(case):
+    mdp, (_, faster, loss, _) = rooms(*case), case
+    gain = (faster - loss) / (faster + 1)
+    assert rl.solve(mdp).value == pytest.approx(gain, abs=1e-6)
+    assert mdp.bias_gaps[0, 0] == pytest.approx(2 * (gain - 0.5), rel=1e-3)
     assert np.isnan(jax.jit(rl.solve)(mdp).value)
+
+
+@SLOW
+def test_a_changed_stack_keeps_its_gaps():
+    stack = rl.stack_mdps([rooms(5e-5, 1.02, 0.001, 0)] * 2)
+    np.testing.assert_array_equal(stack.replace(rewards=stack.rewards).bias_gaps, stack.bias_gaps)
+
+
+@SLOW
+@pytest.mark.filterwarnings("ignore:.*reward")
+def test_a_penalty_does_not_hide_that_gains_differ():
+    with pytest.raises(ValueError, match=r"is 1 from state 0 but 0\.2 from state 2"):
+        endless([[1, 2], [1, 1], [2, 2]], [[0, 0.5], [1, -1e6], [0.2, 0.2]])
+
+
+@SLOW
+def test_two_deep_wells_share_the_time():
+    states, moves = np.arange(100), np.zeros((100, 1, 100))
+    up = np.where(states < 50, 0.2, 0.8)
+    moves[states, 0, np.minimum(states + 1, 99)] += up
+    moves[states, 0, np.maximum(states - 1, 0)] += 1 - up
+    mdp = endless(moves, np.zeros((100, 1)))
+    assert rl.occupancy(mdp, np.zeros(100, int))[0, :50].sum() == pytest.approx(0.5, abs=1e-4)
 
 
 def test_stages_and_sizes_are_refused():

@@ -62,7 +62,18 @@ def check_exact(what: str, agent: Agent, state: Counts, spec: Spec) -> Optimisti
             f'bonus="{agent.bonus}".'
         )
     check_counts(state, spec, agent.pooled)
+    check_unconstrained(what, spec)
     return agent
+
+
+def check_unconstrained(what: str, spec: Spec) -> None:
+    if spec.continuing:
+        raise ValueError(f"{what} needs stages, and a continuing MDP has none.")
+    if spec.costs is not None:
+        raise ValueError(
+            f"{what} would ignore the constraint. If you mean that, take the spec of "
+            "mdp.replace(costs=None, limit=None)."
+        )
 
 
 def upper_rewards(agent: Optimistic, here: Counts, spec: Spec, stage: Array) -> Array:

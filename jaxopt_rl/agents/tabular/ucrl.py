@@ -43,7 +43,10 @@ class Optimistic(CountingAgent, trusted=True):
 
         def backup(counts: Counts, values: Array, stage: Array) -> Array:
             terms = self.terms(counts.at(stage), spec, values, stage)
-            return terms.upper_rewards + terms.future(values)
+            future = terms.future(values)
+            if self.bonus != "exact":  # a loose bonus would let the values grow apart for ever
+                future = jnp.minimum(future, values.max())
+            return terms.upper_rewards + future
 
         return plan_by(tie_key(key, self.ties), spec, backup, state, episode)
 

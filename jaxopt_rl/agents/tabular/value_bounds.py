@@ -15,7 +15,7 @@ from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.counts import Counts
 from jaxopt_rl.agents.tabular import optimism
 from jaxopt_rl.agents.tabular.best_policy import Offline
-from jaxopt_rl.agents.tabular.certificate import check_counts, check_has_set
+from jaxopt_rl.agents.tabular.certificate import check_counts, check_has_set, check_unconstrained
 from jaxopt_rl.agents.tabular.posteriors import Posterior
 from jaxopt_rl.agents.tabular.ucrl import Optimistic
 from jaxopt_rl.core import checks
@@ -104,6 +104,7 @@ def pessimistic_plan(agent: Agent, counts: Any, spec: Spec) -> Plan:
         [[1]]
     """
     agent, counts = _checked("pessimistic_plan", agent, counts, spec)
+    check_unconstrained("pessimistic_plan", spec)
     options = {field.name: getattr(agent, field.name) for field in dataclasses.fields(Optimistic)}
     return _pessimistic(Offline(**options, behavior=None), counts, spec)
 

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.files import array_hints
 from jaxopt_rl.files.containers import Variable, Variables
 from jaxopt_rl.files.options import LoadOptions, spell_option
-from jaxopt_rl.files.roles import KEYS, aliases
+from jaxopt_rl.files.roles import KEYS, aliases, how_to_supply
 from jaxopt_rl.mdp.build import arrays, conventions
 from jaxopt_rl.mdp.build.axes import Axes
 
@@ -38,11 +37,10 @@ class KeySearch:
                 for key in keys if role in ("horizon", "initial") else ():  # dropped with no notice
                     del left[key]
             elif len(keys) > 1:
-                keys.sort(key=lambda key: array_hints.seems_cost(left[key]) != costs)
-                option = spell_option("names", names | {role: keys[0]})
+                option = (role, "NAME") if role == "constraint" else ("names", {role: "NAME"})
                 raise ValueError(
-                    f"Both {keys[0]} and {keys[1]} could be the {role}. Say which, as in "
-                    f"{spell_option(role, keys[0]) if role == 'constraint' else option}."
+                    f"Both {keys[0]} and {keys[1]} could be the {role}. Say which with "
+                    f"{spell_option(*option)}."
                 )
             elif keys:
                 chosen[role] = left.pop(keys[0])
@@ -51,15 +49,14 @@ class KeySearch:
                 raise ValueError(f"The file has no {name!r} for the {role}. {hint}")
         spare = [x for x in self._unreserved(left).values() if x.is_array]
         if len(needed) == 1 and needed[0] not in chosen and len(spare) == 1:
-            if needed == ["rewards"] and not costs and array_hints.seems_cost(spare[0]):
-                advice = array_hints.missing(needed, spare, names, costs)
-                raise ValueError(f"{spare[0].name} may hold costs. {advice}")
+            if needed == ["rewards"] and not costs and re.search("^[cg]$|cost", spare[0].word):
+                raise ValueError(f"{spare[0].name} may hold costs. {how_to_supply('rewards')}")
             chosen[needed[0]] = left.pop(spare[0].name)  # a file for one role, with one array
         if missing := [role for role in needed if role not in chosen]:
             raise ValueError(
                 f"The {missing[0]} must be saved as {' or '.join(KEYS[missing[0]][0].split())}, "
                 f"but the file holds {', '.join(variables) or 'no array'}. "
-                + array_hints.missing(missing, spare, names, costs)
+                + how_to_supply(missing[0])
             )
         paid = chosen.get("rewards")
         if paid and costs and "rewards" not in names and not holds_costs(paid, costs):

@@ -1,6 +1,7 @@
 """The reader of models that were saved as named arrays, by NumPy or MATLAB."""
 
 import contextlib
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.files import archive, array_hints, array_keys, csv_text, roles
+from jaxopt_rl.files import archive, array_keys, csv_text, roles
 from jaxopt_rl.files.containers import Variable, Variables, open_arrays, scalar
 from jaxopt_rl.files.options import LoadOptions, naming, spell_option
 from jaxopt_rl.files.source import ModelSource
@@ -18,6 +19,10 @@ from jaxopt_rl.mdp.build.axes import Axes, brackets, resolve_layout
 from jaxopt_rl.mdp.build.outcomes import Outcomes, name_row
 from jaxopt_rl.mdp.limits import check_horizon, check_outcomes
 from jaxopt_rl.mdp.model import MDP
+
+# A name that matches both, such as is_terminal, is that of flags for terminal states.
+_END = re.compile("termina|final|goal|done|absorb|sink|^(is)?(term|end)(s?$|mask|flag|state)")
+_FLAG = re.compile("^is|done|terminated|absorb|(mask|flag|state)s?$")
 
 
 def read(path: Path, options: LoadOptions) -> ModelSource | MDP:
@@ -60,19 +65,18 @@ def _source(
     *stages, states, actions = ([str(first + i) for i in range(size)] for size in outcomes.shape)
     left |= array_keys.pop_misfits(found, names, len(states))
     stored = _stored(found, horizon, len(states), len(actions), bool(options.costs))
-    open_roles = ["terminal_rewards"]
-    if "initial" not in stored and options.initial is None:
-        open_roles.append("initial")
-    if "available" not in stored and not isinstance(options.available, np.ndarray):
-        open_roles.append("available")
-    ignored = array_hints.ignored(left, len(states), len(actions), open_roles)
 
     def notice(mdp: MDP) -> None:
         if axes and options.layout is None:
             used = None if conventions.is_nonzero(options.available) else np.asarray(mdp.available)
             arrays.notice_transposed(outcomes, axes, used, options.reward_layout)
-        if ignored:
-            warnings.warn(ignored, stacklevel=2)
+        if left:
+            warnings.warn(
+                f"Ignored {', '.join(left)} in the file. To give one a role, such as the start, "
+                f"pass {spell_option('names', {'initial': 'NAME'})}. If one marks where episodes "
+                f"end, {conventions.HOW_TO_END}; otherwise they go on.",
+                stacklevel=2,
+            )
 
     labelled = outcomes.replace(describe=lambda *index: name_row(*np.add(index, first)))
     if "rewards" not in found:  # an empty row needs an outcome, whose reward may forbid the action
@@ -110,9 +114,9 @@ def _read_pairs(
     count = (*found["transitions"].shape, 0)[0]
     for role in "states", "actions":
         if role not in found:
+            cure = roles.how_to_supply(role)
             raise ValueError(
-                f"A list of state-action pairs also needs its {role}, as {roles.KEYS[role][0]} or "
-                f"under {spell_option('names', {role: 'KEY'})}."
+                f"A list of pairs also needs its {role}, {roles.KEYS[role][0]}. {cure}"
             )
     for role in {"states", "actions", "rewards", "constraint"} & set(found):
         _check_entries(role, found[role], count)
@@ -196,7 +200,7 @@ def _stored(
         stored["available"] = _table("available", mask, pairs, horizon * pairs)
     if final := found.get("terminal_rewards"):
         paid = _table("terminal_rewards", final, num_states).ravel()
-        if array_hints.names_flags(final) and np.isin(paid, (0, 1)).all():
+        if _END.search(final.word) and _FLAG.search(final.word) and np.isin(paid, (0, 1)).all():
             raise ValueError(
                 f"{final.name} marks states, and holds no rewards. To end the episode there, "
                 f"{conventions.HOW_TO_END}. To pay after the last step, save the rewards as "

@@ -3,12 +3,11 @@
 import csv
 import dataclasses
 import math
-import re
 from collections.abc import Sequence
 
 from jaxopt_rl.files.csv_cells import clean, number
 from jaxopt_rl.files.options import spell_option
-from jaxopt_rl.files.roles import COLUMNS, aliases, plain
+from jaxopt_rl.files.roles import COLUMNS, aliases, how_to_supply, plain
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +18,10 @@ class Header:
     separator: str
     above: int  # the number of lines before the rows
     implied: bool = False  # whether the file has no header, and the titles were assumed
+
+    @property
+    def has_several_cells(self) -> bool:
+        return sum(map(bool, self.titles)) > 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,11 +55,10 @@ class ColumnSearch:
     def places(self, titles: list[str]) -> dict[str, int]:
         found = self._candidates(titles)
         for role, places in found.items():
-            first, *others = sorted(places, key=lambda place: plain(titles[place]) != "c")
-            if others:
+            if len(places) > 1:
                 raise ValueError(
-                    f"Two columns hold the {role}: {titles[first]!r}, {titles[others[0]]!r}. Say "
-                    f"which, as in {spell_option('names', self.names | {role: titles[first]})}."
+                    f"Two columns hold the {role}: {titles[places[0]]!r}, {titles[places[1]]!r}. "
+                    f"Say which with {spell_option('names', {role: 'NAME'})}."
                 )
         return {role: places[0] for role, places in found.items()}
 
@@ -98,55 +100,35 @@ class ColumnSearch:
 
     def _check_titles_above(self, first: Header, lines: list[Header], titles: list[str]) -> None:
         """Refuse to skip a line of several cells above the first row: it may be mistyped data."""
+        example = {self.required[-1]: "NAME"}
         for line in lines:
-            wide = sum(map(bool, line.titles)) > 1 and not line.titles[0].startswith("#")
-            if wide and line.above < first.above and line.separator == first.separator:
-                if any(re.search(r"\d", cell) for cell in line.titles):
-                    cure = "Mend it, or remove it if it is a title."
-                else:
-                    cure = f"If it is a header: {self._explain([line])}"
+            above = line.above < first.above and line.separator == first.separator
+            if above and line.has_several_cells and not line.titles[0].startswith("#"):
                 raise ValueError(
                     f"Line {line.above} is not a row like line {first.above}, which has "
                     f"{', '.join(filter(None, titles))}: it holds "
-                    f"{', '.join(map(repr, line.titles))}. {cure}"
+                    f"{', '.join(map(repr, line.titles))}. Mend it, or remove it if it is a title. "
+                    f"If it is a header, name its columns, as in {spell_option('names', example)}."
                 )
 
     def _explain(self, lines: list[Header]) -> str:
-        """What is missing, and the option that would supply it."""
-        needs = (
-            f"The table needs the columns {', '.join(self.required)}, separated by commas, "
+        """Why no line starts the table, and the options that would help."""
+        text = (
+            f"No header has the columns {', '.join(self.required)}, separated by commas, "
             "semicolons or tabs."
         )
-        widest = max((sum(map(bool, line.titles)) for line in lines), default=0)
-        wide = [x for x in lines if sum(map(bool, x.titles)) >= max(2, min(widest, 4))]
-        worded = [line for line in wide if not self._holds_number(line)]
-        if self.implied:  # rows that lack their numbers are no header
-            worded = [x for x in worded if not any(re.search(r"\d", cell) for cell in x.titles)]
-        if not worded:
-            if self.implied:
-                forms = " or ".join(f"({', '.join(names)})" for names in self.implied)
-                return f"No row has the columns {forms}, with numbers where they are due."
-            if "action" not in self.required:
-                return f"No header. {needs}"
-            option = spell_option("names", list(COLUMNS)[: max(4, min(widest, 5))])
-            return f"No header. {needs} If it has none, list its columns, as in {option}."
-        best = min(worded, key=lambda line: len(self._missing(line.titles)))
-        missing = self._missing(best.titles)
-        if not missing:
-            return f"It is a header, on line {best.above}."
-        taken = {place for places in self._candidates(best.titles).values() for place in places}
-        spare = [title for place, title in enumerate(best.titles) if title and place not in taken]
-        advice = []
-        if "reward" in missing and (costs := [x for x in spare if plain(x) in ("cost", "costs")]):
-            advice += [f"For its costs, pass {spell_option('costs', True)}."]
-            missing.remove("reward")
-            spare = [x for x in spare if x not in costs]
-        if guess := dict(zip(missing, spare[-len(missing) :], strict=False)):
-            advice += [f"Name your own, as in {spell_option('names', self.names | guess)}."]
-        if "reward" in missing and "reward" not in guess and "action" in self.required:
-            advice += [f"For rewards in another file, pass {spell_option('rewards', 'FILE')}."]
-        lacks = f"The header on line {best.above} lacks {', '.join(self._missing(best.titles))}."
-        return " ".join([lacks, needs, *advice])
+        if worded := [x for x in lines if x.has_several_cells and not self._holds_number(x)]:
+            best = min(worded, key=lambda line: len(self._missing(line.titles)))
+            missing = self._missing(best.titles)
+            text += f" At best, line {best.above} lacks {', '.join(missing)}. "
+            text += how_to_supply(missing[0])
+        if self.implied:
+            forms = " or ".join(f"({', '.join(names)})" for names in self.implied)
+            text += f" With no header, a row must be {forms}, with numbers where they are due."
+        elif "action" in self.required:  # a table of rewards takes no list
+            option = spell_option("names", list(self.required))
+            text += f" With no header, list the columns, as in {option}."
+        return text
 
 
 def titled(titles: list[str], name: str) -> list[int]:

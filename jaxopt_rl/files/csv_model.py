@@ -9,7 +9,7 @@ import numpy as np
 from jaxopt_rl.files import csv_cells, csv_text, labels, roles
 from jaxopt_rl.files.csv_cells import Column
 from jaxopt_rl.files.csv_headers import ColumnSearch
-from jaxopt_rl.files.options import LoadOptions, spell_option
+from jaxopt_rl.files.options import LoadOptions
 from jaxopt_rl.files.source import ModelSource, from_listed
 from jaxopt_rl.mdp.build.outcomes import Outcomes
 
@@ -50,12 +50,7 @@ def _search(options: LoadOptions, arrays: bool) -> ColumnSearch:
     titles = [str(title) for title in options.names]
     search = ColumnSearch(required, {}, options.costs, [titles], options.constraint)
     if missing := [role for role in required if role not in search.places(titles)]:
-        advice = (
-            f" For a column of costs, pass {spell_option('costs', True)}; for rewards in another "
-            f"file, {spell_option('rewards', 'FILE')}."
-        )
-        problem = f"names lacks {', '.join(missing)}."
-        raise ValueError(problem + advice if "reward" in missing else problem)
+        raise ValueError(f"names lacks {', '.join(missing)}. {roles.OTHER_REWARDS}")
     return search
 
 
@@ -79,7 +74,7 @@ def _source(table: csv_text.CsvTable, options: LoadOptions) -> ModelSource:
         next_states=targets,
         probabilities=numbers["probability"],
         rewards=numbers.get("reward", np.zeros(len(moves))),
-        advise=lambda: table.advise("stage"),
+        advice=table.advice,
     )
     start = states[(sources[steps[0] == 0] if stages else sources).min()]
     fields = {"states": states, "actions": actions, "stages": stages, "initial": start}

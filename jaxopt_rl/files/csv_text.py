@@ -5,9 +5,8 @@ import csv
 import dataclasses
 import functools
 import itertools
-import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from jaxopt_rl.files.roles import COLUMNS
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 MAX_BYTES = 2**28
 _TITLE_LINES = 100  # the header is among this many lines
+_HOW_TO_USE = f"To give a column a role, pass {spell_option('names', {'ROLE': 'NAME'})}."
 
 Lines = Iterator[tuple[int, list[str]]]
 
@@ -33,22 +33,20 @@ class CsvTable:
 
     columns: dict[str, Column]
     header: Header
-    ignored: dict[str, str]  # the other columns' titles, and their first cells
-    untested: Sequence[str] = ()  # the titles in `where` that a second file lacks
+    ignored: list[str]  # the other columns' titles
+    untested: list[str]  # the titles in `where` that a second file lacks
 
     def numbers(self, *roles: str) -> list[np.ndarray]:
         return csv_cells.numbers([self.columns[role] for role in roles], self.header.separator)
 
-    def advise(self, role: str) -> str:
-        """Advice for conflicting rows: an ignored column may be what tells them apart."""
+    @property
+    def advice(self) -> str:
+        """For rows that conflict: an ignored column may be what tells them apart."""
         if not self.ignored:
             return ""
-        title = max(self.ignored, key=lambda x: bool(re.search("(?i)outcome|model|sample", x)))
-        first = int(cell) if (cell := self.ignored[title]).isdecimal() else cell
         return (
-            f"If the table holds several models, keep one, as in "
-            f"{spell_option('where', {title: first})}. If {title!r} is the {role}, pass "
-            f"{spell_option('names', {role: title})}."
+            f"If a column ({', '.join(self.ignored)}) tells several models apart, keep one with "
+            f"{spell_option('where', {'NAME': 'VALUE'})}. {_HOW_TO_USE}"
         )
 
     def check_names(self, names: dict[str, str], *roles: str) -> None:
@@ -61,11 +59,7 @@ class CsvTable:
     def notice_ignored(self, *unused: str) -> None:
         if not (ignored := ", ".join(map(repr, [*self.ignored, *unused]))):
             return
-        notice = f"Ignored the column(s) {ignored}; a table has {', '.join(COLUMNS)}."
-        for title in self.ignored:
-            if "done" not in self.columns and re.search("(?i)terminal|done|absorb", title):
-                option = spell_option("names", {"done": title})
-                notice += f" If {title!r} marks the outcomes that end the episode, pass {option}."
+        notice = f"Ignored the column(s) {ignored}; a table has {', '.join(COLUMNS)}. {_HOW_TO_USE}"
         if untested := ", ".join(map(repr, self.untested)):
             notice += (
                 f" where was not applied to the rewards, which have no column {untested}: if one "
@@ -93,13 +87,16 @@ def read(
             tests = _tests(where or {}, header.titles, second)
             for place, wanted in tests.items():
                 rows = _kept(rows, header.titles[place], place, wanted)
-            table = _collect(rows, header, search.places(header.titles), tests)
-            untested = [str(x) for x in where or () if not titled(header.titles, str(x))]
-            return dataclasses.replace(table, untested=untested)
+            places = search.places(header.titles)
+            columns = _collect(rows, places)
     except UnicodeDecodeError:
         raise ValueError("The file is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
     except csv.Error as error:
         raise ValueError(f"The file is not a CSV or TSV table: {error}.") from None
+    used = {*places.values(), *tests}
+    ignored = [x for i, x in enumerate(header.titles) if x not in ("", "_") and i not in used]
+    untested = [str(x) for x in where or () if not titled(header.titles, str(x))]
+    return CsvTable(columns, header, ignored, untested)
 
 
 def _rows(file: Iterable[str], header: Header) -> Lines:
@@ -164,21 +161,17 @@ def _kept(rows: Lines, title: str, place: int, wanted: Any) -> Lines:
         raise ValueError(f"No row has {title} = {wanted!r}; it is {', '.join(others) or 'empty'}.")
 
 
-def _collect(rows: Lines, header: Header, places: dict[str, int], used: Iterable[int]) -> CsvTable:
+def _collect(rows: Lines, places: dict[str, int]) -> dict[str, Column]:
     seen: dict[str, dict[str, int]] = {name: {} for name in places}
     codes = {name: array.array("i") for name in places}
-    lines, first = array.array("i"), None
+    lines = array.array("i")
     for line, row in rows:
-        first = first or row
         lines.append(line)
         for name, place in places.items():
             codes[name].append(seen[name].setdefault(row[place], len(seen[name])))
-    if first is None:
+    if not lines:
         raise ValueError("The table has a header but no rows.")
-    columns = {
+    return {
         name: Column(name, list(map(clean, seen[name])), np.array(codes[name]), np.array(lines))
         for name in places
     }
-    read = {*places.values(), *used}
-    spare = [i for i, title in enumerate(header.titles) if title not in ("", "_") and i not in read]
-    return CsvTable(columns, header, {header.titles[i]: clean(first[i]) for i in spare})

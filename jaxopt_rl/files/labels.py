@@ -1,7 +1,6 @@
 """The labels of states, actions and stages, and the indices that they stand for."""
 
 import decimal
-import difflib
 import re
 import unicodedata
 import warnings
@@ -159,8 +158,6 @@ def _find(label: str, places: dict[str, int], what: str, kind: str = "state") ->
     if (place := _place(label, places)) is not None:
         return place
     known = list(places)
-    close = difflib.get_close_matches(label, known, n=1) if whole(label) is None else []
-    hint = f"Did you mean {close[0]!r}? " if close else ""
     shown = known if len(known) <= 10 else [*known[:5], "...", known[-1]]
     article = "an" if kind == "action" else "a"
-    raise ValueError(f"{what} is not {article} {kind}. {hint}The {kind}s are {', '.join(shown)}.")
+    raise ValueError(f"{what} is not {article} {kind}. The {kind}s are {', '.join(shown)}.")

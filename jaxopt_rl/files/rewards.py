@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxopt_rl.files import array_hints, array_keys, csv_cells, csv_text, labels
+from jaxopt_rl.files import array_keys, csv_cells, csv_text, labels
 from jaxopt_rl.files.containers import open_arrays
 from jaxopt_rl.files.csv_headers import ColumnSearch
 from jaxopt_rl.files.options import LoadOptions, naming, spell_option
@@ -81,8 +81,8 @@ def _from_arrays(path: Path, source: ModelSource, options: LoadOptions) -> np.nd
         paying = arrays.with_rewards(outcomes, table, axes, layout)
         if "h" in layout and not source.stages:
             raise ValueError(_NO_STAGES)
-        if notice := array_hints.ignored(left, num_states, num_actions, open_roles=()):
-            warnings.warn(notice, stacklevel=2)
+    if left:
+        warnings.warn(f"Ignored {', '.join(left)} in the file.", stacklevel=2)
     return paying.by_outcome()[: len(outcomes.next_states)]
 
 
@@ -111,8 +111,7 @@ def _look_up(
         same, lines = in_table == in_table[clash.argmax()], table.columns["reward"].lines
         other = lines[same & (values != values[same][0])][0]
         problem = f"Lines {lines[same][0]} and {other} differ only in their rewards."
-        advice = table.advise("next_state" if "action" in table.columns else "action")
-        raise ValueError(f"{problem} {advice}".strip())
+        raise ValueError(f"{problem} {table.advice}".strip())
     return found[in_model]
 
 

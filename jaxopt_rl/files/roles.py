@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.files.options import LoadOptions
+from jaxopt_rl.files.options import LoadOptions, spell_option
 
 COLUMNS = {
     "state": ("state idstatefrom from_state", "s from source current_state state_from"),
@@ -57,6 +57,10 @@ _WITH_COSTS = {
     "reward": ("cost costs", "c reward r rewards"),
     "rewards": ("cost costs cost_matrix", "C G R rewards reward reward_matrix"),
 }
+OTHER_REWARDS = (
+    f"For costs, pass {spell_option('costs', True)}; for rewards in another file, "
+    f"{spell_option('rewards', 'FILE')}."
+)
 
 
 @functools.cache
@@ -90,3 +94,9 @@ def named(options: LoadOptions, roles: Sequence[str]) -> dict[str, str]:
         for role in sorted(same & set(roles)) or [checks.choice("names", key, roles)]:
             found[role] = str(name)
     return found
+
+
+def how_to_supply(role: str) -> str:
+    """The cure for a role that no column or key plays."""
+    cure = f"If the file has its own name for it, pass {spell_option('names', {role: 'NAME'})}."
+    return f"{cure} {OTHER_REWARDS}" if role in ("reward", "rewards") else cure

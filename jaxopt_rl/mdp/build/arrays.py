@@ -1,7 +1,6 @@
 """From arrays of transitions and rewards to outcomes, whatever their axes and their storage."""
 
 import dataclasses
-import functools
 import math
 import warnings
 from typing import Any
@@ -11,16 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.mdp.build.axes import (
-    BY_OUTCOME,
-    CURRENT_FIRST,
-    NEXT_FIRST,
-    Axes,
-    brackets,
-    fits,
-    order,
-    resolve_layout,
-)
+from jaxopt_rl.mdp.build.axes import BY_OUTCOME, Axes, brackets, order, resolve_layout
 from jaxopt_rl.mdp.build.outcomes import END, EXACT, Outcomes
 from jaxopt_rl.mdp.limits import check_outcomes, check_size
 
@@ -60,8 +50,11 @@ def read_arrays(
     *rows, next_states = (entries.coords[axis] for axis in order(axes.layout))
     shape = axes.shape("hsa" if "h" in axes.layout else "sa")
     outcomes = Outcomes(shape, tuple(rows), next_states, entries.data, np.zeros(shape[-2:]))
-    advise = functools.partial(_other_layout, entries, axes)
-    outcomes = outcomes.replace(advise=advise, spell=axes.spell)
+    advice = (
+        f"If the axes are not {brackets(axes.layout)}, give their order, as in "
+        f"{axes.spell('layout', 'nas')}, where n is the next state."
+    )
+    outcomes = outcomes.replace(advice=advice, spell=axes.spell)
     return with_rewards(outcomes, rewards, axes, reward_layout)
 
 
@@ -326,20 +319,6 @@ def notice_transposed(
 
 def _transposed(layout: str) -> str:
     return layout.replace("s", "n", 1)
-
-
-def _other_layout(entries: _Entries, axes: Axes) -> str:
-    """Advice for rows that are no distributions: the layouts under which they would be."""
-    found = []
-    for other in (*CURRENT_FIRST, *NEXT_FIRST):
-        if fits(entries.shape, other) and order(other)[-1] != order(axes.layout)[-1]:
-            coords = [entries.coords[i] for i in order(other)[:-1]]
-            sizes = [entries.shape[i] for i in order(other)[:-1]]
-            totals = np.bincount(np.ravel_multi_index(coords, sizes), entries.data)
-            if totals.any() and np.allclose(totals[totals != 0], 1, atol=0.01):
-                found.append(axes.spell("layout", other))
-    options = " or ".join(found)
-    return f"They do along another axis, the next state's: pass {options}." if found else ""
 
 
 def check_not_chances(table: Any, rewards: Any, axes: Axes) -> None:

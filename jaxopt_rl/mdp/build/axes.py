@@ -90,11 +90,10 @@ class Axes:
         found = [layout for layout in candidates if self.shape(layout) == shape]
         if not found:
             wanted = " or ".join(f"{brackets(x)} = {self.shape(x)}" for x in candidates)
-            problem = f"rewards has shape {shape}; expected {wanted}."
-            if other := next((x for x in REWARD_LAYOUTS if self.shape(x) == shape), None):
-                option = self.spell("reward_layout", other)
-                problem += f" If it is {brackets(other)}, pass {option}."
-            raise ValueError(problem)
+            raise ValueError(
+                f"rewards has shape {shape}; expected {wanted}. For other axes, give their order, "
+                f"as in {self.spell('reward_layout', 'as')}."
+            )
         if len(found) > 1:
             raise ValueError(
                 f"rewards of shape {shape} could be {' or '.join(map(brackets, found))}: "

@@ -37,7 +37,7 @@ class Outcomes:
     rewards: np.ndarray  # one for each outcome, or means [S, A] or [H, S, A], which stay exact
     listed: np.ndarray | None = None  # the rows that exist; a state with none is terminal
     describe: Callable[..., str] = name_row  # names a row in messages, given its index
-    advise: Callable[[], str] = str  # advice to add if a row does not sum to 1
+    advice: str = ""  # added to the error if a row does not sum to 1
     spell: Spell = keyword
 
     def replace(self, **changes: Any) -> Self:

@@ -72,10 +72,9 @@ def _totals(
         row = wrong.argmax()
         nonzero = outcomes.spell("available", "nonzero")
         empty = f"If a row of zeros is an unavailable action, pass {nonzero}."
-        advice = [outcomes.advise() if totals[wrong].any() else "", "" if totals[row] else empty]
         total = "NaN" if np.isnan(totals[row]) else f"{totals[row]:.6g}"
         problem = f"The transition probabilities of {outcomes.name_at(row)} sum to {total}, not 1."
-        raise ValueError(" ".join(filter(None, [problem, *advice])))
+        raise ValueError(f"{problem} {outcomes.advice if totals[row] else empty}".strip())
     if errors.max() > EXACT:
         row = errors.argmax()
         warnings.warn(

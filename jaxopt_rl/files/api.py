@@ -14,7 +14,7 @@ from jaxopt_rl.files import archive, array_model, containers, csv_model, csv_wri
 from jaxopt_rl.files.csv_text import SEPARATORS
 from jaxopt_rl.files.options import NO_HORIZON, LoadOptions, naming, spell_option
 from jaxopt_rl.files.source import ModelSource, to_mdp
-from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.mdp.model import MDP, check_single
 
 P = ParamSpec("P")
 # A file from `save_mdp` holds finished tables, so its reader gives the MDP itself.
@@ -46,7 +46,7 @@ def load_mdp(path: str | os.PathLike[str], **keywords: Any) -> MDP:
     """An MDP from a transition table, from NumPy or MATLAB arrays, or from `save_mdp`.
 
     Columns and keys are found by their usual names. If the file leaves its meaning open, the error
-    spells out the option that settles it. A reward of -inf forbids an action.
+    names the option that settles it. A reward of -inf forbids an action.
 
     Args:
         path: a .csv, .tsv, .npz, .npy or .mat file.
@@ -108,10 +108,7 @@ def save_mdp(path: str | os.PathLike[str], mdp: MDP) -> None:
         path: a .npz, .csv or .tsv file. Its folder is created if need be.
         mdp: one MDP, not a stack.
     """
-    if not isinstance(mdp, MDP):
-        raise ValueError(f"save_mdp takes a path and then an MDP, not {type(mdp).__name__}.")
-    if mdp.initial.ndim != 1:
-        raise ValueError("This is a stack of MDPs. Save them one at a time.")
+    check_single(mdp, "save_mdp")
     path = Path(path).expanduser()
     suffix = _suffix(path, (*SEPARATORS, ".npz"))
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -144,9 +141,7 @@ def _check_options(options: LoadOptions) -> None:
         raise ValueError(NO_HORIZON)
     if not isinstance(constraint := options.constraint, str | None):
         raise ValueError(f"constraint must be the name of a column or key, not {constraint!r}.")
-    if options.limit is not None:
-        checks.number("limit", options.limit)
-    elif constraint is not None:
+    if constraint is not None and options.limit is None:
         raise ValueError("A constraint needs the limit on an episode's cost: limit (--limit).")
 
 

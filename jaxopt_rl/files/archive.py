@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.files import labels
-from jaxopt_rl.files.containers import Variables, scalar
+from jaxopt_rl.files.containers import Variables
 from jaxopt_rl.files.options import FLAGS, NO_HORIZON, LoadOptions
 from jaxopt_rl.files.source import with_setting
 from jaxopt_rl.mdp import validation
@@ -30,7 +30,6 @@ from jaxopt_rl.mdp.model import MDP
 MARKER = "jaxopt_rl_format"
 # Only an MDP that needs version 2 gets it, so that earlier releases still open all others.
 VERSION, _PLAIN_VERSION = 2, 1
-_STAGED_RANKS = {"rewards": 3, "available": 3, "costs": 3, "probabilities": 4, "factors": 4}
 _SLACK = 10 * EXACT
 
 # Keys in the file, and the fields that they hold. The keys are a promise; the fields are not.
@@ -86,20 +85,18 @@ def read(variables: Variables, options: LoadOptions) -> MDP:
     options.refuse("a file from save_mdp", *(name for name in FLAGS if name not in taken))
     load = functools.cache(lambda key: variables[key].read())
     _check_shape(variables, MARKER, (), "biufU")
-    _check_version(scalar(MARKER, load(MARKER)))
+    _check_version(load(MARKER).item())
     _check_shape(variables, "horizon", (), "iu")
-    horizon = stages = check_horizon(load("horizon").item())
-    _check_shapes(variables, stages)
+    horizon = check_horizon(load("horizon").item())
+    _check_shapes(variables, horizon)
     if "continuing" in variables and load("continuing"):
         if options.horizon is not None:
             raise ValueError(NO_HORIZON)
         if options.continuing is not None and not options.continuing:
             raise ValueError("The file holds a continuing MDP, which has no episodes to return to.")
         options = dataclasses.replace(options, continuing=True)
-    if options.horizon is not None:
-        horizon = _new_horizon(variables, stages, options.horizon)
     keys = {*_SPARSE, *_FACTORED, *_TABLES, *_SETTINGS, "mixing"} & set(variables)
-    states, actions = _check_entries(load, keys, stages)
+    states, actions = _check_entries(load, keys, horizon)
     arrays = {key: load(key) for key in keys}
     if options.initial is not None:
         known = states or [str(i) for i in range(len(arrays["initial"]))]
@@ -113,6 +110,8 @@ def read(variables: Variables, options: LoadOptions) -> MDP:
         state_names=states,
         action_names=actions,
     )
+    if options.horizon is not None:
+        mdp = mdp.replace(horizon=check_horizon(options.horizon, mdp.num_states, mdp.num_actions))
     if "costs" in variables and options.limit is None:
         options = dataclasses.replace(options, limit=load("limit").item())
     return with_setting(mdp, load("costs") if "costs" in variables else None, options)
@@ -140,15 +139,6 @@ def _dynamics(arrays: dict[str, Any]) -> Sparse | Factored:
         return linear
     other = Sparse(**_fields(arrays, _SPARSE))
     return linear.replace(other=other, mixing=jnp.asarray(arrays["mixing"], float))
-
-
-def _new_horizon(arrays: dict[str, Any], stored: int, horizon: Any) -> int:
-    """The user's horizon, which may differ from the file's only if no table has stages."""
-    horizon = check_horizon(horizon)
-    staged = any(key in arrays and len(arrays[key].shape) == n for key, n in _STAGED_RANKS.items())
-    if staged and horizon != stored:
-        raise ValueError(f"The MDP has {stored} stages, but the horizon is {horizon}.")
-    return check_horizon(horizon, *arrays["rewards"].shape[-2:])
 
 
 def _check_shape(
@@ -186,12 +176,11 @@ def _check_shapes(arrays: dict[str, Any], horizon: int) -> None:
     check("reward_range", (2,))
     check("reward_std", ())
     optional: dict[str, tuple[tuple[int | None, ...], str]] = {
+        "continuing": ((), "b"),
         "reward_noise": ((), "U"),
         "state_names": ((num_states,), "U"),
         "action_names": ((num_actions,), "U"),
     }
-    if "continuing" in arrays:
-        check("continuing", (), "b")
     if {"costs", "limit"} & set(arrays):
         check("costs", (num_states, num_actions), horizon=horizon)
         check("limit", ())

@@ -10,12 +10,12 @@ import numpy as np
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.files import archive, array_keys, csv_text, roles
-from jaxopt_rl.files.containers import Variable, Variables, open_arrays, scalar
+from jaxopt_rl.files.containers import Variable, Variables, open_arrays
 from jaxopt_rl.files.options import LoadOptions, naming, spell_option
-from jaxopt_rl.files.source import ModelSource
+from jaxopt_rl.files.source import ModelSource, choose_horizon
 from jaxopt_rl.mdp import validation
 from jaxopt_rl.mdp.build import arrays, conventions
-from jaxopt_rl.mdp.build.axes import Axes, brackets, resolve_layout
+from jaxopt_rl.mdp.build.axes import BY_ACTION, Axes, brackets, infer_layout
 from jaxopt_rl.mdp.build.outcomes import Outcomes, name_row
 from jaxopt_rl.mdp.limits import check_horizon, check_outcomes
 from jaxopt_rl.mdp.model import MDP
@@ -87,15 +87,16 @@ def _source(
 
 
 def _horizon(found: Variables, options: LoadOptions, stages: int | None = None) -> int:
-    horizon = _single("horizon", found["horizon"]) if "horizon" in found else options.horizon
-    if horizon is None and stages is None and not options.continuing:
-        raise ValueError("The file does not give a horizon, so it needs one (--horizon).")
-    return check_horizon((stages or 1) if horizon is None else horizon)
+    if "horizon" in found:
+        return check_horizon(_single("horizon", found["horizon"]))
+    return choose_horizon(options, stages)
 
 
 def _single(role: str, variable: Variable) -> Any:
+    """A stored number or word as a Python value. MATLAB keeps whole numbers as floats."""
     _check_entries(role, variable, 1)
-    return scalar(role, variable.read())
+    item = np.asarray(variable.read()).item()
+    return int(item) if isinstance(item, float) and item.is_integer() else item
 
 
 def _check_entries(role: str, variable: Variable, *counts: int) -> None:
@@ -114,9 +115,9 @@ def _read_pairs(
     count = (*found["transitions"].shape, 0)[0]
     for role in "states", "actions":
         if role not in found:
-            cure = roles.how_to_supply(role)
             raise ValueError(
-                f"A list of pairs also needs its {role}, {roles.KEYS[role][0]}. {cure}"
+                f"A list of state-action pairs also needs its {role}, as {roles.KEYS[role][0]}. "
+                + roles.how_to_supply(role)
             )
     for role in {"states", "actions", "rewards", "constraint"} & set(found):
         _check_entries(role, found[role], count)
@@ -138,10 +139,12 @@ def _read_arrays(found: Variables, options: LoadOptions, first: int) -> tuple[Ou
     stored.check()
     cells = array_keys.matrices(stored) if stored.kind == "cell" else None
     shape = stored.shape if cells is None else (len(cells), cells[0].shape[0], cells[0].shape[0])
-    layout = resolve_layout(
-        shape, options.layout, matrices=cells is not None, strict=True, spell=spell_option
-    )
-    horizon = _horizon(found, options, shape[layout.index("h")] if "h" in layout else None)
+    if cells is not None and options.layout not in (None, *BY_ACTION):
+        raise ValueError(
+            f"A cell array has a matrix for each action: drop layout={options.layout!r}."
+        )
+    layout = options.layout or (infer_layout(shape, spell_option) if cells is None else "ass")
+    horizon = _horizon(found, options, shape[0] if len(shape) == 4 else None)
     axes, reward_layout = Axes.of(shape, layout, horizon, spell_option), "sa"
     if paid is not None:
         with naming(f"Beside {stored.name} of shape {shape}, read as {layout}"):

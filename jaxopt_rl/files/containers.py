@@ -127,14 +127,6 @@ def open_arrays(path: Path) -> Iterator[Variables]:
         yield {variable.name: variable for variable in variables}
 
 
-def scalar(key: str, value: Any) -> Any:
-    """A stored number or word as a Python value. MATLAB keeps whole numbers as floats."""
-    if np.size(value) != 1:
-        raise ValueError(f"{key} must be a single value, but has shape {np.shape(value)}.")
-    item = np.asarray(value).item()
-    return int(item) if isinstance(item, float) and item.is_integer() else item
-
-
 @contextlib.contextmanager
 def _parsing(problem: str) -> Iterator[None]:
     # On a damaged file these parsers raise nearly every kind of exception.

@@ -100,7 +100,7 @@ class ColumnSearch:
 
     def _check_titles_above(self, first: Header, lines: list[Header], titles: list[str]) -> None:
         """Refuse to skip a line of several cells above the first row: it may be mistyped data."""
-        example = {self.required[-1]: "NAME"}
+        role = self.required[-1]
         for line in lines:
             above = line.above < first.above and line.separator == first.separator
             if above and line.has_several_cells and not line.titles[0].startswith("#"):
@@ -108,7 +108,7 @@ class ColumnSearch:
                     f"Line {line.above} is not a row like line {first.above}, which has "
                     f"{', '.join(filter(None, titles))}: it holds "
                     f"{', '.join(map(repr, line.titles))}. Mend it, or remove it if it is a title. "
-                    f"If it is a header, name its columns, as in {spell_option('names', example)}."
+                    f"If it is a header, it needs a {role}. {how_to_supply(role)}"
                 )
 
     def _explain(self, lines: list[Header]) -> str:

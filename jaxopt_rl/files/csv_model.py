@@ -10,7 +10,7 @@ from jaxopt_rl.files import csv_cells, csv_text, labels, roles
 from jaxopt_rl.files.csv_cells import Column
 from jaxopt_rl.files.csv_headers import ColumnSearch
 from jaxopt_rl.files.options import LoadOptions
-from jaxopt_rl.files.source import ModelSource, from_listed
+from jaxopt_rl.files.source import ModelSource, choose_horizon, from_listed
 from jaxopt_rl.mdp.build.outcomes import Outcomes
 
 _KEYS = ["state", "action", "next_state"]
@@ -77,12 +77,15 @@ def _source(table: csv_text.CsvTable, options: LoadOptions) -> ModelSource:
         advice=table.advice,
     )
     start = states[(sources[steps[0] == 0] if stages else sources).min()]
+    if stages and options.horizon not in (None, len(stages)):
+        raise ValueError(
+            f"The table has {len(stages)} stages, but the horizon is {options.horizon!r}."
+        )
+    horizon = len(stages) if stages else choose_horizon(options)
+    costs = _means(outcomes, numbers["constraint"]) if "constraint" in numbers else None
     fields = {"states": states, "actions": actions, "stages": stages, "initial": start}
-    horizon, lines = _horizon(stages, options), columns["state"].lines
-    source = from_listed(outcomes, horizon, lines, done=done, **fields)
-    if "constraint" not in numbers:
-        return source
-    return dataclasses.replace(source, constraint_costs=_means(outcomes, numbers["constraint"]))
+    lines = columns["state"].lines
+    return from_listed(outcomes, horizon, lines, done=done, constraint_costs=costs, **fields)
 
 
 def _means(outcomes: Outcomes, values: np.ndarray) -> np.ndarray:
@@ -92,17 +95,6 @@ def _means(outcomes: Outcomes, values: np.ndarray) -> np.ndarray:
     np.add.at(totals, outcomes.rows, chances)
     np.add.at(weighted, outcomes.rows, chances * values)
     return weighted / np.where(totals == 0, 1, totals)
-
-
-def _horizon(stages: list[str] | None, options: LoadOptions) -> int:
-    horizon = options.horizon
-    if stages and horizon not in (None, len(stages)):
-        raise ValueError(f"The table has {len(stages)} stages, but the horizon is {horizon!r}.")
-    if horizon is None and not (stages or options.continuing):
-        raise ValueError("A table without a stage column needs a horizon (--horizon).")
-    if stages:
-        return len(stages)
-    return 1 if horizon is None else horizon
 
 
 def _check_chances(column: Column, outcomes: Outcomes) -> None:

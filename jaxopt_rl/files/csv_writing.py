@@ -43,9 +43,7 @@ def _columns(mdp: MDP) -> dict[str, np.ndarray]:
     shape = (*((mdp.horizon,) if staged else ()), mdp.num_states, mdp.num_actions)
     width = dynamics.probabilities.shape[-1] if isinstance(dynamics, Sparse) else mdp.num_states
     check_size("Listing this MDP's outcomes", *shape, width)
-    chances = np.asarray(
-        dynamics.probabilities if isinstance(dynamics, Sparse) else dynamics.dense()
-    )
+    chances = np.asarray(dynamics.probabilities)
     kept = np.broadcast_to((chances > 0) & np.asarray(mdp.available)[..., None], (*shape, width))
     if kept.sum() > _MAX_ROWS:
         raise ValueError(

@@ -16,7 +16,7 @@ from jaxopt_rl.files.source import ModelSource, from_listed, to_mdp
 from jaxopt_rl.mdp.build import arrays
 from jaxopt_rl.mdp.build.outcomes import END, Outcomes
 from jaxopt_rl.mdp.limits import check_horizon
-from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.mdp.model import MDP, check_single
 
 if TYPE_CHECKING:
     from gymnasium import Env
@@ -100,8 +100,7 @@ def to_gymnasium(mdp: MDP) -> "Env[Any, Any]":
         >>> env.step(0)[:3]
         (0, 0.25, False)
     """
-    if not isinstance(mdp, MDP) or mdp.initial.ndim != 1:
-        raise ValueError("to_gymnasium takes one MDP.")
+    check_single(mdp, "to_gymnasium")
     _import_gymnasium()
     from jaxopt_rl.files.gym_env import MDPEnv
 

@@ -42,6 +42,15 @@ class ModelSource:
     notice: Callable[[MDP], None] = lambda mdp: None  # warns, once the MDP is built
 
 
+def choose_horizon(options: LoadOptions, stages: int | None = None) -> int:
+    """The horizon of a file that stores none: the user's, or else its number of stages."""
+    if options.horizon is not None:
+        return check_horizon(options.horizon)
+    if stages is None and not options.continuing:
+        raise ValueError("The file does not give a horizon, so it needs one (--horizon).")
+    return stages or 1
+
+
 def from_listed(
     outcomes: Outcomes, horizon: Any, lines: np.ndarray | None = None, **fields: Any
 ) -> ModelSource:

@@ -271,7 +271,7 @@ class MDP(struct.PyTreeNode):
             >>> print(f"{best.value:.3f} {best.cost:.1f} {best.policy[0, 0, 1]:.2f}")
             0.325 0.4 0.25
         """
-        _check_single(self, "with_constraint")
+        check_single(self, "with_constraint")
         return self.replace(costs=checks.numbers("costs", costs), limit=limit)
 
     def continuing(self) -> Self:
@@ -288,7 +288,7 @@ class MDP(struct.PyTreeNode):
             >>> print(f"{rl.solve(rl.envs.river_swim().continuing()).value:.4f}")
             0.4286
         """
-        _check_single(self, "continuing")
+        check_single(self, "continuing")
         return _with_setting(dataclasses.replace(self, horizon=1), continuing=True)
 
     def with_features(self, features: Any) -> Self:
@@ -468,9 +468,11 @@ def _extremes(dynamics: Sparse | Factored, rewards: Any, available: Any) -> tupl
     return validation.extremes(dynamics.payoffs, possible)
 
 
-def _check_single(mdp: MDP, method: str) -> None:
+def check_single(mdp: Any, caller: str) -> None:
+    if not isinstance(mdp, MDP):
+        raise ValueError(f"{caller} takes an rl.MDP, not {type(mdp).__name__}.")
     if mdp.initial.ndim != 1:
-        raise ValueError(f"This is a stack of MDPs: call {method} on each before stacking them.")
+        raise ValueError(f"This is a stack of MDPs, and {caller} takes them one at a time.")
 
 
 @jax.ensure_compile_time_eval()

@@ -34,7 +34,8 @@ def validate(horizon: int, num_states: int, num_actions: int, **parts: Any) -> d
             case "available":
                 fields[name] = mask(given, horizon, num_states, num_actions)
             case "rewards":
-                fields[name] = _reward_table(given, horizon, (num_states, num_actions))
+                fields[name] = checks.numbers(name, given)
+                check_shape(name, fields[name], (num_states, num_actions), "S, A", horizon)
             case "reward_noise" if given is None or isinstance(given, str):
                 fields |= {name: checks.choice(name, given, (None, "bernoulli")), "reward_std": 0.0}
             case "reward_noise":
@@ -90,13 +91,9 @@ def mask(available: Any, horizon: int, num_states: int, num_actions: int) -> np.
     flags = isinstance(available, np.ndarray) and available.dtype == bool  # no copy in float64
     given = available if flags else checks.numbers("available", available)
     traced = checks.traced(given)
-    if given.shape not in (shape, (horizon, *shape)) or not (
-        traced or flags or np.isin(given, (0, 1)).all()
-    ):
-        raise ValueError(
-            f"available must hold booleans of shape [S, A] = {shape} or [H, S, A] = "
-            f"{(horizon, *shape)}; its shape is {given.shape}."
-        )
+    check_shape("available", given, shape, "S, A", horizon)
+    if not (traced or flags or np.isin(given, (0, 1)).all()):
+        raise ValueError("available must hold booleans, or 0 and 1.")
     if not (traced or (acting := given.any(axis=-1)).all()):
         stuck = map(int, np.unravel_index(acting.argmin(), acting.shape))
         place = name_row(*stuck, 0).removesuffix(", action 0")
@@ -104,14 +101,13 @@ def mask(available: Any, horizon: int, num_states: int, num_actions: int) -> np.
     return given.astype(bool)
 
 
-def _reward_table(rewards: Any, horizon: int, shape: tuple[int, int]) -> np.ndarray:
-    table = checks.numbers("rewards", rewards)
+def check_shape(name: str, table: Any, shape: tuple[int, ...], axes: str, horizon: int) -> None:
+    """Refuse a table that has neither this shape nor this shape for each stage."""
     if table.shape not in (shape, (horizon, *shape)):
         raise ValueError(
-            f"rewards has shape {table.shape}; expected [S, A] = {shape} or "
-            f"[H, S, A] = {(horizon, *shape)}."
+            f"{name} has shape {table.shape}; expected [{axes}] = {shape} or "
+            f"[H, {axes}] = {(horizon, *shape)}."
         )
-    return table
 
 
 def finite(values: np.ndarray) -> np.ndarray:

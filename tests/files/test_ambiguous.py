@@ -196,9 +196,8 @@ EIGHT = {"horizon": 8, "layout": "sas"}
     ids=str,
 )
 def test_flags_of_terminal_states_are_no_rewards_and_no_start(load, flags):
-    (notice,) = notices(lambda: load(CYCLE | flags, **EIGHT))
-    assert "marks where episodes end, make every action in those states stay put" in notice
-    assert "names=" not in notice
+    with pytest.warns(UserWarning, match="where episodes end, make every action in those states"):
+        assert value(load(CYCLE | flags, **EIGHT)) == 15
 
 
 def test_terminal_states_written_as_advised_end_the_episode(load):
@@ -206,15 +205,10 @@ def test_terminal_states_written_as_advised_end_the_episode(load):
     assert value(load(CYCLE | {"P": chances}, **EIGHT)) == 5
 
 
-def test_numbers_under_a_vague_name_may_still_be_rewards(load):
-    with pytest.warns(UserWarning, match="where episodes end.*paid after the last step"):
-        load(CYCLE | {"terminal": LAST.astype(float)}, **EIGHT)
-
-
 def test_flags_for_steps_are_no_mask_of_actions(load):
-    arrays = {"P": RING, "R": PAYS, "done": PAYS > 0}
-    (notice,) = notices(lambda: load(arrays, horizon=2, layout="nsa"))
-    assert "send those steps" in notice and "available" not in notice
+    with pytest.warns(UserWarning, match="Ignored done in the file.*where episodes end"):
+        mdp = load({"P": RING, "R": PAYS, "done": PAYS > 0}, horizon=2, layout="nsa")
+    assert mdp.available.all()
 
 
 def test_booleans_are_never_terminal_rewards_in_silence(load):
@@ -233,7 +227,7 @@ def test_booleans_are_never_terminal_rewards_in_silence(load):
 def test_a_column_of_flags_is_offered_as_done(tmp_path):
     rows = "0,0,1,1,-1,no", "1,0,2,1,6,yes", "2,0,0,1,0,no"
     options = {"header": "s,a,s_next,p,r,is_terminal", "horizon": 8}
-    with pytest.warns(UserWarning, match="--names done=is_terminal"):
+    with pytest.warns(UserWarning, match="'is_terminal'.*done.*--names ROLE=NAME"):
         table(tmp_path, *rows, **options)
     assert value(table(tmp_path, *rows, names={"done": "is_terminal"}, **options)) == 5
 

@@ -119,7 +119,7 @@ def test_matlab_sparse_logical_mask(tmp_path):
         ({"P": P, "costs": R}, {}, "R or rewards, but the file holds P, costs"),
         ({"P": P, "T": P, "R": R}, {}, "Both P and T"),
         ({"P": P[0], "R": R}, {}, r"shape \(5, 5\)"),
-        ({"P": P, "R": R}, {"layout": "sas"}, "fit ass, not sas"),
+        ({"P": P, "R": R}, {"layout": "sas"}, "layout='sas' means .* It fits ass"),
         ({"P": P, "R": R}, {"horizon": None}, "does not give a horizon"),
         ({"P": P, "R": R}, {"initial": 9}, "not a state"),
         ({"P": P.swapaxes(1, 2), "R": R}, {}, "sum to 0.5, not 1"),

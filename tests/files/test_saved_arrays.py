@@ -41,7 +41,7 @@ def load(path, **options):
 
 def test_own_keys_are_advised_and_then_read(save):
     path = save(r_mat=PAID, tx_mat=P, d_0=START, Q=np.zeros((S, A)))
-    advice = 'names={"transitions": "tx_mat", "rewards": "r_mat"} .--names transitions=tx_mat,rew'
+    advice = "holds .*tx_mat.*--names transitions=NAME"
     with pytest.raises(ValueError, match=advice):
         load(path)
     names = {"transitions": "tx_mat", "rewards": "r_mat"}
@@ -59,7 +59,7 @@ def test_the_start_is_read_under_its_usual_names(save, key):
 
 
 def test_what_only_looks_like_a_start(save):
-    with pytest.warns(UserWarning, match=r'Ignored .*w.*names={"initial": "w"}'):
+    with pytest.warns(UserWarning, match=r'Ignored .*w.*names={"initial": "NAME"}'):
         assert load(save(P=P, R=R, w=START, P0=P[:, 0], d0=np.ones(7), h=np.ones(9))) == optimum()
     with pytest.raises(ValueError, match=r"Both .* could be the initial"):
         load(path := save(P=P, R=R, d0=START, p0=START[::-1]))
@@ -168,7 +168,7 @@ def test_structs_and_cells(save):
     model = {"P": cells, "R": scipy.sparse.csc_array(R), "d0": START}
     assert load(save(study={"mdp": model}, H=H), horizon=None) == optimum(start=START)
     path = save(one=model, two={"P": P, "R": -R})
-    with pytest.raises(ValueError, match=r'names={"transitions": "one.P"}'):
+    with pytest.raises(ValueError, match=r"Both one.P and two.P .*--names transitions=NAME"):
         load(path)
     with pytest.warns(UserWarning, match="Ignored one"):
         assert load(path, names={"transitions": "two.P"}) == optimum(P, -R)
@@ -253,7 +253,7 @@ def test_a_terminal_key_has_the_sign_of_its_name(save):
 
 
 def test_rewards_are_not_taken_for_costs(save):
-    with pytest.raises(ValueError, match=r'Both C and R .*names={"rewards": "C"}'):
+    with pytest.raises(ValueError, match=r"Both . and . .*--names rewards=NAME"):
         load(save(P=P, R=R, C=2 * R), costs=True)
     with pytest.raises(ValueError, match=r'names={"rewards": "rewards"}'):
         load(path := save(P=P, rewards=R), costs=True)
@@ -275,7 +275,7 @@ def test_a_mask_in_the_file_is_not_lost(save):
     path = save(P=P * (MASK | even)[..., None], R=R, available=MASK | ~even)
     np.testing.assert_array_equal(rl.load_mdp(path, horizon=H, available="nonzero").available, MASK)
     assert load(save(P=P, R=R, action_mask=MASK)) == optimum(mask=MASK)
-    with pytest.warns(UserWarning, match='names={"available": "ok"}'):
+    with pytest.warns(UserWarning, match="Ignored ok in"):
         assert load(save(P=P, R=R, ok=MASK)) == optimum()
 
 
@@ -285,9 +285,11 @@ def test_more_names_of_the_start(save):
     for key in "s_init", "s_start":
         assert load(save(P=P, R=R, **{key: 2 + save.first})) == optimum(start=np.eye(S)[2])
     for key, start in {"x0": 2, "start": 2, "init": 2, "mu": START, "rho": START}.items():
-        with pytest.warns(UserWarning, match=f'names={{"initial": "{key}"}}'):
+        with pytest.warns(
+            UserWarning, match=f"Ignored .*{key}.* in the file.*--names initial=NAME"
+        ):
             assert load(save(P=P, R=R, a=FINAL, **{key: start})) == optimum()
-    with pytest.warns(UserWarning, match="if start_states lists others"):
+    with pytest.warns(UserWarning, match="Ignored start_states in"):
         load(save(P=P, R=R, start_states=np.array([1, 2])))
 
 

@@ -90,7 +90,7 @@ def test_a_long_title_wins_over_a_short_one(load):
 def test_own_headers_are_advised_and_then_read(load):
     text = sheet([["origin", "action", "goal", "probability", "gain"], *OUTCOMES])
     own = {"state": "origin", "next_state": "goal", "reward": "gain"}
-    with pytest.raises(ValueError, match=f"names={json.dumps(own)} .--names state=origin,"):
+    with pytest.raises(ValueError, match=r"lacks state, next_state, reward.*--names state=NAME"):
         load(text)
     assert load(text, names=own) == optimum(P, PAID)
     rows = [(i, row[1], row[0], *row[2:]) for i, row in enumerate(OUTCOMES)]
@@ -104,9 +104,7 @@ def test_one_of_several_models(load, spelling):
         (i, *row[:4], row[4] * sign) for i, sign in ((0, -1), (spelling, 1)) for row in OUTCOMES
     ]
     text = sheet([["idoutcome", *COLUMNS, "reward"], *rows])
-    with pytest.raises(
-        ValueError, match=r'sum to 2, .*where={"idoutcome": 0} \(--where idoutcome=0'
-    ):
+    with pytest.raises(ValueError, match=r"sum to 2, .*idoutcome.*--where NAME=VALUE"):
         load(text)
     assert load(text, where={"idoutcome": 1}) == optimum(P, PAID)
     by_state = [(i, name, paid * i) for i in (0, 1) for name, paid in REWARDS["state"][0]]
@@ -150,7 +148,7 @@ LISTED = {"names": [*COLUMNS, "reward"]}
     ("text", "second", "options", "message"),
     [
         (TWO, None, {}, "--rewards FILE"),
-        (TWO, "state,value\na,1\nb,2\n", {}, r'rewards.csv: .*names={"reward": "value"}'),
+        (TWO, "state,value\na,1\nb,2\n", {}, r'rewards.csv: .*names={"reward": "NAME"}'),
         (TWO, "a,1\n", {}, "no reward for state 'b'"),
         (TWO, "a,1\nb,2\nB,3\n", {}, "state 'B' on line 3 is not a state"),
         (TWO, "a,1\nb,2\na,3\n", {}, "Lines 1 and 3 differ only"),
@@ -162,7 +160,7 @@ LISTED = {"names": [*COLUMNS, "reward"]}
         (BARE, None, {}, "--names state,action,next_state,probability,reward"),
         (BARE, None, {"names": COLUMNS}, "names lacks reward"),
         ("a,stay,a,,1\n" + BARE, None, LISTED, "Line 1 is not a row like line 2"),
-        ("v,w,x,y,z\n" + BARE, None, LISTED, 'Line 1 .*names={"state": "v"'),
+        ("v,w,x,y,z\n" + BARE, None, LISTED, "Line 1 .*If it is a header.*--names"),
         ("s,a,sp,p,r\n" + BARE, None, LISTED, "Line 1 is a header"),
         (BARE, None, LISTED | {"where": {"id": 1}}, "one column called 'id'"),
         (
@@ -249,7 +247,7 @@ def test_a_plain_file_keeps_its_settings(tmp_path):
 
 def test_a_reward_column_beside_a_cost_column_is_not_the_cost(load):
     text = "s,a,s_next,p,r,c\n0,0,0,1,1,3\n"
-    with pytest.raises(ValueError, match=r'names={"reward": "c"}'):
+    with pytest.raises(ValueError, match=r"'r', 'c'.*--names reward=NAME"):
         load(text, costs=True)
     with pytest.warns(UserWarning, match="Ignored the column.*'r'"):
         assert load(text, costs=True, names={"reward": "c"}) == -3 * H

@@ -93,7 +93,10 @@ def test_horizon_and_start_can_be_replaced(tmp_path):
     mdp = rl.load_mdp(STORED, horizon=1, initial="broken")
     assert (mdp.horizon, rl.solve(mdp).value, mdp.reset(jax.random.key(0))) == (1, 15, 2)
     rl.save_mdp(tmp_path / "model.npz", everything())
-    with pytest.raises(ValueError, match="3 stages, but the horizon is 4"):
+    with pytest.raises(ValueError, match="3 stages, so its horizon is fixed"):
+        rl.load_mdp(tmp_path / "model.npz", horizon=4)
+    rl.save_mdp(tmp_path / "model.npz", KINDS["constrained"]())
+    with pytest.raises(ValueError, match=r"costs has shape \(3, 6, 2\).*\(4, 6, 2\)"):
         rl.load_mdp(tmp_path / "model.npz", horizon=4)
 
 

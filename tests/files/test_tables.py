@@ -165,9 +165,9 @@ def test_three_decimals_are_not_thousands_once_the_mark_is_known(load):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"horizon": None}, "needs a horizon"),
+        ({"horizon": None}, "does not give a horizon"),
         ({"horizon": 0}, "horizon must be"),
-        ({"initial": "worm"}, "Did you mean 'worn'"),
+        ({"initial": "worm"}, "'worm' is not a state. The states are new, worn, broken, sold"),
         ({"initial": {"new": 0.5}}, "sums to 0.5"),
         ({"layout": "sas"}, "this is a table"),
         ({"name": "model.xlsx"}, "must end in one of .csv"),

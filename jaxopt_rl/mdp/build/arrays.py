@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.mdp.build.axes import BY_OUTCOME, Axes, brackets, order, resolve_layout
+from jaxopt_rl.mdp.build.axes import BY_OUTCOME, Axes, brackets, layout_of_matrices, order
 from jaxopt_rl.mdp.build.outcomes import END, EXACT, Outcomes
 from jaxopt_rl.mdp.limits import check_outcomes, check_size
 
@@ -26,16 +26,14 @@ class _Entries:
 
 def with_axes(transitions: Any, layout: str | None, horizon: int) -> tuple[Any, Axes]:
     """Transitions in any form that `MDP.from_arrays` takes as one array, and its axes."""
-    traced = checks.traced(transitions)
-    matrices = not traced and _is_matrices(transitions, layout)
-    if matrices:
-        transitions = stack("transitions", transitions)
-    elif traced:
+    if checks.traced(transitions):
         transitions = jnp.asarray(transitions, float)
+    elif _is_matrices(transitions, layout):
+        transitions, layout = stack("transitions", transitions), layout_of_matrices(layout)
     elif not _is_sparse(transitions):
         transitions = _real("transitions", transitions)
-    layout = resolve_layout(transitions.shape, layout, matrices=matrices)
-    if len(layout) == 2 and 0 in transitions.shape:
+    layout = layout or ("sa" if len(transitions.shape) == 2 else "sas")
+    if 0 in transitions.shape:
         raise ValueError(f"transitions has shape {transitions.shape}, and so no entries.")
     return transitions, Axes.of(transitions.shape, layout, horizon)
 
@@ -50,11 +48,9 @@ def read_arrays(
     *rows, next_states = (entries.coords[axis] for axis in order(axes.layout))
     shape = axes.shape("hsa" if "h" in axes.layout else "sa")
     outcomes = Outcomes(shape, tuple(rows), next_states, entries.data, np.zeros(shape[-2:]))
-    advice = (
-        f"If the axes are not {brackets(axes.layout)}, give their order, as in "
-        f"{axes.spell('layout', 'nas')}, where n is the next state."
-    )
-    outcomes = outcomes.replace(advice=advice, spell=axes.spell)
+    if "n" not in axes.layout:
+        option = axes.spell("layout", _transposed(axes.layout))
+        outcomes = outcomes.replace(advice=f"If the next state's axis comes first, pass {option}.")
     return with_rewards(outcomes, rewards, axes, reward_layout)
 
 
@@ -69,7 +65,7 @@ def _next_states(
     # Any other entry stays put, until the rewards show whether its action is forbidden.
     next_states = np.where(known, table - first, np.where(ends, END, grid[0])).astype(np.int64)
     listed = tuple(grid.reshape(2, -1)), next_states.ravel(), np.ones(table.size)
-    outcomes = Outcomes(table.shape, *listed, np.zeros(table.shape), spell=axes.spell)
+    outcomes = Outcomes(table.shape, *listed, np.zeros(table.shape))
     outcomes = with_rewards(outcomes, rewards, axes, reward_layout)
     forbidden = np.isinf(outcomes.rewards).reshape(-1, *table.shape).all(axis=0)
     _indices(what, table[~ends & ~forbidden], first, last, " or -1 for the end")
@@ -79,8 +75,7 @@ def _next_states(
 def with_rewards(outcomes: Outcomes, rewards: Any, axes: Axes, layout: str | None) -> Outcomes:
     """The outcomes, paid by an array in this layout. Impossible ones may be added after them."""
     if _is_matrices(rewards, layout or axes.layout):
-        layout = layout or ("ans" if axes.layout == "ans" else None)
-        layout = resolve_layout((), layout, matrices=True)
+        layout = layout_of_matrices(layout or ("ans" if axes.layout == "ans" else None))
         # Dense matrices need not fit the limit on outcomes.
         rewards = stack("rewards", rewards) if any(map(_is_sparse, rewards)) else list(rewards)
     boxed = getattr(rewards, "dtype", None) == np.dtype(object) and rewards.ndim == 1

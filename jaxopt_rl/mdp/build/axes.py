@@ -12,49 +12,33 @@ NEXT_FIRST = ("nas", "ans", "nsa", "hnas", "hans", "hnsa")
 BY_OUTCOME = (*CURRENT_FIRST, *NEXT_FIRST, "san", "asn", "sna", "hsan", "hasn", "hsna")
 LAYOUTS = (*BY_OUTCOME, "sa", "as")  # the last two are tables of next states
 REWARD_LAYOUTS = (*LAYOUTS, "hsa", "s")
+BY_ACTION = ("ass", "asn", "ans")  # the layouts of a matrix for each action
 
 
-def resolve_layout(
-    shape: tuple[int, ...],
-    layout: str | None,
-    *,
-    matrices: bool = False,
-    strict: bool = False,
-    spell: Spell = keyword,
-) -> str:
-    """The layout of transitions, which may be `matrices`: one for each action.
-
-    Under `strict`, as for a file, nothing is assumed: with no layout given, only one may fit.
-    """
-    if matrices:
-        if layout in ("ass", "asn", "ans"):
-            return layout
-        if strict and layout:
-            raise ValueError(f"A cell array has a matrix for each action: drop layout={layout!r}.")
-        # A list of matrices overrides any layout that puts the current state first.
-        if layout is None or checks.choice("layout", layout, LAYOUTS) in CURRENT_FIRST:
-            return "ass"
-        raise ValueError(f"A matrix for each action has the layout ass or ans, not {layout}.")
-    if not strict:
-        return checks.choice("layout", layout or ("sa" if len(shape) == 2 else "sas"), LAYOUTS)
-    if layout in LAYOUTS and fits(shape, layout):
-        return layout
+def infer_layout(shape: tuple[int, ...], spell: Spell) -> str:
+    """The layout of a file's transitions, for which there is no default: only one may fit."""
     fitting = [name for name in (*CURRENT_FIRST, "sa") if fits(shape, name)]
     if not fitting:
         raise ValueError(
             f"The transitions have shape {shape}; expected [S, A, S], [A, S, S] or [S, S, A], "
             "optionally with a leading H, or next states [S, A]."
         )
-    if layout is None and len(fitting) > 1:
+    if len(fitting) > 1:
         raise ValueError(
             f"Transitions of shape {shape} fit more than one order of the axes. Say which with "
             f"{spell('layout', None)}: {', '.join(fitting)}. The first s is the current state; "
             "write n for it if it is the next one."
         )
-    if layout:
-        checks.choice("layout", layout, LAYOUTS)
-        raise ValueError(f"Transitions of shape {shape} fit {' or '.join(fitting)}, not {layout}.")
     return fitting[0]
+
+
+def layout_of_matrices(layout: str | None) -> str:
+    """A matrix for each action overrides any layout that puts the current state first."""
+    if layout is None or layout in CURRENT_FIRST:
+        return "ass"
+    if layout not in BY_ACTION:
+        raise ValueError(f"A matrix for each action has the layout ass or ans, not {layout}.")
+    return layout
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +51,7 @@ class Axes:
 
     @classmethod
     def of(cls, shape: tuple[int, ...], layout: str, horizon: int, spell: Spell = keyword) -> Self:
-        if not fits(shape, layout):
+        if not fits(shape, checks.choice("layout", str(layout), LAYOUTS)):
             others = " or ".join(other for other in CURRENT_FIRST if fits(shape, other))
             raise ValueError(
                 f"transitions has shape {shape}, but layout='{layout}' means {brackets(layout)}. "

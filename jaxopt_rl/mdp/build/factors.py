@@ -35,8 +35,8 @@ def read_factors(
     else:
         num_actions, row, axes = features.shape[1], (dim,), "D"
     validation.feature_table(features, num_states, num_actions)
-    _check_shape("factors", factors, (*row, num_states), f"{axes}, S", horizon)
-    _check_shape("reward_weights", weights, row, axes, horizon)
+    validation.check_shape("factors", factors, (*row, num_states), f"{axes}, S", horizon)
+    validation.check_shape("reward_weights", weights, row, axes, horizon)
     if by_state:
         features = features[:, None]
     else:
@@ -49,16 +49,6 @@ def read_factors(
     kernel = Factored(jnp.asarray(features, float), jnp.asarray(factors, float), edges)
     contract: Any = einsum if traced else np.einsum
     return kernel, contract("sad,...ad->...sa", features, weights)
-
-
-def _check_shape(
-    name: str, table: np.ndarray, shape: tuple[int, ...], axes: str, horizon: int
-) -> None:
-    if table.shape not in (shape, (horizon, *shape)):
-        raise ValueError(
-            f"{name} has shape {table.shape}; with these features expected [{axes}] = {shape} "
-            f"or [H, {axes}] = {(horizon, *shape)}."
-        )
 
 
 def check_rows(features: np.ndarray, factors: np.ndarray) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxopt_rl.mdp.limits import check_horizon, check_outcomes
+from jaxopt_rl.mdp.limits import check_outcomes
 
 END = -1  # the next state of an outcome that ends the episode
 EXACT = 1e-5  # a sum this close to 1 is off only by floating point
@@ -100,7 +100,6 @@ class Outcomes:
         if len(self.shape) == 3:
             return self
         count = len(self.next_states)
-        check_horizon(horizon, *self.shape)
         check_outcomes("Listed for each stage, the transitions", horizon * count)
         return self.replace(
             shape=(horizon, *self.shape),

@@ -113,15 +113,16 @@ class ColumnSearch:
 
     def _explain(self, lines: list[Header]) -> str:
         """Why no line starts the table, and the options that would help."""
-        text = (
-            f"No header has the columns {', '.join(self.required)}, separated by commas, "
+        needs = (
+            f"The table needs the columns {', '.join(self.required)}, separated by commas, "
             "semicolons or tabs."
         )
+        text = f"No header. {needs}"
         if worded := [x for x in lines if x.has_several_cells and not self._holds_number(x)]:
             best = min(worded, key=lambda line: len(self._missing(line.titles)))
             missing = self._missing(best.titles)
-            text += f" At best, line {best.above} lacks {', '.join(missing)}. "
-            text += how_to_supply(missing[0])
+            cure = how_to_supply(missing[0])
+            text = f"The header on line {best.above} lacks {', '.join(missing)}. {needs} {cure}"
         if self.implied:
             forms = " or ".join(f"({', '.join(names)})" for names in self.implied)
             text += f" With no header, a row must be {forms}, with numbers where they are due."

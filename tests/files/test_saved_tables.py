@@ -234,7 +234,8 @@ def test_stored_results_are_not_reused_once_the_second_file_changes(cli):  # noq
     write_pair(Path())
     model = f"m.csv:names=[id,{','.join(COLUMNS)}],where={{id=1}} --rewards c.csv --costs"
     line = f"run {model} --horizon 2 --agent ucbvi --seeds 2 --episodes 3 --out o"
-    assert cli(line) == cli(line)
+    first, second = (cli(line).split("\n", 1) for _ in range(2))
+    assert "stored already" in second[0] and first[1] == second[1]
     write_pair(Path(), -1)
     assert "has changed" in cli(line, fails=True)
 

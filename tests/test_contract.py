@@ -42,7 +42,7 @@ def assert_sound_regret(result, mdp):
 
 
 COSTLY = """neural_lsvi_ucb eleanor lsvi_phe opsrl psrl forward_kl_ucrl chi2_ucrl kl_ucrl ucrl2b
-    greedy_ucbvi randql bpi_ucrl rf_express offline"""
+    greedy_ucbvi randql bpi_ucrl rf_express offline rf_ucrl rlsvi ucbmq epsilon_greedy"""
 
 
 @pytest.mark.parametrize(
@@ -63,6 +63,7 @@ def test_agent(name):
     chex.assert_trees_all_equal_shapes_and_dtypes(first, last)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", rl.envs.__all__)
 def test_environment(name):
     mdp = getattr(rl.envs, name)()
@@ -104,6 +105,7 @@ def trained_plan(agent, mdp, episodes=30):
 TABULAR = ["ucbvi", "ucrl2", "ucrl2b", "kl_ucrl", "forward_kl_ucrl", "chi2_ucrl"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [

@@ -83,14 +83,11 @@ def test_eleanors_search_keeps_a_nan_radius():
     assert (jax.jit(agent.plan)(KEY, agent.init(KEY, SPEC), SPEC, 0).policy == -1).any()
 
 
-def slow(*case):
-    return pytest.param(*case, marks=pytest.mark.slow)
-
-
 SETS = ["ucrl2", "ucrl2b", "kl_ucrl", "forward_kl_ucrl", "chi2_ucrl"]
 HELLINGER = C.FDivergence(lambda u: (jnp.sqrt(u) - 1) ** 2, C.ReverseKL().width, smoothing=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -98,12 +95,12 @@ HELLINGER = C.FDivergence(lambda u: (jnp.sqrt(u) - 1) ** 2, C.ReverseKL().width,
         ("kl_ucrl", {}),
         ("chi2_ucrl", {}),
         ("lsvi_ucb", {"ridge": 1.0}),
-        *(slow(name, {}) for name in ("ucrl2", "ucrl2b", "forward_kl_ucrl", "rlsvi")),
-        *(slow(name, {"bonus": bonus}) for name in SETS for bonus in ("bound", "leading")),
-        *(slow("optimistic", {"confidence": HELLINGER, "bonus": x}) for x in ("exact", "bound")),
-        slow("eleanor", {"ridge": 1.0, "starts": 2, "steps": 2}),
-        slow("lsvi_phe", {}),
-        slow("neural_lsvi_ucb", {"dim": 2, "frozen": True}),
+        *((name, {}) for name in ("ucrl2", "ucrl2b", "forward_kl_ucrl", "rlsvi")),
+        *((name, {"bonus": bonus}) for name in SETS for bonus in ("bound", "leading")),
+        *(("optimistic", {"confidence": HELLINGER, "bonus": x}) for x in ("exact", "bound")),
+        ("eleanor", {"ridge": 1.0, "starts": 2, "steps": 2}),
+        ("lsvi_phe", {}),
+        ("neural_lsvi_ucb", {"dim": 2, "frozen": True}),
     ],
 )
 def test_the_gradient_of_a_plan_is_its_slope(name, options):

@@ -45,6 +45,7 @@ def test_each_training_rebuilds_the_last_layer_from_what_is_remembered(pooled):
     np.testing.assert_allclose(plan.q_values, expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_every_option_reaches_the_computation():
     def program(**options):
         agent = rl.agents.neural_lsvi_ucb(**options)

@@ -185,6 +185,7 @@ def test_a_q_learners_bonus_is_that_of_the_last_visit(agent):
     np.testing.assert_allclose(plan_and_bonuses(agent, state, spec)[1], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_example_brackets_its_policys_value_and_has_diagnostics():
     agent, mdp = Bracket(), rl.envs.garnet(4, 2, 2, 3, reward_noise="bernoulli")
     result = rl.run(KEY, agent, mdp, num_episodes=3000, diagnostics=True)

@@ -43,6 +43,7 @@ def test_a_model_file_is_solved_run_and_watched_for_edits(cli):
     assert rl.load_results("o").optimal_value.item() == 2
 
 
+@pytest.mark.slow
 def test_horizon_overrides_defaults_but_not_options(cli):
     sizes = cli(
         "run river_swim garnet:horizon=3 --horizon 7 --agent ucbvi --seeds 10 --episodes 100 "

@@ -1,6 +1,8 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 import jaxopt_rl as rl
 from tests.support import ROOT
 
@@ -59,10 +61,12 @@ def test_all_errors_come_at_once_with_their_keys(cli):
     assert "is not TOML" in cli("sweep e.toml", fails=True)
 
 
+@pytest.mark.slow
 def test_the_example_experiment_is_valid(cli):
     assert "runs          3,584 " in cli(f"sweep {ROOT / 'examples' / 'experiment.toml'} --dry-run")
 
 
+@pytest.mark.slow
 def test_recommendations_and_tallies_reach_the_terminal_and_the_report(cli):
     Path("counting.py").write_text(
         "def steps(outcome, mdp):\n    return {'steps': (outcome.trajectory.actions >= 0).sum()}\n"

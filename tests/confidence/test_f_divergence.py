@@ -81,7 +81,10 @@ def test_as_an_agent_it_is_optimistic_and_within_the_regret_bound(learned):
     assert (runs.regret <= runs.diagnostics.widths + runs.diagnostics.martingale).all()
 
 
-@pytest.mark.parametrize(("name", "smoothing"), [("forward_kl", 1), ("reverse_kl", 0)])
+@pytest.mark.parametrize(
+    ("name", "smoothing"),
+    [pytest.param("forward_kl", 1, marks=pytest.mark.slow), ("reverse_kl", 0)],
+)
 def test_it_plans_as_the_built_in_set_does(learned, name, smoothing):
     mdp, runs = learned
     state, spec = jax.tree.map(lambda x: x[0], runs.state), mdp.spec(200)

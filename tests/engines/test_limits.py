@@ -135,6 +135,7 @@ IN_A_PROCESS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", IN_A_PROCESS)
 def test_in_a_process(name):
     code = f"from tests.engines.test_limits import *; {IN_A_PROCESS[name]}; print('ended')"

@@ -70,6 +70,7 @@ def test_code_that_dies_in_a_cycle_is_freed_once():
     assert finish(python("-c", code)) == "ended\n"
 
 
+@pytest.mark.slow
 def test_code_that_lives_until_exit_goes_quietly():
     code = """
 import jaxopt_rl as rl

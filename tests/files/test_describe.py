@@ -49,6 +49,7 @@ def test_every_printed_digit_of_frozen_lake_is_right():
     assert found.terminal_states == ["5", "7", "11", "12", "15"]
 
 
+@pytest.mark.slow
 def test_a_large_factored_mdp_without_gaps_fits_on_a_screen():
     size = 10_000
     factors = np.full((1, size), 1 / size)
@@ -62,7 +63,8 @@ def test_a_large_factored_mdp_without_gaps_fits_on_a_screen():
     assert "9,980 more" in lines[-1]
 
 
-@pytest.mark.parametrize("misspecification", [pytest.param(0, marks=pytest.mark.slow), 0.3])
+@pytest.mark.slow
+@pytest.mark.parametrize("misspecification", [0, 0.3])
 def test_factored_mdps_are_described_as_their_tables_are(misspecification):
     mdp = rl.envs.linear_mdp(6, 2, 3, 4, misspecification=misspecification)
     tables = rl.MDP.from_arrays(*mdp.to_arrays(), horizon=4, initial=mdp.initial)

@@ -196,6 +196,7 @@ def write_pair(folder, sign=1):
     (folder / "c.csv").write_text(sheet([["id", "state", "action", "cost"], *costs]))
 
 
+@pytest.mark.slow
 def test_options_as_flags_and_after_the_files_name(cli):  # noqa: F811
     write_pair(Path())
     final, titles = ",".join(map(str, -FINAL)), ",".join(["id", *COLUMNS])

@@ -26,6 +26,7 @@ def lengths(model, shifts):
     return np.sqrt(np.einsum("...hgi,hgij,...hgj->...hg", shifts, model.gram, shifts))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", tiny.FORMS)
 def test_the_solver_never_exceeds_the_oracle_and_mostly_finds_it(form):
     _, _, best, bounds, plans = solved(form)

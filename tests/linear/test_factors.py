@@ -84,6 +84,7 @@ def largest_array(jaxpr):
     return max([*sizes, *map(largest_array, inner)], default=0)
 
 
+@pytest.mark.slow
 def test_ten_thousand_states_never_need_a_square_table():
     tracemalloc.start()
     mdp = rl.envs.linear_mdp(10_000, 2, 16, 4)

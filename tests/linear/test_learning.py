@@ -14,11 +14,12 @@ def tenths(agent, mdp, num_episodes):
     return np.diff(np.mean(runs, axis=0), prepend=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "options"),
     [
         (rl.agents.lsvi_ucb, {}),
-        pytest.param(rl.agents.eleanor, {"starts": 4, "steps": 2}, marks=pytest.mark.slow),
+        (rl.agents.eleanor, {"starts": 4, "steps": 2}),
     ],
 )
 def test_a_tuned_agent_learns(make, options):

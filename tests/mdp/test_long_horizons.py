@@ -54,6 +54,7 @@ def test_a_policys_values_and_occupancy_do_not_drift():
     np.testing.assert_allclose(rl.occupancy(mdp, policy).sum((1, 2)), 1, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_stages_masks_and_gradients_on_the_compensated_path():
     tables, available = random_tables(0, stages=(300,)), np.arange(21).reshape(7, 3) % 4 > 0
     mdp = rl.MDP.from_arrays(*tables, horizon=300, layout="hsas", available=available)

@@ -9,12 +9,11 @@ import scipy.stats
 from tests.released import sweeps
 
 RELEASED = dict(np.load(Path(__file__).with_name("regrets.npz")))
-NAMES = sorted({key.split()[1] for key in RELEASED} - {"psrl"})
+NAMES = sorted({key.split()[1] for key in RELEASED})
 
 
-@pytest.mark.parametrize(
-    "name", ["psrl", *(pytest.param(x, marks=pytest.mark.slow) for x in NAMES)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
 def test_regret_has_the_released_agents_distribution(name):
     """It would notice a shift of a seventh of a standard deviation."""
     data = sweeps.revised([name])

@@ -92,7 +92,8 @@ def test_a_nan_bonus_is_reported_again_from_the_folder(tmp_path):
     assert data.regret[0, :, :, -1].isnull().values.tolist() == [[True] * 3, [False] * 3]
 
 
-@pytest.mark.parametrize("name", ["psrl", pytest.param("opsrl", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["psrl", "opsrl"])
 def test_a_nan_reward_does_not_become_a_lost_coin_flip(name):
     sound = getattr(rl.agents, name)()
 

@@ -12,6 +12,7 @@ from tests.support import awkward_mdp, values_of
 KEY, AGENT, MDP = jax.random.key(3), rl.agents.ucbvi(scale=0.1), awkward_mdp()
 
 
+@pytest.mark.slow
 def test_a_users_loop_repeats_run_and_a_measure_sees_its_next_plan():
     def measure(state, mdp, *, plan, episode):
         return {"policy": plan.policy, "episode": episode}

@@ -47,6 +47,7 @@ def test_a_million_small_regrets_add_up():
     assert result.regret[0] == pytest.approx(10**6 * float(np.diff(bandit.rewards)[0, 0]), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_a_resumed_batch_equals_an_uninterrupted_one():
     def batch(stop, earlier=None):
         def one(key, earlier):
@@ -76,6 +77,7 @@ def test_vmap_over_keys_scales_and_mdps_equals_single_runs():
     np.testing.assert_allclose(batch, singles, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_episodes():
     def scratch(episodes):
         run = jax.jit(lambda key: rl.run(key, AGENT, RIVER, num_episodes=episodes, records=5))
@@ -84,6 +86,7 @@ def test_memory_does_not_grow_with_the_episodes():
     assert scratch(10**7) == scratch(100)
 
 
+@pytest.mark.slow
 def test_float64_and_old_style_keys():
     with jax.enable_x64():
         mdp, agent = rl.envs.river_swim(4, 6), rl.agents.kl_ucrl(scale=0.1)

@@ -53,6 +53,7 @@ def test_an_edit_computes_only_its_own_cells(tmp_path, played, capsys):
     xr.testing.assert_equal(data, sweep(None, edited))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "cells"),
     [
@@ -150,6 +151,7 @@ def test_features_do_not_pass_for_observations(tmp_path):
         sweep(tmp_path, envs={"e": rl.MDP.from_arrays(*arrays, horizon=6, observations=table)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("episodes", [40, 25], ids=["at the budget", "short of it"])
 def test_a_crash_at_any_write_of_a_refresh_leaves_old_runs_or_new(
     episodes, tmp_path, monkeypatch, played
@@ -280,6 +282,7 @@ class Weighted(rl.confidence.L1):
         self.weights = weights
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*edges? of the grid")
 @pytest.mark.parametrize(
     "make",

@@ -27,6 +27,7 @@ def launches(log):
     return [x for x in map(json.loads, log.read_text().splitlines()) if x["kernel"] == "advance"]
 
 
+@pytest.mark.slow
 def test_the_command_line_gives_the_cpus_bits(stand_in, tmp_path):
     printed = finish(
         python("-m", "jaxopt_rl", *JOB, "--device", "gpu", "--out", tmp_path, **stand_in)
@@ -126,12 +127,13 @@ print(layout.places(layout.cells))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("blocked", "environment", "place", "advice"),
     [
         ((), {}, "1 x stand-in", 0),
-        pytest.param((), {"JAX_PLATFORMS": "cpu"}, "the CPU", 0, marks=pytest.mark.slow),
-        pytest.param((), {"CUDA_VISIBLE_DEVICES": ""}, "the CPU", 0, marks=pytest.mark.slow),
+        ((), {"JAX_PLATFORMS": "cpu"}, "the CPU", 0),
+        ((), {"CUDA_VISIBLE_DEVICES": ""}, "the CPU", 0),
         (("cuda.bindings.driver",), {}, "the CPU", 1),
     ],
 )
@@ -142,7 +144,8 @@ def test_a_wide_job_takes_the_gpu_or_says_why_not(blocked, environment, place, a
     assert errors.count('pip install "cuda-bindings>=13"') == advice
 
 
-@pytest.mark.parametrize("broken", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("broken", [False, True])
 def test_doctor(broken, stand_in, tmp_path):
     switch = {"STAND_IN_WRONG_BIT": "1"} if broken else {}
     with python(

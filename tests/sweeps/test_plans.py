@@ -186,6 +186,7 @@ def test_a_task_keeps_the_gpus_that_slurm_bound_to_it():
     assert own_gpus(unbound | {"SLURM_GPUS_PER_TASK": "a100:2"}) == [2, 3]
 
 
+@pytest.mark.slow
 def test_a_sweep_without_a_folder_needs_neither_pydantic_nor_hdf5():
     script = """
 import sys

@@ -45,11 +45,11 @@ def wait_for_a_new_checkpoint(process, folder):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 @posix
-@pytest.mark.parametrize("kills", [1, pytest.param(10, marks=pytest.mark.slow)])
-def test_kills_and_two_interruptions_change_no_bit(kills, tmp_path):
+def test_kills_and_two_interruptions_change_no_bit(tmp_path):
     out, chance, size = tmp_path / "out", random.Random(0), (37, 40_000)
-    for stop in [signal.SIGINT, signal.SIGTERM, *[signal.SIGKILL] * kills]:
+    for stop in [signal.SIGINT, signal.SIGTERM, *[signal.SIGKILL] * 10]:
         with python(*command(out, *size, ("-c", SLOWLY)), XDG_CACHE_HOME=str(tmp_path)) as process:
             try:
                 wait_for_a_new_checkpoint(process, out)
@@ -191,8 +191,9 @@ except KeyboardInterrupt:
 """
 
 
+@pytest.mark.slow
 @posix
-@pytest.mark.parametrize("engine", ["kernel", pytest.param("xla", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["kernel", "xla"])
 def test_ctrl_c_ends_an_endless_loop_and_python_exits(engine):
     assert finish(python("-c", ENDLESS, engine)) == "stopped\n"
 
@@ -210,6 +211,7 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 """
 
 
+@pytest.mark.slow
 @posix
 def test_a_forked_worker_is_refused():
     assert 'get_context("spawn")' in finish(python("-c", FORKED))

@@ -11,10 +11,11 @@ A, RIVER = rl.agents, {"river": rl.envs.river_swim()}
 ONE = {"ucbvi": A.ucbvi(scale=0.1)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mdp", [rl.envs.river_swim(), rl.envs.garnet(20, 3, 20, 5)], ids=["sparse", "dense"]
 )
-@pytest.mark.parametrize("engine", ["kernel", pytest.param("xla", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["kernel", "xla"])
 def test_a_seed_is_the_same_alone_among_many_and_in_any_order(mdp, engine):
     agents = {"ucbvi": A.ucbvi(scale=0.02), "ucrl2": A.ucrl2(scale=0.02, bonus="bound")}
     common = {"envs": {"env": mdp}, "num_episodes": 60, "engine": engine}
@@ -49,6 +50,7 @@ def test_a_grid_compiles_once_and_its_settings_are_coordinates():
     assert rl.best(data).sizes["agent"] == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["kernel", "xla"])
 def test_an_mdp_for_each_seed_and_a_measure(engine):
     def env(seed):

@@ -90,7 +90,7 @@ def planned_by_numpy(mdp, counts):
 
 
 def share_that_agrees(a, b):
-    return float(np.isclose(a, b, rtol=1e-4, atol=1e-3).all((1, 2, 3)).mean())
+    return float(np.isclose(a, b, rtol=1e-4, atol=1e-3).reshape(len(a), -1).all(1).mean())
 
 
 def assert_plans_agree(name, agent, mdp, states, q_values, folder):

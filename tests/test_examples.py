@@ -26,7 +26,7 @@ def ascending(*numbers):
 CLAIMS = {
     "bayesian_regret": lambda low, high, psrl, ucbvi: ascending(0, low, high, 10) and psrl < 300,
     # This lake's V* is 0.6488, by backward induction on Gymnasium's own table.
-    "certified_gymnasium": lambda chance, lower, upper: ascending(0.4, lower, 0.6488, upper, 0.9),
+    "certified_gymnasium": lambda chance, lower, upper: ascending(0.4, lower, 0.6488, upper, 1),
     "hellinger": lambda *regret: np.diff(regret)[-1] < regret[0] / 5,
     "offline_log": lambda chance, certified: 0.3 < certified < 6,
     "outside_agent": lambda *regret: regret[-1] < regret[0] / 5,

@@ -169,7 +169,7 @@ class Problem(NamedTuple):
             return (jnp.minimum(least, found.upper), low, level), None
 
         factors = np.repeat(np.exp(_LOG_RANGE / 2 ** np.arange(1, len(steps) + 1)), steps)
-        following = np.append(factors[1:], 1)
+        following = np.append(factors[1:], [1])
         plan = jnp.asarray(factors, float), jnp.asarray(following, float), factors != following
         mean = (self.p * self.gaps).sum(-1)
         level = mean * self.radius * float(factors[0]) - self.f.pole

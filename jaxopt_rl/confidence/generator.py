@@ -39,7 +39,7 @@ def _read(table: np.ndarray, cell: Array) -> Array:
 
 
 def _rates(heights: np.ndarray, knots: np.ndarray) -> np.ndarray:
-    return np.append(np.diff(heights) / np.diff(knots), 0)
+    return np.append(np.diff(heights) / np.diff(knots), [0])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -187,5 +187,5 @@ def _by_level(
     found = [np.interp(side, levels, ratios) for side in sides]
     rates = [_rates(heights, side) for heights, side in zip(found, sides, strict=True)]
     heights = np.concatenate(found)
-    costs = _sample(function, np.append(heights, 1))[0]
+    costs = _sample(function, np.append(heights, [1]))[0]
     return heights, np.concatenate(rates), (costs[:-1] - costs[-1] - tangent * (heights - 1)) / unit

@@ -55,7 +55,7 @@ class Request:
     def episodes(self) -> np.ndarray:
         """The episodes that this call records."""
         earlier = self.records[self.records < self.num_episodes]
-        return np.append(earlier, self.num_episodes).astype(np.int32)
+        return np.append(earlier, [self.num_episodes]).astype(np.int32)
 
 
 def check(given: Request) -> Request:

@@ -220,5 +220,5 @@ def _check_rewards(outcomes: Outcomes, mask: np.ndarray, costs: bool) -> None:
 def _with_final(outcomes: Outcomes, final: np.ndarray, horizon: int) -> Outcomes:
     """The last step also pays the terminal reward of the state that it reaches."""
     outcomes = outcomes.by_stage(horizon)
-    last = np.where(outcomes.rows[0] == horizon - 1, np.append(final, 0)[outcomes.next_states], 0)
+    last = np.where(outcomes.rows[0] == horizon - 1, np.append(final, [0])[outcomes.next_states], 0)
     return outcomes.replace(rewards=outcomes.by_outcome() + last)

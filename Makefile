@@ -5,12 +5,11 @@ NEWEST_PYTHON ?= python3.12
 
 .PHONY: demo test test-slow test-lowest test-newest lint docs install benchmark
 
-# The talk's tabular algorithms on RiverSwim. The exact KL bonuses would take several times as long.
+# The talk's tabular algorithms on RiverSwim.
 demo: .venv/.run
 	$(BIN)/jaxopt-rl run river_swim --seeds 1024 --episodes 2000 --out runs/demo --overwrite \
 		--agent ucbvi:scale=0.1 --agent ucrl2:scale=0.1 --agent ucrl2b:scale=0.1 \
-		--agent chi2_ucrl:scale=0.1 --agent kl_ucrl:scale=0.1,bonus=bound \
-		--agent forward_kl_ucrl:scale=0.1,bonus=bound
+		--agent chi2_ucrl:scale=0.1 --agent kl_ucrl:scale=0.1 --agent forward_kl_ucrl:scale=0.1
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"

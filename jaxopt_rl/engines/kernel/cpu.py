@@ -51,7 +51,7 @@ class Processor(NamedTuple):
     @property
     def target(self) -> Target:
         avx512 = self.lanes == 16 and "+avx512dq" in self.features
-        return Target(self.lanes, self.lanes, unroll=600, few=8, avx512=avx512, polls=True)
+        return Target(self.lanes, self.lanes, unroll=700, few=8, avx512=avx512, polls=True)
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from jaxopt_rl.engines.kernel.cpu import Tables
 from jaxopt_rl.engines.kernel.driver import DriverError, Gpu
 
 WARP, _GLOBAL = 32, "ptr addrspace(1)"
-TARGET = Target(lanes=1, group=WARP, unroll=600, few=8, passes=5, space=_GLOBAL)
+TARGET = Target(lanes=1, group=WARP, unroll=700, few=8, passes=5, space=_GLOBAL)
 _NAMES = ["start", "advance"]
 CAPS = 128, 168  # the most registers with which a multiprocessor holds 16 warps, and 12
 _DECLARATIONS = """

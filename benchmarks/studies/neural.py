@@ -5,7 +5,7 @@ import numpy as np
 import jaxopt_rl as rl
 from benchmarks.studies.study import Study, draw, legend, margin, mean_text, panels, print_table
 
-SCALES = [0.01, 0.1]
+SCALES = [0.001, 0.01, 0.1]
 NETWORK = rl.agents.neural_lsvi_ucb
 SCALED, FROZEN = {"ridge": "scaled"}, {"ridge": "scaled", "frozen": True}
 CONTENDERS = {

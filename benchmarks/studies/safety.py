@@ -24,6 +24,7 @@ def main() -> None:
         axes.plot(data.episode, data[name].mean("seed").T, label=list(agents))
         axes.set(xlabel="episode", ylabel=name)
         axes.set_yscale("symlog", linthresh=1000)
+        axes.set_yticks([x for x in axes.get_yticks() if x == 0 or 1000 <= abs(x) < 10**6])
         axes.grid(alpha=0.3)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     study.save(figure)

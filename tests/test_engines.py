@@ -168,9 +168,11 @@ def test_a_seed_has_the_same_bits_at_any_width_and_with_any_instructions(name, m
     agent, mdp = agent_and_mdp(name)
     host = cpu.host()
     results = []
-    # One lane is the GPU's width, which test_gpu.py tries for every agent.
-    scalar = [(host._replace(lanes=1), 7)] if name == "ucrl2" else []
-    for processor, tile_size in (host, None), (cpu.Processor("", "", 4), 3), *scalar:
+    for processor, tile_size in (
+        (host, None),
+        (cpu.Processor("", "", 4), 3),
+        (host._replace(lanes=1), 7),
+    ):
         monkeypatch.setattr(cpu, "host", lambda processor=processor: processor)
         options = {"seeds": 19, "num_episodes": 30, "tile_size": tile_size, "measure": measure}
         results.append(rl.sweep({"a": agent}, {"e": mdp}, engine="kernel", **options))

@@ -16,6 +16,16 @@ Never store them again: later releases must open and resume these very bytes.
 | `measured_whole` | `measured(40)` |
 | `whole_numbers` | `numbers([1, 2])`, half way to the budget |
 | `regrets.npz` | each cell's last regrets in `revised()`, sorted, under "ENV AGENT" |
+
+| From 0.3.0, in format 3 | Holds |
+|---|---|
+| `finished_3` | `everything()`, whole: an MDP for each seed, diagnostics, a measure, a tally, a final |
+| `settings_3` | `settings()`: an episodic, a constrained and a continuing MDP |
+| `killed_3` | `growing(1)`, whole; then `growing(3)`, killed with SIGKILL after a checkpoint |
+| `outdated_3` | `refreshed(1.0, "short", "long")`, and then `refreshed(0.1, "short")` |
+| `shards_3` | all 3 shards of `sharded()` |
+| `constrained.npz`, `continuing.npz` | `models()`, in version 2 of MDP files |
+| `ended.npz` | `models()`, in version 1, with the state `end` that loading added |
 """
 
 import jax.numpy as jnp
@@ -122,9 +132,53 @@ def revised(names=None):
     return rl.sweep(chosen, envs, seeds=2048, num_episodes=100, records=1).isel(episode=0)
 
 
+def paid(outcome, mdp):
+    return {"paid": outcome.trajectory.rewards.sum()}
+
+
+def visits(state, mdp):
+    return {"visits": state.visits}
+
+
+def everything(out=None):
+    agents = {"own": RMax(), "bpi": rl.agents.bpi_ucrl()}
+    agents |= rl.grid(rl.agents.ucbvi, scale=[0.1, 1])
+    envs = {"river": lambda seed: rl.envs.river_swim(4, 6, on=0.5 + seed / 32)}
+    functions = {"measure": tried, "tally": paid, "final": visits, "diagnostics": True}
+    return rl.sweep(agents, envs, seeds=4, num_episodes=40, records=4, out=out, **functions)
+
+
+def settings(out=None):
+    river = rl.envs.river_swim(4, 6)
+    envs = {
+        "river": river,
+        "limited": river.with_constraint([[0, 1]] * 4, 3),
+        "endless": river.continuing(),
+    }
+    agents = {"ucrl2": rl.agents.ucrl2(scale=0.1), "psrl": rl.agents.psrl()}
+    return rl.sweep(agents, envs, seeds=4, num_episodes=40, records=4, out=out)
+
+
+def growing(count, out=None):
+    agents = {"ucbvi": rl.agents.ucbvi(), "own": RMax(), "kl_ucrl": rl.agents.kl_ucrl()}
+    sizes = {"seeds": 4, "num_episodes": 200_000, "records": 100}
+    chosen = dict(list(agents.items())[:count])
+    return rl.sweep(chosen, {"river": rl.envs.river_swim(4, 6)}, out=out, **sizes)
+
+
+def refreshed(scale, *names, out=None):
+    envs = {"short": rl.envs.river_swim(3, 4), "long": rl.envs.river_swim(4, 6)}
+    agents = {"mine": rl.agents.ucbvi(scale=scale), "psrl": rl.agents.psrl()}
+    sizes = {"seeds": 4, "num_episodes": 40, "records": 4}
+    return rl.sweep(agents, {x: envs[x] for x in names}, out=out, refresh=True, **sizes)
+
+
 def models():
     """By the name of the file that `rl.save_mdp` wrote."""
     return {
         "factored.npz": rl.envs.linear_mdp(5, 2, 3, 4, misspecification=0.25),
         "river.csv": rl.envs.river_swim(4, 6),
+        "constrained.npz": rl.envs.river_swim(4, 6).with_constraint([[0, 1]] * 4, 3),
+        "continuing.npz": rl.envs.river_swim(4, 6).continuing(),
+        "ended.npz": rl.MDP.from_arrays([[0, 1], [0, -1]], [[3, 1], [3, 2]], horizon=5, costs=True),
     }

@@ -47,6 +47,9 @@ class Spec(struct.PyTreeNode):
         costs: those of a constraint, in their own unit, or None.
         limit: on an episode's expected cost, or None.
         continuing: whether there is no reset. An episode is then one step, and H is 1.
+        terminal: which states end the episode. Nothing leaves them.
+        end_reward: what those pay at each stage that is left, which is a reward of 0 mapped to
+            [0, 1]; or None if no state is terminal.
     """
 
     num_states: int = struct.field(pytree_node=False)
@@ -65,6 +68,12 @@ class Spec(struct.PyTreeNode):
     costs: Float[Array, "... S A"] | None = None
     limit: Float[Array, ""] | None = None
     continuing: bool = struct.field(pytree_node=False, default=False)
+    ends: Bool[Array, " S"] | None = None  # `terminal`, or None if no state is
+    end_reward: Float[Array, ""] | None = None
+
+    @property
+    def terminal(self) -> Bool[Array, " S"]:
+        return jnp.zeros(self.num_states, bool) if self.ends is None else self.ends
 
     @classmethod
     def create(

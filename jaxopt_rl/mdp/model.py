@@ -65,6 +65,9 @@ class MDP(struct.PyTreeNode):
     action_names: tuple[str, ...] | None = struct.field(pytree_node=False)
     costs: Float[Array, "... S A"] | None = None
     limit: Float[Array, ""] | None = None
+    ends: Bool[Array, " S"] | None = (
+        None  # `terminal`, or None, so that it costs other MDPs nothing
+    )
     bias_gaps: Float[Array, "S A"] | None = None  # if it is continuing; they follow from the rest
 
     @classmethod
@@ -249,6 +252,11 @@ class MDP(struct.PyTreeNode):
         return self.dynamics.stationary and self.rewards.ndim == 2
 
     @property
+    def terminal(self) -> Bool[Array, "... S"]:
+        """Which states end the episode. They stay put and pay 0, in every confidence set too."""
+        return jnp.zeros(self.initial.shape, bool) if self.ends is None else self.ends
+
+    @property
     def is_continuing(self) -> bool:
         """Whether it never resets, as after `continuing`."""
         return self.bias_gaps is not None
@@ -342,6 +350,8 @@ class MDP(struct.PyTreeNode):
             costs=self.costs,
             limit=self.limit,
             continuing=self.is_continuing,
+            ends=self.ends,
+            end_reward=None if self.ends is None else self.to_unit(0.0),
         )
 
     def reset(self, key: Array) -> Array:

@@ -19,7 +19,7 @@ Never store them again: later releases must open and resume these very bytes.
 
 | From 0.3.0, in format 3 | Holds |
 |---|---|
-| `finished_3` | `everything()`, whole: an MDP for each seed, diagnostics, a measure, a tally, a final |
+| `finished_3` | `everything()`, whole: an MDP for each seed, diagnostics and all three measures |
 | `settings_3` | `settings()`: an episodic, a constrained and a continuing MDP |
 | `killed_3` | `growing(1)`, whole; then `growing(3)`, killed with SIGKILL after a checkpoint |
 | `outdated_3` | `refreshed(1.0, "short", "long")`, and then `refreshed(0.1, "short")` |

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from jaxopt_rl.storage.results import DIMS, PLAYED, TIME_UNIT
+from jaxopt_rl.storage.results import DIMS, PLAYED, TIME_UNIT, VALUES
 
 from .text import suggestion
 
@@ -45,7 +45,7 @@ def recorded(data: xr.Dataset) -> list[str]:
     return [
         str(name)
         for name, values in data.data_vars.items()
-        if dims <= set(values.dims) and values.dtype.kind in "biuf" and name != "optimal_value"
+        if dims <= set(values.dims) and values.dtype.kind in "biuf" and name not in VALUES
     ]
 
 

@@ -176,7 +176,7 @@ def _other_generator(env: str, first: Results, second: Results) -> bool:
     if (one.settings, one.time_unit) != (other.settings, other.time_unit):
         return True
     _, rows, other_rows = np.intersect1d(first.seeds, second.seeds, return_indices=True)
-    ours, theirs = first.optimal_of(env)[rows], second.optimal_of(env)[other_rows]
+    ours, theirs = first.optimal_of(env)[rows, 0], second.optimal_of(env)[other_rows, 0]
     return bool((abs(ours - theirs) > 1e-5 * abs(ours)).any())
 
 

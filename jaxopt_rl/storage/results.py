@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import xarray as xr
 
+from jaxopt_rl.runner.variables import VARIABLES
 from jaxopt_rl.storage import disk, manifests
 from jaxopt_rl.storage.manifests import (
     Damaged,
@@ -23,6 +24,7 @@ from jaxopt_rl.storage.manifests import (
 
 DIMS = ("env", "agent", "seed", "episode")
 PLAYED, TIME_UNIT = "episodes_played", "time_unit"
+VALUES = "optimal_value", "random_value"
 # This marker and a checksum are appended to the NetCDF file, whose readers ignore both.
 _SEAL = b"jaxopt_rl crc32 "
 
@@ -81,7 +83,7 @@ class Results:
     seeds: np.ndarray
     episodes: np.ndarray
     played: np.ndarray  # [env, agent, seed]: the episodes of each run; later records are NaN
-    optimal: np.ndarray  # [env], or [env, seed] if some MDP depends on the seed
+    optimal: np.ndarray  # the `VALUES`: [env, 2], or [env, seed, 2] if some MDP has a seed
     curves: dict[str, np.ndarray]  # [env, agent, seed, episode, ...]
     finals: dict[str, np.ndarray]  # [env, agent, seed, ...]
 
@@ -99,7 +101,7 @@ class Results:
 
         envs, per_seed = len(manifest.envs), any(cell.per_seed for cell in manifest.cells)
         runs = envs, len(manifest.agents), len(seeds)
-        optimal = unknown(envs, len(seeds)) if per_seed else unknown(envs)
+        optimal = unknown(envs, len(seeds), 2) if per_seed else unknown(envs, 2)
         curves = {name: unknown(*runs, len(episodes), *x) for name, x in variables.curves.items()}
         finals = {name: unknown(*runs, *x) for name, x in variables.finals.items()}
         return cls(manifest, seeds, episodes, np.zeros(runs, np.int32), optimal, curves, finals)
@@ -163,15 +165,15 @@ class Results:
         """Fill in unknown optimal values, from the runs that a cell has played in `source`."""
         rows, place = manifests.locate(source.seeds, self.seeds, self._order), source.place(labels)
         taken = (rows >= 0) & (source.played[place] > 0)
-        known = np.broadcast_to(source.optimal[place[0]], rows.shape)[taken]
+        known = np.broadcast_to(source.optimal[place[0]], (len(rows), 2))[taken]
         optimal = self.optimal_of(labels[0])
-        rows = rows[taken] if self.optimal.ndim > 1 else np.zeros(len(known), int)
-        unknown = np.isnan(optimal[rows])
+        rows = rows[taken] if self.optimal.ndim > 2 else np.zeros(len(known), int)
+        unknown = np.isnan(optimal[rows]).any(-1)
         optimal[rows[unknown]] = known[unknown]
 
     def optimal_of(self, env: str) -> np.ndarray:
-        """A view of an environment's optimal values: one for each seed, or a single one."""
-        return self.optimal[self._envs[env], ...].reshape(-1)
+        """A view of an environment's `VALUES`: a row for each seed, or a single one."""
+        return self.optimal[self._envs[env], ...].reshape(-1, 2)
 
     def dataset(self) -> xr.Dataset:
         manifest, cells = self.manifest, self.manifest.cells
@@ -183,7 +185,8 @@ class Results:
             variables[name] = (*DIMS, *array_dims(name, values.ndim - 4)), values
         for name, values in self.finals.items():
             variables[name] = (*DIMS[:3], *array_dims(name, values.ndim - 3)), values, {"final": 1}
-        variables["optimal_value"] = ("env", "seed")[: self.optimal.ndim], self.optimal
+        for column, name in enumerate(VALUES):
+            variables[name] = ("env", "seed")[: self.optimal.ndim - 1], self.optimal[..., column]
         notes: dict[str, Any] = {"pooled": self._by_cell("pooled", "U5")}
         if any(cell.outdated for cell in cells):
             notes["outdated"] = self._by_cell("outdated", "?")
@@ -203,7 +206,7 @@ class Results:
             "versions": "; ".join(dict.fromkeys(x.versions for x in sources)),
             "settings": manifest.to_json(),
         }
-        return xr.Dataset(variables, coords, attributes)
+        return _annotated(xr.Dataset(variables, coords, attributes))
 
     def _by_cell(self, field: str, dtype: str) -> tuple[Any, np.ndarray]:
         table = np.zeros(self.played.shape[:2], dtype)
@@ -225,7 +228,8 @@ class Results:
         seeds, episodes = data.seed.values, data.episode.values
         played = np.full(data.regret.shape[:3], episodes[-1], np.int32)
         played = data[PLAYED].values if PLAYED in data.coords else played
-        results = cls(manifest, seeds, episodes, played, data.optimal_value.values, curves, finals)
+        values = np.stack([data[name].values for name in VALUES], -1)
+        results = cls(manifest, seeds, episodes, played, values, curves, finals)
         if data.attrs["format_version"] in manifests.RELEASE_OF:
             for cell in manifest.cells:
                 results._migrate(cell)
@@ -234,7 +238,7 @@ class Results:
     def _migrate(self, cell: Entry) -> None:
         """In formats 1 and 2 every cell had every variable, and only the shard's seeds were run."""
         cell.variables = {name: x.shape[4:] for name, x in self.curves.items()}
-        cell.per_seed = self.optimal.ndim > 1
+        cell.per_seed = self.optimal.ndim > 2
         manifest, seeds = self.manifest, manifests.seeds_of(self.manifest.seeds)
         in_shard = seeds[manifests.share(len(seeds), manifest.block, cell.turn, manifest.shard)]
         self.played[self.place(cell.labels)][~np.isin(self.seeds, in_shard)] = 0
@@ -308,6 +312,15 @@ def read(path: Path) -> xr.Dataset:
         raise Damaged(f"{path} is truncated or damaged, or is no results file ({error}).") from None
     version = data.attrs.get("format_version")
     manifests.check_version(int(version) if isinstance(version, np.integer) else version, path)
+    if "optimal_value" in data and "random_value" not in data:
+        data["random_value"] = xr.full_like(data.optimal_value, np.nan)
+    return _annotated(data)
+
+
+def _annotated(data: xr.Dataset) -> xr.Dataset:
+    """The runner's variables say how they are to be shown."""
+    for name in VARIABLES.keys() & data.keys():
+        data[name].attrs |= VARIABLES[name].attributes()
     return data
 
 

@@ -15,7 +15,7 @@ from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.core.digests import digest
 from jaxopt_rl.engines.contract import Leaves
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.planning.solutions import solve
+from jaxopt_rl.planning.solutions import evaluate, solve
 from jaxopt_rl.runner.episodes import agent_for, check_agent, check_mdp, warn_of_caveats
 from jaxopt_rl.runner.schedule import check_length
 from jaxopt_rl.storage.manifests import Described, Entry, Labels, Manifest
@@ -47,9 +47,13 @@ class HostMDP:
         return "".join(map(jax.tree_util.keystr, paths))
 
     @functools.cached_property
-    def optimal_value(self) -> float:
-        with jax.enable_x64(self.mdp.is_continuing or jax.enable_x64.value):  # like the bias gaps
-            return float(solve(self.mdp).value)
+    def values(self) -> tuple[float, float]:
+        """The optimal value, and that of uniform play over the available actions."""
+        mdp = self.mdp
+        available = np.broadcast_to(mdp.available, (mdp.horizon, mdp.num_states, mdp.num_actions))
+        uniform = available / available.sum(-1, keepdims=True)
+        with jax.enable_x64(mdp.is_continuing or jax.enable_x64.value):  # like the bias gaps
+            return float(solve(mdp).value), float(evaluate(mdp, uniform).value)
 
 
 class HostMDPs:

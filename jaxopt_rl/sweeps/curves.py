@@ -71,9 +71,9 @@ class Curves:
         tasks = []
         for cell in self._placement.cells:
             optimal, models = self.results.optimal_of(cell.labels[0]), cell.models
-            if len(unknown := np.flatnonzero(np.isnan(optimal))):
+            if len(unknown := np.flatnonzero(np.isnan(optimal).any(-1))):
                 seeds = self.results.seeds[unknown] if models.per_seed else unknown
-                optimal[unknown] = [model.optimal_value for model in models.of(seeds)]
+                optimal[unknown] = [model.values for model in models.of(seeds)]
             seeds = self.missing(cell)
             tasks += [Task(cell, seeds[places]) for places in models.kinds(seeds)]
         return tasks

@@ -23,8 +23,9 @@ from jaxopt_rl.engines.contract import Leaves, Process
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.runner.episodes import Learner, learner
 from jaxopt_rl.runner.records import Measure, Progress, Tally, measured, play
+from jaxopt_rl.runner.variables import VARIABLES
 from jaxopt_rl.storage.manifests import OPAQUE
-from jaxopt_rl.storage.results import DIMS, PLAYED, array_dims
+from jaxopt_rl.storage.results import DIMS, PLAYED, VALUES, array_dims
 from jaxopt_rl.sweeps.settings import fields_of
 
 _KEPT = 64
@@ -214,7 +215,7 @@ def _is_key(dtype: Any) -> bool:
 
 
 def _check_names(function: str, arrays: dict[str, Array], taken: list[str]) -> None:
-    taken = [*taken, *DIMS, PLAYED, "optimal_value"]
+    taken = [*taken, *DIMS, PLAYED, *VALUES, *VARIABLES]
     taken += [axis for name, x in arrays.items() for axis in array_dims(name, x.ndim)]
     for name in arrays:
         if name in taken or name.startswith(("env_", "agent_")):

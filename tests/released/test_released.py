@@ -25,7 +25,8 @@ def copy(tmp_path):
 )
 def test_results_open_as_plain_xarray_reads_them(name):
     xr.testing.assert_equal(
-        rl.load_results(HERE / name), xr.load_dataset(HERE / name / "results.nc")
+        rl.load_results(HERE / name).drop_vars("random_value"),
+        xr.load_dataset(HERE / name / "results.nc"),
     )
 
 
@@ -48,7 +49,9 @@ def test_an_interrupted_sweep_with_a_users_agent_and_measure_goes_on(copy, playe
     assert played() == 2 * 6 * 40 - (6 + 4) * 17 + replayed
     assert resumed.engine == "xla"
     xr.testing.assert_allclose(
-        resumed.drop_vars("pooled"), rl.load_results(HERE / "finished"), rtol=1e-4
+        resumed.drop_vars(["pooled", "random_value"]),
+        rl.load_results(HERE / "finished").drop_vars("random_value"),
+        rtol=1e-4,
     )
 
 
@@ -67,7 +70,8 @@ def test_a_finished_sweep_takes_more_seeds(copy, played):
     replayed = (4 + 6) * 40  # a tile of the user's agent; all of ucbvi, whose rounding was revised
     assert played() == 2 * 40 + replayed
     xr.testing.assert_equal(
-        more.isel(seed=slice(6)).drop_vars("pooled"), rl.load_results(HERE / "finished")
+        more.isel(seed=slice(6)).drop_vars(["pooled", "random_value"]),
+        rl.load_results(HERE / "finished").drop_vars("random_value"),
     )
 
 
@@ -105,8 +109,10 @@ def test_a_folder_with_a_measure_outlives_new_draws(name, agents, copy, played):
     runs, done = data.sizes["agent"] * 16, old.num_episodes
     assert played() == runs * done + runs * (40 - done)  # each is replayed, and then goes on
     xr.testing.assert_equal(
-        rl.load_results(folder).sel(episode=old.episode)[list(old)].reset_coords(drop=True),
-        old.reset_coords(drop=True),
+        rl.load_results(folder)
+        .sel(episode=old.episode)[["regret", "planned"]]
+        .reset_coords(drop=True),
+        old[["regret", "planned"]].reset_coords(drop=True),
     )
     whole = rl.load_results(HERE / "measured_whole").sel(agent=data.agent)
     for agent in "own", "ucbmq":  # their states were taken up rightly

@@ -152,3 +152,21 @@ def test_bad_sweeps_are_refused_before_anything_is_written(change, message, tmp_
 def test_bad_grids_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         rl.grid(A.ucbvi, **options)
+
+
+def test_the_value_of_uniform_play_counts_only_available_actions():
+    rewards, mask = [[0.2, 0.6, 1], [0, 0, 0]], [[1, 1, 0], [1, 1, 1]]
+    masked = rl.MDP.from_arrays([[0, 0, 0]] * 2, rewards, horizon=5, available=mask)
+    data = rl.sweep(
+        {"a": A.psrl()}, {"x": masked, "y": masked.continuing()}, seeds=1, num_episodes=1
+    )
+    np.testing.assert_allclose(data.optimal_value, [3, 0.6], rtol=1e-6)
+    np.testing.assert_allclose(data.random_value, [2, 0.4], rtol=1e-6)
+
+
+def test_only_the_runners_variables_say_how_they_are_shown():
+    data = rl.sweep(ONE, RIVER, seeds=1, num_episodes=1, measure=lambda state, mdp: {"n": 1.0})
+    assert (data.regret.attrs["role"], data.n.attrs) == ("score", {})
+    for name in "violation", "random_value":
+        with pytest.raises(ValueError, match=name):
+            rl.sweep(ONE, RIVER, seeds=1, num_episodes=1, measure=lambda *_, x=name: {x: 1.0})

@@ -19,7 +19,7 @@ import numpy as np
 
 from benchmarks.common import CASES, PAPERS, cell_of
 from jaxopt_rl.engines.contract import Group
-from jaxopt_rl.engines.kernel import cpu, cuda, driver
+from jaxopt_rl.engines.kernel import cpu, cuda, driver, gpu
 from jaxopt_rl.engines.kernel.compiler import Compilation
 
 AIMS = {("ucbvi", "river_swim"): 10_000, ("ucbvi", "garnet"): 250_000}
@@ -38,9 +38,9 @@ def usage(text: str, folder: Path) -> tuple[int, ...]:
 
 def row(name: str, workload: str, folder: Path) -> str:
     cell = cell_of(name, workload)
-    program, members = Compilation(cell.program(0).process, cuda.TARGET), [cell.shared]
+    program, members = Compilation(cell.program(0).process, cuda.target(1)), [cell.shared]
     stack, spills, free = usage(cuda.ptx(program, cpu.Tables(program, members).known), folder)
-    executable = cuda.executable(program, members, driver.gpus()[0])
+    executable = gpu.executable(program, members, driver.gpus()[0])
     batch = executable([Group(cell.shared, [np.arange(cuda.WARP, dtype=np.int32)])])
     for edges in (0, 1), (1, 3):  # they differ by one episode
         batch.advance(np.array(edges))

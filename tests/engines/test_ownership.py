@@ -89,4 +89,4 @@ def test_a_malformed_module_is_an_exception(target, monkeypatch):
         if target == "cpu":
             cpu.MachineCode(Compilation(process, cpu.host().target), cpu.host(), ["setup"], {})
         else:
-            cuda.ptx(Compilation(process, cuda.TARGET), {})
+            cuda.ptx(Compilation(process, cuda.target(1)), {})

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from jax import lax, nn, random
 
-from jaxopt_rl.engines.kernel import cuda, driver
+from jaxopt_rl.engines.kernel import cuda, driver, gpu
 from jaxopt_rl.engines.kernel.compiler import Compilation
 from tests.engines.driving import RUNS, assert_same_bits, case_of, on_kernel, played, processors
 from tests.engines.functions import BINARY, arguments, every_function
@@ -74,8 +74,8 @@ def compare_with_the_gpu(names):
     """In a process of its own. The stand-in faults if an access leaves its allocation."""
     for name in names:
         case = case_named(name)
-        compilation = Compilation(case.process, cuda.TARGET)
-        executable = cuda.executable(compilation, [case.shared], driver.gpus()[0])
+        compilation = Compilation(case.process, cuda.target(1))
+        executable = gpu.executable(compilation, [case.shared], driver.gpus()[0])
         assert_same_bits(played(case, executable), on_kernel(case))
         print(name)
 

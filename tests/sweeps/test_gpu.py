@@ -10,7 +10,7 @@ import pytest
 import xarray as xr
 
 import jaxopt_rl as rl
-from jaxopt_rl.engines.kernel import cuda
+from jaxopt_rl.engines.kernel import gpu
 from tests.support import ROOT, finish, python
 from tests.sweeps.test_processes import SLOWLY, wait_for_a_new_checkpoint
 
@@ -174,6 +174,9 @@ class Card:
         return registers, 64 + 4 * max(self.least - registers, 0)
 
 
-@pytest.mark.parametrize(("least", "taken"), [(100, 128), (129, 168), (169, 200)])
-def test_registers_are_capped_only_where_none_spill(least, taken):
-    assert cuda.load(".visible .entry advance(a,\n b)\n{", Card(least)) == {"advance": taken}
+@pytest.mark.parametrize(
+    ("least", "warps", "taken"), [(100, 1, 128), (129, 4, 168), (169, 4, 200), (169, 16, 128)]
+)
+def test_registers_are_capped_where_none_spill_or_the_block_needs_it(least, warps, taken):
+    text = ".visible .entry advance(a,\n b)\n{"
+    assert gpu.load(text, Card(least), warps) == {"advance": taken}

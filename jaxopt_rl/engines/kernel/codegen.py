@@ -57,6 +57,7 @@ class Target(NamedTuple):
     space: str = "ptr"  # the type of a pointer to a region
     avx512: bool = False
     polls: bool = False  # whether long loops return once the byte at %cancelled is set
+    warps: int = 1  # of a GPU's block, which share out the work of the same runs
 
 
 class Base(NamedTuple):

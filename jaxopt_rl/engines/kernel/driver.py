@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ class Gpu:
     def free_bytes(self) -> int:
         return self.call("cuMemGetInfo")[0]
 
-    def load(self, ptx: str, names: list[str]) -> dict[str, Any]:
+    def load(self, ptx: str, names: Sequence[str]) -> dict[str, Any]:
         module = self.call("cuModuleLoadData", ptx.encode() + b"\0")
         return {name: self.call("cuModuleGetFunction", module, name.encode()) for name in names}
 
@@ -57,11 +58,11 @@ class Gpu:
         registers, local = (self.call("cuFuncGetAttribute", x, function) for x in asked)
         return registers, local
 
-    def launch(self, function: Any, blocks: int, threads: int, *arguments: int) -> None:
+    def launch(self, function: Any, blocks: int, block: tuple[int, ...], *arguments: int) -> None:
         """Every argument has 64 bits. It returns once the kernel has ended."""
         values = np.array(arguments, np.uint64)
         pointers = values.ctypes.data + 8 * np.arange(len(values), dtype=np.uint64)
-        shape = blocks, 1, 1, threads, 1, 1
+        shape = blocks, 1, 1, *block
         self.call("cuLaunchKernel", function, *shape, 0, 0, pointers.ctypes.data, 0)
         self.call("cuCtxSynchronize")
 

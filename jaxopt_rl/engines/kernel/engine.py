@@ -22,7 +22,7 @@ from jaxopt_rl.engines.contract import (
     tiles,
 )
 from jaxopt_rl.engines.hardware import CPU, Device
-from jaxopt_rl.engines.kernel import cpu, cuda
+from jaxopt_rl.engines.kernel import cpu, cuda, gpu
 from jaxopt_rl.engines.kernel.codegen import Target
 from jaxopt_rl.engines.kernel.compiler import Compilation
 from jaxopt_rl.engines.kernel.driver import DriverError
@@ -72,7 +72,7 @@ class Kernel:
             tile = max(min(self.width, runs), lanes)
             words = 3 * tile * layout.run_words + lanes * layout.scratch_words + layout.table_words
             return Memory(4 * words * min(ceil_div(runs, self.width), hardware.cores()), 0)
-        layout = compilation(process, cuda.TARGET).layout
+        layout = compilation(process, cuda.target(1)).layout
         warps = _warps_per_launch(process, self.devices[0], 1)
         runs = min(runs, warps * cuda.WARP * len(self.devices))
         words = 4 * layout.run_words + 4 * most_steps(process, runs) * layout.record_words
@@ -100,7 +100,9 @@ class Kernel:
         if device is CPU:
             return reference
         try:
-            executable = cuda.executable(compilation(process, cuda.TARGET), members, device.handle)
+            executable = gpu.executable(
+                compilation(process, cuda.target(1)), members, device.handle
+            )
             if _trial(executable, sample) != _trial(reference, sample):
                 raise Unsound("its first episodes differ from the CPU's")
         except (DriverError, MemoryError) as error:
@@ -166,7 +168,7 @@ def _bundles(parts: Parts, warps: int) -> Iterator[Parts]:
 
 def _warps_per_launch(process: Process, device: Device, warps_per_group: int) -> int:
     """What fits in half of the free memory. The driver's stacks and the records get the rest."""
-    layout = compilation(process, cuda.TARGET).layout
+    layout = compilation(process, cuda.target(1)).layout
     words = cuda.WARP * (layout.run_words + layout.scratch_words + layout.record_words)
     try:
         free = device.free_bytes() or 0

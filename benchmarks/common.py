@@ -80,7 +80,11 @@ def players_of(agent: str, workload: str) -> tuple[Any, Any]:
 
 
 def cell_of(agent: str, workload: str) -> Cell:
-    players = ({"label": x} for x in players_of(agent, workload))
+    return cell_for(*players_of(agent, workload))
+
+
+def cell_for(agent: Any, mdp: Any) -> Cell:
+    players = {"label": agent}, {"label": mdp}
     return prepare(request_for(*players, seeds=1, num_episodes=1, budget=10**6))[0].cells[0]
 
 

@@ -84,3 +84,15 @@ def compare_with_the_gpu(names):
 def test_in_ptx(names, stand_in):
     code = f"from tests.engines.test_targets import *; compare_with_the_gpu({names})"
     assert finish(python("-c", code, **stand_in)).split() == names
+
+
+@pytest.mark.parametrize("horizon", [8, pytest.param(32, marks=pytest.mark.slow)])
+def test_a_loop_of_whole_bytes_of_passes_compiles(horizon):
+    """LLVM's search for CRC loops never returned from this one. `finish` gives up on a hang."""
+    script = f"""
+import jaxopt_rl as rl
+from benchmarks.compile_times import compilers
+agent, mdp = rl.agents.ucbvi(), rl.envs.garnet(10, 3, 10, {horizon})
+print(*(name for name, build in compilers(agent, mdp).items() if build()))
+"""
+    assert finish(python("-c", script)).split() == ["AVX2", "AVX-512", "PTX"]

@@ -11,6 +11,21 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+# The compiler has already hoisted and shared its work, so LLVM only needs to unroll loops as they
+# are tagged, and to keep small arrays in registers. Its standard pipelines make no faster code, and
+# their search for loop idioms takes exponential time on some loops.
+_PASSES = (
+    "sroa",
+    "instruction_combine",
+    "simplify_cfg",
+    "loop_unroll",
+    "sroa",
+    "instruction_combine",
+    "dead_store_elimination",
+    "aggressive_dce",
+    "simplify_cfg",
+)
+
 
 @functools.cache
 def _initialize() -> None:
@@ -57,8 +72,9 @@ def _module(owned: contextlib.ExitStack, text: str, target: Any, optimize: bool)
     module.triple, module.data_layout = target.triple, str(target.target_data)
     module.verify()  # what LLVM does with a malformed module is undefined
     if optimize:
+        passes = llvm.create_new_module_pass_manager()
+        for name in _PASSES:
+            getattr(passes, f"add_{name}_pass")()
         options = llvm.create_pipeline_tuning_options(speed_level=1)
-        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-        builder = llvm.create_pass_builder(target, options)
-        builder.getModulePassManager().run(module, builder)
+        passes.run(module, llvm.create_pass_builder(target, options))
     return module

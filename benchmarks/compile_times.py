@@ -2,8 +2,8 @@
 
     python -m benchmarks.compile_times [--shapes N] [--first K]
 
-Each shape is compiled for AVX2, for AVX-512 and to PTX, which needs none of that hardware. Times are
-CPU-seconds from a traced run to its machine code. A stall prints a traceback, and ends the script.
+Each shape is compiled for AVX2, for AVX-512 and to PTX, which needs none of that hardware. Times
+are CPU-seconds from a traced run to its machine code. A stall ends the script with a traceback.
 """
 
 import argparse

@@ -11,8 +11,8 @@ def main() -> None:
     seeds, episodes, starts = (1024, 20_000, 64) if study.large else (128, 1000, 16)
     dims = [2, 4, 8, 16]
     envs = {f"d={d}": lambda seed, d=d: rl.envs.linear_mdp(20, 2, d, 5, seed) for d in dims}
-    agents = rl.grid(rl.agents.lsvi_ucb, ridge="scaled", scale=SCALES)
-    agents |= rl.grid(rl.agents.eleanor, ridge="scaled", scale=SCALES, starts=starts, steps=3)
+    agents = rl.grid(rl.agents.lsvi_ucb, scale=SCALES)
+    agents |= rl.grid(rl.agents.eleanor, scale=SCALES, starts=starts, steps=3)
     data = study.sweep("all", agents, envs, seeds=seeds, num_episodes=episodes, records=1)
     study.report_growth(data, ["lsvi_ucb", "eleanor"], dims, "dimension d")
 

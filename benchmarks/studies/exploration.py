@@ -8,7 +8,7 @@ from benchmarks.studies.study import Study, legend, panels, print_table
 ACCURACIES = [4, 2, 1, 0.5, 0.25, 0.1]
 AGENTS = {
     "rf_ucrl": rl.agents.rf_ucrl(),
-    "rf_express": rl.agents.rf_express(pooled=True),
+    "rf_express": rl.agents.rf_express(),
     "bpi_ucrl, KL": rl.agents.bpi_ucrl(),
     "bpi_ucrl, L1": rl.agents.bpi_ucrl(rl.confidence.L1()),
     "uniform play, KL": rl.agents.offline(None, rl.confidence.ReverseKL(), known_rewards=True),

@@ -19,7 +19,7 @@ def contenders(large: bool) -> dict[str, tuple[dict, int]]:
     """Each agent's grid and seeds. The costly agents get fewer of both."""
     many, few = (1024, 1024) if large else (128, 64)
     search = {} if large else {"starts": 4, "steps": 2}
-    linear = {"ridge": "scaled", "scale": COARSE}
+    linear = {"scale": COARSE}
     cheap = A.ucbvi, A.ucrl2, A.ucrl2b, A.ucb_q, A.ucbmq, A.rlsvi, A.greedy_ucbvi
     costly = A.kl_ucrl, A.forward_kl_ucrl, A.chi2_ucrl
     return {

@@ -30,7 +30,7 @@ def main() -> None:
         options = {"seeds": seeds, "num_episodes": episodes, "records": 1}
         return study.sweep(f"{part}-{level}", agents, {f"level {level}": env}, **options)
 
-    candidates = rl.grid(rl.agents.lsvi_ucb, ridge="scaled", beta=HORIZON, scale=SCALES)
+    candidates = rl.grid(rl.agents.lsvi_ucb, beta=HORIZON, scale=SCALES)
     plain = rl.best(sweep("tuning", candidates, 0))
     scale = plain.agent_scale.item()
 

@@ -7,9 +7,9 @@ from benchmarks.studies.study import Study, draw, legend, margin, mean_text, pan
 
 SCALES = [0.001, 0.01, 0.1]
 NETWORK = rl.agents.neural_lsvi_ucb
-SCALED, FROZEN = {"ridge": "scaled"}, {"ridge": "scaled", "frozen": True}
+FROZEN = {"frozen": True}
 CONTENDERS = {
-    "trained, 16 features": (NETWORK, SCALED),
+    "trained, 16 features": (NETWORK, {}),
     "frozen, 16 features": (NETWORK, FROZEN),
     "frozen, 64 features": (NETWORK, FROZEN | {"dim": 64, "width": 128}),
     "tabular ucbvi": (rl.agents.ucbvi, {}),

@@ -51,7 +51,7 @@ def main() -> None:
         return study.sweep(part, agents, envs, seeds=seeds, num_episodes=episodes, records=1)
 
     def linear(scale: float | list[float]) -> dict:
-        return rl.grid(rl.agents.lsvi_ucb, ridge="scaled", beta=HORIZON, scale=scale)
+        return rl.grid(rl.agents.lsvi_ucb, beta=HORIZON, scale=scale)
 
     scale = rl.best(
         sweep("tuning", linear(SCALES), {"first": family(STATES[0])})

@@ -57,9 +57,7 @@ class Agent(struct.PyTreeNode):
 
     A class may make two declarations, as in `class Mine(rl.Agent, engine="xla", trusted=True)`.
     `engine` is the one that sweeps prefer. `trusted`, which is not inherited, promises that its
-    policies keep to the available actions and show any NaN, and that what it computes follows from
-    its fields and its source file. Its plans then get a lighter check, and sweeps trace it only
-    when that file has changed.
+    policies keep to the available actions and show any NaN, so that its plans get a lighter check.
 
     Example:
         >>> class Uniform(rl.Agent):
@@ -213,14 +211,7 @@ class Agent(struct.PyTreeNode):
 
 
 def recommends(agent: Agent) -> bool:
-    """Whether it defines `recommend`. One with other arguments is its own affair."""
-    if type(agent).recommend is Agent.recommend:
-        return False
-    try:
-        inspect.signature(agent.recommend).bind("key", "state", "spec", "episode")
-    except TypeError:
-        return False
-    return True
+    return type(agent).recommend is not Agent.recommend
 
 
 def updated(

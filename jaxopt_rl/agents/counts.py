@@ -37,7 +37,7 @@ class Counts(struct.PyTreeNode, Slotted):
 
     _slots: Int[Array, "... S A G"]  # how often each slot of a row was the next state
     _rewards: Sum  # [..., S, A]: the sum of each row's rewards
-    _successors: Int[Array, "... S A G"] | None  # the state in each slot, as in the spec
+    successors: Int[Array, "... S A G"] | None  # the state in each slot, as in the spec
 
     @classmethod
     def create(cls, spec: Spec, pooled: bool | None = None) -> Self:
@@ -109,7 +109,7 @@ class Counts(struct.PyTreeNode, Slotted):
         return self.replace(
             _slots=at_stage(self._slots, stage, 3),
             _rewards=jax.tree.map(lambda table: at_stage(table, stage, 2), self._rewards),
-            _successors=None if self._successors is None else at_stage(self._successors, stage, 3),
+            successors=None if self.successors is None else at_stage(self.successors, stage, 3),
         )
 
     @property
@@ -164,7 +164,7 @@ class Counts(struct.PyTreeNode, Slotted):
 
     def listed(self, values: Float[Array, " S"]) -> Float[Array, "#S #A G"]:
         """The values of the G next states that each row of one stage lists."""
-        return at_slots(jnp.asarray(values), self._successors, 0)
+        return at_slots(jnp.asarray(values), self.successors, 0)
 
     @property
     def frequencies(self) -> Float[Array, "... S A G"]:
@@ -183,4 +183,4 @@ class Counts(struct.PyTreeNode, Slotted):
         """A table over the listed states [..., S, A, G] as one over all [..., S, A, S]."""
         *rows, _ = self._slots.shape
         check_size("This agent weighs every next state in every row, and", *rows, rows[-2])
-        return to_states(table, self._successors, rows[-2])
+        return to_states(table, self.successors, rows[-2])

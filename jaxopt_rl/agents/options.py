@@ -36,6 +36,11 @@ def log_term(spec: Spec, delta: ArrayLike) -> Array:
     return math.log(events) - jnp.log(delta)
 
 
+def noise_factor(spec: Spec) -> Float[Array, ""]:
+    """How much more widely observed rewards spread than rewards in [0, 1] can: 1 without noise."""
+    return 2 * spec.reward_spread
+
+
 def policy_option(name: str, policy: Any) -> Array:
     """A policy that a user gave, before its MDP is known."""
     table = checks.numbers(name, policy)

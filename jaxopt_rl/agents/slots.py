@@ -15,12 +15,12 @@ from jaxopt_rl.mdp.interface import ALIGN, Trajectory, check_slots
 class Slotted:
     """Part of an agent's state, which keeps the successor lists that its slots stand for."""
 
-    _successors: Array | None
+    successors: Array | None
 
 
 def checked_steps(state: Slotted, trajectory: Trajectory) -> Trajectory:
     """Refuse an episode with other slots. If it is traced, those steps get NaN rewards."""
-    successors, reached = state._successors, trajectory.slots  # noqa: SLF001
+    successors, reached = state.successors, trajectory.slots
     check_slots(successors, trajectory)
     if successors is not None:
         inside = jnp.minimum(reached, successors.shape[-1] - 1)
@@ -50,4 +50,4 @@ def check_layout(state: Any, fresh: Any) -> Array | bool:
 
 def _lists(state: Any) -> list[Array | None]:
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Slotted))
-    return [node._successors for node in nodes if isinstance(node, Slotted)]  # noqa: SLF001
+    return [node.successors for node in nodes if isinstance(node, Slotted)]

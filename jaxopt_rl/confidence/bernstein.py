@@ -10,7 +10,6 @@ from jaxopt_rl.confidence.arithmetic import ratio, sqrt
 from jaxopt_rl.confidence.base import ConfidenceSet
 from jaxopt_rl.confidence.rows import Rows
 from jaxopt_rl.confidence.search import fill, last_rank, sorted_gaps, sums_before
-from jaxopt_rl.core.releases import revised
 from jaxopt_rl.core.tables import sum_over, take
 
 
@@ -45,7 +44,6 @@ def _limits(p: Array, variance: Array, radius: Array) -> tuple[Array, Array]:
     return down, down + width
 
 
-@revised("0.3.0")
 def _sparse_conjugate(rows: Rows, radius: Array) -> Array:
     """The same refill, at the cost of the listed states and of a search in the order of all.
 

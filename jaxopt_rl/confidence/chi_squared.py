@@ -10,7 +10,6 @@ from jaxopt_rl.confidence.base import ConfidenceSet
 from jaxopt_rl.confidence.kl import kl_budget
 from jaxopt_rl.confidence.rows import Rows
 from jaxopt_rl.confidence.search import last_rank, lowest_level, sorted_gaps, sums_before
-from jaxopt_rl.core.releases import revised
 from jaxopt_rl.core.tables import take
 
 
@@ -70,7 +69,6 @@ class ChiSquared(ConfidenceSet):
         return jnp.minimum(sqrt(radius * rows.variance), rows.top)
 
 
-@revised("0.3.0")
 def _sparse_conjugate(rows: Rows, floor: Array, radius: Array) -> Array:
     """`_solve`, at the cost of the listed states and of a search in the order of all.
 

@@ -11,8 +11,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_rl.core.releases import revised
-
 _STEPS = 48  # at most. Two are usual; every eighth halves the bracket, whatever the others do
 _TOLERANCE = {4: 1e-6, 8: 1e-12}  # in units of the span, by the bytes of a float
 
@@ -26,7 +24,6 @@ class Probe(NamedTuple):
     inverse_tilt: Array
 
 
-@revised("0.3.0")
 def search(
     probe: Callable[[Array, Array, Array], Probe],
     p: Array,
@@ -74,7 +71,6 @@ def _search(
     return lax.while_loop(lambda carry: carry[3] > 0, step, first)[0]
 
 
-@revised("0.3.0")
 def feasible_tilt(
     probe: Callable[[Array, Array, Array], tuple[Array, Array]],
     p: Array,

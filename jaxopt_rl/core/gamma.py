@@ -7,10 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_rl.core import threefry
-from jaxopt_rl.core.releases import revised
 
 
-@revised("0.3.0")
 def gamma(key: Array, shape: Array, counters: Array | None = None) -> Array:
     """A Gamma(shape, 1) draw for each shape of at least 1. A shape of 0 gives 0, at no cost.
 
@@ -54,7 +52,6 @@ def draw_beta(key: Array, a: Array, b: Array) -> Array:
     )
 
 
-@revised("0.3.0")
 def coin_posterior(key: Array, wins: Array, losses: Array) -> Array:
     """From Beta(1 + wins, 1 + losses). Most rows have only one kind, and then need no gammas."""
     mixed = (wins > 0) & (losses > 0)

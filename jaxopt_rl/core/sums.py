@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxopt_rl.core.releases import revised
 from jaxopt_rl.core.tables import add_at, put, take
 
 LONG = 256  # a plain sum of more terms than this may drift beyond 1e-5 of itself
@@ -38,11 +37,8 @@ class Sum(struct.PyTreeNode):
 
     def add_at(self, terms: Array, *indices: Array) -> Self:
         """Add each term of a path to its entry. The first index is the stage, as for `take`."""
-        if self.total.ndim == len(indices):  # no two steps share an entry
+        if self.total.ndim == len(indices) or len(terms) == 1:  # no two steps share an entry
             return self.put(self.take(*indices).add(terms), *indices)
-        if len(terms) == 1:  # nor does a single step, which then leaves the table alone
-            with revised("0.3.0"):
-                return self.put(self.take(*indices).add(terms), *indices)
 
         def add_block(sums: Self, block: tuple[Array, ...]) -> Self:
             return sums.add(add_at(jnp.zeros_like(sums.total), *block))
@@ -57,8 +53,7 @@ def in_blocks(add: Callable[[T, Any], T], total: T, columns: Any) -> T:
         return add(total, columns)
     whole = length - length % LONG
     blocks = jax.tree.map(lambda x: x[:whole].reshape(-1, LONG, *x.shape[1:]), columns)
-    with revised("0.3.0"):
-        total, _ = lax.scan(lambda total, block: (add(total, block), None), total, blocks)
+    total, _ = lax.scan(lambda total, block: (add(total, block), None), total, blocks)
     return total if whole == length else add(total, jax.tree.map(lambda x: x[whole:], columns))
 
 

@@ -12,8 +12,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_rl.core.releases import revised
-
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
 
@@ -78,7 +76,6 @@ def normal(key: Array, shape: tuple[int, ...], stream: ArrayLike = 0) -> Array:
     return to_normal(bits(key, shape, stream))
 
 
-@revised("0.3.0")
 def many_normals(key: Array, shape: tuple[int, ...], stream: ArrayLike = 0) -> Array:
     """As `normal`, at half the cost: two from each pair of words, by Box and Muller's method."""
     size = math.prod(shape)

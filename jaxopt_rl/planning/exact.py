@@ -8,7 +8,6 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxopt_rl.core.releases import revised
 from jaxopt_rl.core.sums import LONG, Sum
 from jaxopt_rl.core.tables import at_stage
 from jaxopt_rl.mdp.model import MDP
@@ -98,7 +97,6 @@ def follow(mdp: MDP, rewards: Array, policy: Array) -> tuple[Array, Array]:
         q_values = at_stage(rewards, index, 2) + mdp.dynamics.expect(next_values, index)
         return under_policy(q_values, at_stage(policy, index, policy.ndim - 1)), q_values
 
-    @revised("0.3.0")
     def compensated_stage(ahead: Sum, index: Array) -> tuple[Sum, Array]:
         values, q_values = stage(ahead.total, index)
         changes = at_stage(rewards, index, 2) + _drift(mdp, ahead, index)

@@ -258,11 +258,6 @@ def check_mdp(mdp: Any) -> MDP:
 
 def warn_of_caveats(agent: Agent, mdp: MDP) -> None:
     agent_for(agent, mdp)
-    if type(agent).recommend is not Agent.recommend and not recommends(agent):
-        name = type(agent).__name__
-        warnings.warn(
-            f"{name}.recommend is not used: it must take (key, state, spec, episode).", stacklevel=3
-        )
     if recommends(agent) and mdp.costs is not None:
         warnings.warn(
             f"Nothing holds the policy that {name_of(agent)} recommends to the limit. Its "

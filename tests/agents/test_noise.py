@@ -1,7 +1,7 @@
 """Gaussian noise that leaves the rewards' range."""
 
-import warnings
-
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -22,25 +22,36 @@ def two_routes(noise=0.2, reward_range=(0, 1)):
 
 
 @pytest.mark.parametrize("make", [A.psrl, A.opsrl])
-def test_a_beta_prior_warns_only_if_noise_can_leave_the_range(make):
-    with pytest.warns(UserWarning, match='clips them.*reward_prior="normal_gamma"'):
-        rl.learner(make(), two_routes(), budget=1)
-    with warnings.catch_warnings(action="error"):
-        rl.learner(make(), two_routes(reward_range=(-1, 2)), budget=1)
-        rl.learner(make(), two_routes("bernoulli"), budget=1)
-        rl.learner(make(known_rewards=True), two_routes(), budget=1)
-        rl.learner(make(reward_prior="normal_gamma"), two_routes(), budget=1)
+def test_the_default_prior_flips_coins_only_without_gaussian_noise(make):
+    def state(mdp, **options):
+        return make(**options).init(jax.random.key(0), mdp.spec(1))
+
+    assert state(two_routes()).squares is not None
+    assert state(two_routes("bernoulli")).squares is None
+    assert state(two_routes(), reward_prior="beta").squares is None
 
 
-def unbiased(name):
-    if name in ("psrl", "opsrl"):
-        return getattr(A, name)(reward_prior="normal_gamma")
-    options = {"eleanor": {"starts": 4, "steps": 2}, "ucb_q": {"bonus": "simplified"}}
-    return (
-        A.epsilon_greedy()
-        if name == "epsilon_greedy"
-        else getattr(A, name)(**options.get(name, {}))
-    )
+@pytest.mark.parametrize(
+    "agent", [A.ucbvi("simplified"), A.greedy_ucbvi(), A.ucb_q()], ids=lambda x: type(x).__name__
+)
+def test_the_simplified_bonus_grows_with_the_noise(agent):
+    """After 16 visits at the last stage it is `2 deviation/4 + 1/16`, and 1/4 + 1/16 at least."""
+    for deviation, expected in (0.1, 0.3125), (2.0, 1.0625):
+        spec, key = rl.Spec.create(1, 1, 1, 16, reward_std=deviation), jax.random.key(0)
+        spec = spec.replace(reward_spread=jnp.float32(max(deviation, 0.5)))  # as in an MDP
+        state, path = agent.init(key, spec), rl.Trajectory.from_steps(spec, [0, 0], [0], [0.5])
+        update = jax.jit(agent.update)
+        for episode in range(16):
+            state = update(key, state, spec, episode, path)
+        bonus = rl.bonuses(agent, state, spec, agent.plan(key, state, spec, 16))
+        assert bonus.item() == pytest.approx(expected)
+
+
+def test_ucbmq_learns_under_heavy_noise():
+    """Uniform play loses 30,000. With a bonus that ignores the noise, ucbmq loses about 6,000."""
+    arms = rl.MDP.from_arrays([[0, 0, 0]], [[0.2, 0.5, 0.8]], horizon=5, reward_noise=2.0)
+    data = rl.sweep({"a": A.ucbmq()}, {"e": arms}, seeds=32, num_episodes=20_000, records=1)
+    assert data.regret.mean() < 1500
 
 
 IGNORE_REWARDS = {"rf_ucrl", "rf_express", "offline"}
@@ -52,7 +63,6 @@ OTHERS = sorted(set(UNCONSTRAINED) - {"opsrl", "optimistic", "neural_lsvi_ucb"} 
 )
 def test_every_agent_comes_to_prefer_the_better_route(name):
     """The worse one costs 0.04 an episode. A clipped agent takes it in over 99% of late ones."""
-    data = rl.sweep(
-        {name: unbiased(name)}, {"e": two_routes()}, seeds=16, num_episodes=100_000, records=2
-    )
+    agent = getattr(A, name)(**{"starts": 4, "steps": 2} if name == "eleanor" else {})
+    data = rl.sweep({name: agent}, {"e": two_routes()}, seeds=16, num_episodes=100_000, records=2)
     assert np.diff(data.regret.mean("seed").squeeze()) / 50_000 / 0.04 < 0.4

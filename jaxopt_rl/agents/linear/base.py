@@ -1,7 +1,6 @@
 """What the linear agents share: the least-squares model and the radius around it."""
 
 import math
-import warnings
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,13 +18,6 @@ from jaxopt_rl.mdp.interface import Spec, Trajectory, stage_axis, true_rewards
 from jaxopt_rl.planning.induction import Plan, backward_induction
 
 
-class _Default(float):
-    """A number that the user did not choose."""
-
-
-DEFAULT_RIDGE = _Default(1.0)
-
-
 def ridge_for(ridge: ArrayLike | str, scale: Any) -> ArrayLike:
     """An untried action's bonus goes as `scale/sqrt(ridge)`, which only `scale^2` keeps up."""
     if not isinstance(ridge, str):
@@ -37,12 +29,6 @@ def ridge_for(ridge: ArrayLike | str, scale: Any) -> ArrayLike:
 
 def linear_options(ridge: ArrayLike | str, beta: ArrayLike | None, **shared: Any) -> dict[str, Any]:
     shared = shared_options(**shared)
-    if ridge is DEFAULT_RIDGE and not checks.traced(shared["scale"]) and shared["scale"] < 0.1:
-        warnings.warn(
-            "Below scale=0.1, the default ridge=1 biases the values by more than the bonus makes "
-            'up for, and runs get stuck. Pass ridge="scaled", or ridge=1 to keep it.',
-            stacklevel=3,
-        )
     return {
         "ridge": ridge_for(ridge, shared["scale"]),
         "beta": None if beta is None else checks.number("beta", beta, 0),

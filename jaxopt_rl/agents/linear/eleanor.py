@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
-from jaxopt_rl.agents.linear.base import DEFAULT_RIDGE, LinearOptimism, linear_options
+from jaxopt_rl.agents.linear.base import LinearOptimism, linear_options
 from jaxopt_rl.agents.options import tie_key
 from jaxopt_rl.confidence.arithmetic import ratio, sqrt
 from jaxopt_rl.core import checks, threefry
@@ -112,7 +112,7 @@ class Eleanor(LinearOptimism, trusted=True):
 
 
 def eleanor(
-    ridge: ArrayLike | str = DEFAULT_RIDGE,
+    ridge: ArrayLike | str = "scaled",
     beta: ArrayLike | None = None,
     *,
     starts: int = 64,
@@ -131,8 +131,8 @@ def eleanor(
     V* alone, and values are not clipped. A plan's `info` holds the shifts.
 
     Args:
-        ridge: the regressions' regularizer. "scaled" is `clip(scale, 1e-4, 1)^2`: use it whenever
-            `scale` is below 1, or the ridge's bias outweighs the bonus.
+        ridge: the regressions' regularizer. "scaled" is `clip(scale, 1e-4, 1)^2`, which keeps
+            the ridge's bias below the bonus.
         beta: a number replaces the self-normalized width. `scale` multiplies either.
         starts: the policies that the search starts from. They matter more than `steps`.
         steps: alternations from each. An episode costs about `2 starts steps` plans of `lsvi_ucb`.

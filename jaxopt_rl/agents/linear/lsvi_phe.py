@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.linear.base import fitted, ridge_for
-from jaxopt_rl.agents.options import shared_options, tie_key
+from jaxopt_rl.agents.options import noise_factor, shared_options, tie_key
 from jaxopt_rl.core import checks, threefry
 from jaxopt_rl.linear.regression import Estimate, Regression, features_of
 from jaxopt_rl.mdp.interface import Spec, Trajectory, stage_axis
@@ -39,7 +39,7 @@ class LSVIPHE(Agent, trusted=True):
             here, left = estimate.at(stage), spec.horizon - stage
             mean = here.weights(next_values, rewards=not self.known_rewards)
             noise = here.sample(threefry.subkey(key, stage), (self.samples,))
-            weights = mean[None] + self.scale * left * noise
+            weights = mean[None] + self.scale * jnp.maximum(left, noise_factor(spec)) * noise
             fits = jax.vmap(lambda w: fitted(spec, w, stage, self.known_rewards))(weights)
             return jnp.clip(fits.max(0), 0, left)
 
@@ -65,7 +65,8 @@ def lsvi_phe(
     After Ishfaq et al. (2021), with no guarantee. At each stage it draws weights
     `theta_j ~ N(theta_hat(V_{h+1}), sigma_h^2 Sigma^-1)`, and plans by
     `Q_h = clip(max_j phi.theta_j, 0, H - h)`. That is the law of a refit to perturbed targets, so
-    no history is kept. `sigma_h = scale (H - h)` is our choice.
+    no history is kept. `sigma_h = scale (H - h)` is our choice, with twice the deviation of the
+    rewards' own noise in place of H - h where that is larger.
 
     Args:
         samples: the fits at each stage. With 1, this is linear RLSVI with a clip.

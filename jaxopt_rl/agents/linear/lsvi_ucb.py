@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_rl.agents.base import Audit
-from jaxopt_rl.agents.linear.base import DEFAULT_RIDGE, LinearOptimism, linear_options
+from jaxopt_rl.agents.linear.base import LinearOptimism, linear_options
 from jaxopt_rl.agents.options import tie_key
 from jaxopt_rl.core.tables import at_stage
 from jaxopt_rl.linear.regression import Regression
@@ -38,10 +38,17 @@ class LSVIUCB(LinearOptimism, trusted=True):
         excess = largest_weights(mdp, rewards=not self.known_rewards)
         if excess <= 1.001 * scale:
             return []
+        longest = float(np.linalg.norm(mdp.features, axis=-1).max())
+        cause = (
+            f"The features' norms are at most {longest:.3g}: divide the features by that, or use"
+            if excess * longest <= 1.001 * scale
+            else "The features are nearly collinear, so that fitting the differences between "
+            "states takes large weights: use features that are nearer to orthogonal, or"
+        )
         return [
-            "lsvi_ucb's guarantee does not hold in this MDP. Its width assumes weights of norm at "
-            f"most (H - h) sqrt(D), and they reach {excess:.3g} times that. Use larger features, "
-            "whose norms may be up to 1, or a scale of at least that factor."
+            "lsvi_ucb's guarantee does not hold in this MDP, though its regret is exact. Its width "
+            f"assumes weights of norm at most (H - h) sqrt(D), and they reach {excess:.3g} times "
+            f"that. {cause} a scale of at least {excess:.3g}."
         ]
 
     def audit(self, state: Regression, spec: Spec, values: Array, mdp: MDP) -> Audit:
@@ -60,7 +67,7 @@ class LSVIUCB(LinearOptimism, trusted=True):
 
 
 def lsvi_ucb(
-    ridge: ArrayLike | str = DEFAULT_RIDGE,
+    ridge: ArrayLike | str = "scaled",
     beta: ArrayLike | None = None,
     *,
     scale: ArrayLike = 1.0,
@@ -79,8 +86,8 @@ def lsvi_ucb(
     has the proved rate.
 
     Args:
-        ridge: the regressions' regularizer. "scaled" is `clip(scale, 1e-4, 1)^2`: use it whenever
-            `scale` is below 1, or the ridge's bias outweighs the bonus.
+        ridge: the regressions' regularizer. "scaled" is `clip(scale, 1e-4, 1)^2`, which keeps
+            the ridge's bias below the bonus.
         beta: a number replaces the self-normalized width. `scale` multiplies either.
         scale: multiplies the bonus's leading term. Below 1 it voids the guarantee.
         delta: the probability with which the guarantee may fail.

@@ -148,7 +148,7 @@ class NeuralLSVIUCB(LinearOptimism, engine="xla", trusted=True):
 
 
 def neural_lsvi_ucb(
-    ridge: ArrayLike | str = 1.0,
+    ridge: ArrayLike | str = "scaled",
     beta: ArrayLike | None = None,
     *,
     dim: int = 16,

@@ -8,7 +8,6 @@ from jaxtyping import Float
 
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.counts import Counts
-from jaxopt_rl.core.releases import revised
 from jaxopt_rl.core.tables import at_stage, dot
 from jaxopt_rl.mdp.interface import Spec, Trajectory, stage_axis, true_rewards
 
@@ -37,7 +36,6 @@ class CountingAgent(Agent):
             return here.mean_rewards
         return known_means(here, at_stage(true_rewards(spec), stage, 2))
 
-    @revised("0.3.0")
     def model(
         self, here: Counts, spec: Spec, values: Array, stage: Array
     ) -> tuple[Array, Array, Array]:

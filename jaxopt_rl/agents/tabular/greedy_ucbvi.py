@@ -33,7 +33,9 @@ class GreedyUCBVI(CountingAgent, trusted=True):
         def look_ahead(stage: Array) -> Array:
             here, ahead = state.counts.at(stage), at_stage(state.values, stage + 1, 1)
             rewards, future, inverse = self.model(here, spec, ahead, stage)
-            bonus = simplified_bonus(self.scale, inverse, (spec.horizon - stage).astype(float))
+            bonus = simplified_bonus(
+                spec, self.scale, inverse, (spec.horizon - stage).astype(float)
+            )
             return rewards + bonus + jnp.where(here.visits > 0, future, ahead.mean())
 
         q_values = lax.map(look_ahead, jnp.arange(spec.horizon, dtype=jnp.int32))
@@ -43,7 +45,7 @@ class GreedyUCBVI(CountingAgent, trusted=True):
         left = steps_left(spec)
         visits = jnp.broadcast_to(state.counts.visits, left.shape)
         anywhere = jnp.where(visits > 0, 0, state.values[1:].mean(-1)[:, None, None])
-        return simplified_bonus(self.scale, 1 / jnp.maximum(visits, 1), left) + anywhere
+        return simplified_bonus(spec, self.scale, 1 / jnp.maximum(visits, 1), left) + anywhere
 
     def update(  # type: ignore[override]
         self,
@@ -70,7 +72,7 @@ def greedy_ucbvi(
     *,
     scale: ArrayLike = 1.0,
     known_rewards: bool = False,
-    pooled: bool | None = False,
+    pooled: bool | None = None,
     ties: str = "random",
 ) -> GreedyUCBVI:
     """Greedy UCB-VI: real-time dynamic programming in the estimated model, with a bonus.
@@ -83,7 +85,7 @@ def greedy_ucbvi(
     Args:
         scale: multiplies the bonus's leading term.
         known_rewards: plan with the true mean rewards.
-        pooled: share statistics among stages. None does so if the MDP is stationary.
+        pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
 
     Returns:

@@ -8,14 +8,12 @@ from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.counts import Counts
 from jaxopt_rl.agents.options import shared_options, tie_key
 from jaxopt_rl.agents.tabular.base import known_means
-from jaxopt_rl.agents.tabular.posteriors import PRIORS, Posterior, clipped_noise
+from jaxopt_rl.agents.tabular.posteriors import PRIORS, Posterior
 from jaxopt_rl.core import checks, threefry
 from jaxopt_rl.core.gamma import gamma
-from jaxopt_rl.core.releases import added
 from jaxopt_rl.core.tables import at_stage, dot
 from jaxopt_rl.mdp.interface import Spec, Trajectory, stage_axis, true_rewards
 from jaxopt_rl.mdp.limits import check_size
-from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.planning.induction import Plan, backward_induction
 
 
@@ -24,18 +22,17 @@ class OPSRL(Agent, trusted=True):
     pooled: bool | None = struct.field(pytree_node=False)
     ties: str = struct.field(pytree_node=False)
     samples: int = struct.field(pytree_node=False)
-    reward_prior: str = added("0.3.0", pytree_node=False, default="beta")
+    reward_prior: str | None = struct.field(pytree_node=False)
 
     def pools_stages(self, spec: Spec) -> bool:
         return not stage_axis(spec, self.pooled)
 
-    def init(self, key: Array, spec: Spec) -> Counts | Posterior:
-        return _state(Posterior.create(spec, self.pooled, self.reward_prior))
+    def init(self, key: Array, spec: Spec) -> Posterior:
+        return Posterior.create(spec, self.pooled, self.reward_prior)
 
-    def plan(self, key: Array, state: Counts | Posterior, spec: Spec, episode: Array) -> Plan:
-        posterior = _posterior(state)
-        transitions = posterior.drawn(threefry.subkey(key, 0), self._draw_transitions)
-        drawn_rewards = posterior.drawn(
+    def plan(self, key: Array, state: Posterior, spec: Spec, episode: Array) -> Plan:
+        transitions = state.drawn(threefry.subkey(key, 0), self._draw_transitions)
+        drawn_rewards = state.drawn(
             threefry.subkey(key, 1), lambda key, x: x.draw_rewards(key, (self.samples,))
         )
 
@@ -47,7 +44,7 @@ class OPSRL(Agent, trusted=True):
                 return known_means(here, at_stage(true_rewards(spec), stage, 2)) + future.max(-1)
             return (drawn_rewards(stage) + future).max(-1)
 
-        return backward_induction(tie_key(key, self.ties), spec, backup, posterior.counts)
+        return backward_induction(tie_key(key, self.ties), spec, backup, state.counts)
 
     def _draw_transitions(self, key: Array, here: Posterior) -> tuple[Array, Array]:
         """The chances of the listed states [S, A, J, G], and of the imaginary one."""
@@ -61,32 +58,15 @@ class OPSRL(Agent, trusted=True):
         return real * share[..., None], imaginary * share
 
     def update(
-        self,
-        key: Array,
-        state: Counts | Posterior,
-        spec: Spec,
-        episode: Array,
-        trajectory: Trajectory,
-    ) -> Counts | Posterior:
-        return _state(_posterior(state).update(key, trajectory))
-
-    def caveats(self, mdp: MDP) -> list[str]:
-        return clipped_noise("opsrl", self.reward_prior, self.known_rewards, mdp)
-
-
-def _state(posterior: Posterior) -> Counts | Posterior:
-    """Under the Beta prior, the counts are all of it."""
-    return posterior.counts if posterior.squares is None else posterior
-
-
-def _posterior(state: Counts | Posterior) -> Posterior:
-    return Posterior(state, None) if isinstance(state, Counts) else state
+        self, key: Array, state: Posterior, spec: Spec, episode: Array, trajectory: Trajectory
+    ) -> Posterior:
+        return state.update(key, trajectory)
 
 
 def opsrl(
     samples: int = 8,
     *,
-    reward_prior: str = "beta",
+    reward_prior: str | None = None,
     known_rewards: bool = False,
     pooled: bool | None = None,
     ties: str = "random",
@@ -100,14 +80,13 @@ def opsrl(
 
     Args:
         samples: the pairs drawn for each row.
-        reward_prior: as for `psrl`. Use "normal_gamma" under Gaussian noise, which "beta" clips.
+        reward_prior: as for `psrl`, so by default "normal_gamma" under Gaussian noise.
         known_rewards: plan with the true mean rewards.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
 
     Returns:
-        An agent whose state is an `rl.Counts`, with the wins as its rewards. Under
-        "normal_gamma" its state is like that of `psrl`.
+        An agent whose state is like that of `psrl`.
     """
     return OPSRL(
         samples=checks.integer("samples", samples),

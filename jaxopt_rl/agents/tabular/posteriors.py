@@ -5,7 +5,6 @@ from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
@@ -13,27 +12,26 @@ from jax.typing import ArrayLike
 from jaxopt_rl.agents.counts import Counts
 from jaxopt_rl.core import threefry
 from jaxopt_rl.core.gamma import coin_posterior, log_gamma
-from jaxopt_rl.core.releases import revised
 from jaxopt_rl.core.sums import Sum
 from jaxopt_rl.core.tables import at_stage
 from jaxopt_rl.mdp.interface import Spec, Trajectory
-from jaxopt_rl.mdp.model import MDP
 
 T = TypeVar("T")
-PRIORS = "beta", "normal_gamma"
-_DEVIATIONS = 4  # clipping noise this far out moves a mean by under 1e-5 of a deviation
+PRIORS = None, "beta", "normal_gamma"
 
 
 class Posterior(struct.PyTreeNode):
-    """The state of `psrl`."""
+    """The state of `psrl` and `opsrl`."""
 
     counts: Counts  # under the Beta prior, its rewards are coin flips
     squares: Sum | None  # [..., S, A]: of the rewards, under the normal-gamma prior
 
     @classmethod
-    def create(cls, spec: Spec, pooled: bool | None, prior: str) -> Self:
+    def create(cls, spec: Spec, pooled: bool | None, prior: str | None) -> Self:
         counts = Counts.create(spec, pooled)
-        return cls(counts, None if prior == "beta" else Sum.zeros(counts.visits.shape))
+        # Coin flips clip each reward to [0, 1], which would bias the mean of noisy ones.
+        flips_coins = not spec.noisy_rewards if prior is None else prior == "beta"
+        return cls(counts, None if flips_coins else Sum.zeros(counts.visits.shape))
 
     def at(self, stage: ArrayLike) -> Self:
         squares = jax.tree.map(lambda table: at_stage(table, stage, 2), self.squares)
@@ -52,7 +50,6 @@ class Posterior(struct.PyTreeNode):
         squares = self.squares.add_at(trajectory.rewards**2, *trajectory.rows)
         return self.replace(counts=self.counts.update(trajectory), squares=squares)
 
-    @revised("0.3.0")
     def draw_rewards(self, key: Array, samples: tuple[int, ...] = ()) -> Array:
         """Mean rewards [..., S, A, *samples]."""
 
@@ -75,21 +72,3 @@ def _flip_coins(key: Array, trajectory: Trajectory) -> Trajectory:
     """A reward r becomes 1 with probability r and else 0, which a Beta prior can take."""
     wins = threefry.uniform(key, trajectory.rewards.shape) < trajectory.rewards
     return trajectory.replace(rewards=jnp.where(jnp.isnan(trajectory.rewards), jnp.nan, wins))
-
-
-def clipped_noise(name: str, prior: str, known_rewards: bool, mdp: MDP) -> list[str]:
-    """The caveat of a Beta prior, whose coin flips clip each reward to the range."""
-    if prior != "beta" or known_rewards or mdp.reward_noise != "gaussian":
-        return []
-    means, used = mdp.rewards, np.asarray(mdp.available)
-    if mdp.dynamics.payoffs is not None:
-        means, used = mdp.dynamics.payoffs, used[..., None] & (mdp.dynamics.probabilities > 0)
-    (low, high), (paid, used) = np.asarray(mdp.reward_range), np.broadcast_arrays(means, used)
-    margin = min(paid[used].min() - low, high - paid[used].max())
-    if margin >= _DEVIATIONS * mdp.reward_std:
-        return []
-    return [
-        f"Gaussian noise takes this MDP's rewards out of [{low:g}, {high:g}]. The Beta prior of "
-        f"{name} clips them, which biases its means, so it may settle on a worse policy. Pass "
-        'reward_prior="normal_gamma".'
-    ]

@@ -13,13 +13,12 @@ from jaxopt_rl.agents.counts import Counts
 from jaxopt_rl.agents.epochs import Epochs
 from jaxopt_rl.agents.options import shared_options, tie_key
 from jaxopt_rl.agents.tabular.base import known_means
-from jaxopt_rl.agents.tabular.posteriors import PRIORS, Posterior, clipped_noise
+from jaxopt_rl.agents.tabular.posteriors import PRIORS, Posterior
 from jaxopt_rl.agents.tabular.sticks import SparseDraw, sticks_pay
 from jaxopt_rl.core import checks, threefry
 from jaxopt_rl.core.gamma import log_gamma
 from jaxopt_rl.core.tables import at_stage, dot
 from jaxopt_rl.mdp.interface import Spec, Trajectory, stage_axis, true_rewards
-from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.planning.induction import Plan
 from jaxopt_rl.planning.relative import plan_by
 
@@ -28,7 +27,7 @@ _SWEEPS = 100  # about as many as a continuing MDP's plan takes
 
 class PSRL(Agent, trusted=True):
     prior: ArrayLike | None
-    reward_prior: str = struct.field(pytree_node=False)
+    reward_prior: str | None = struct.field(pytree_node=False)
     known_rewards: bool = struct.field(pytree_node=False)
     pooled: bool | None = struct.field(pytree_node=False)
     ties: str = struct.field(pytree_node=False)
@@ -84,9 +83,6 @@ class PSRL(Agent, trusted=True):
     ) -> Posterior:
         return state.update(key, trajectory)
 
-    def caveats(self, mdp: MDP) -> list[str]:
-        return clipped_noise("psrl", self.reward_prior, self.known_rewards, mdp)
-
 
 def _checked_prior(prior: ArrayLike) -> ArrayLike:
     table = checks.numbers("prior", prior)
@@ -99,7 +95,7 @@ def _checked_prior(prior: ArrayLike) -> ArrayLike:
 
 def psrl(
     prior: ArrayLike | None = None,
-    reward_prior: str = "beta",
+    reward_prior: str | None = None,
     *,
     known_rewards: bool = False,
     pooled: bool | None = None,
@@ -115,9 +111,9 @@ def psrl(
             if stages are not pooled. In an array, 0 rules a transition out until it is seen. The
             default is 1/S. In `rl.grid`, pass [S] as a tuple: a list or an array with one axis
             is a grid of numbers there.
-        reward_prior: "beta" is Beta(1, 1), where a reward r is a win with probability r.
-            "normal_gamma" has mean 1, variance 1 and pseudocount 1, as in the paper. Use it under
-            Gaussian noise, which the other clips.
+        reward_prior: "beta" is Beta(1, 1), where a reward r is a win with probability r, so it
+            clips rewards to their range. "normal_gamma" has mean 1, variance 1 and pseudocount 1,
+            as in the paper. The default is "normal_gamma" under Gaussian noise, and else "beta".
         known_rewards: plan with the true mean rewards.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.

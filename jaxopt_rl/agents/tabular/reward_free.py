@@ -60,7 +60,7 @@ class RewardFree(CountingAgent):
 
         start = dot(spec.initial, values_of(self._errors(None, state, spec), spec)[0])
         policy = backward_induction(tie_key(key, self.ties), spec, backup, state).policy
-        return Recommendation(policy, self.error_bound(self.scale * start))
+        return Recommendation(policy, self.error_bound(jnp.maximum(self.scale, 1) * start))
 
 
 class RFUCRL(RewardFree, trusted=True):
@@ -105,7 +105,7 @@ def rf_ucrl(
     policy's error by twice the start's E.
 
     Args:
-        scale: multiplies E. That changes no choice, and below 1 it voids the bound.
+        scale: above 1, it multiplies E in the bound. It changes no choice.
         delta: the probability with which the bound may fail.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
@@ -122,7 +122,7 @@ def rf_express(
     *,
     scale: ArrayLike = 1.0,
     delta: ArrayLike = 0.05,
-    pooled: bool | None = False,
+    pooled: bool | None = None,
     ties: str = "random",
 ) -> RFExpress:
     """RF-Express: reward-free exploration with a bonus in 1/n.
@@ -135,9 +135,9 @@ def rf_express(
     It recommends as `rf_ucrl` does. With w the start's W, its bound is `2 (3 e sqrt(w) + w)`.
 
     Args:
-        scale: multiplies W. That changes no choice, and below 1 it voids the bound.
+        scale: above 1, it multiplies W in the bound. It changes no choice.
         delta: the probability with which the bound may fail.
-        pooled: share statistics among stages. None does so if the MDP is stationary.
+        pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
 
     Returns:

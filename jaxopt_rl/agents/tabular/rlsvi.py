@@ -1,10 +1,11 @@
 """RLSVI: plan in the estimated model, and explore by noise on its rewards."""
 
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_rl.agents.counts import Counts
-from jaxopt_rl.agents.options import shared_options, tie_key
+from jaxopt_rl.agents.options import noise_factor, shared_options, tie_key
 from jaxopt_rl.agents.tabular.base import CountingAgent
 from jaxopt_rl.core import threefry
 from jaxopt_rl.mdp.interface import Spec
@@ -17,7 +18,8 @@ class RLSVI(CountingAgent, trusted=True):
     def plan(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Plan:
         def backup(counts: Counts, next_values: Array, stage: Array) -> Array:
             rewards, future, _ = self.model(counts.at(stage), spec, next_values, stage)
-            spread = self.scale * (spec.horizon - stage) * lax.rsqrt(counts.at(stage).visits + 1.0)
+            size = jnp.maximum(spec.horizon - stage, noise_factor(spec))
+            spread = self.scale * size * lax.rsqrt(counts.at(stage).visits + 1.0)
             return rewards + spread * threefry.many_normals(key, spread.shape, stage + 1) + future
 
         return backward_induction(tie_key(key, self.ties), spec, backup, state)
@@ -33,7 +35,8 @@ def rlsvi(
     """Randomized value iteration, in the tabular form of Russo (2019).
 
     Each stage's rewards get Gaussian noise of deviation `scale (H - h)/sqrt(N + 1)`; this width
-    is ours. Values are not clipped. Rows without visits pay 0 and lead nowhere.
+    is ours. Twice the deviation of the rewards' own noise replaces H - h where it is larger. Values
+    are not clipped. Rows without visits pay 0 and lead nowhere.
 
     Args:
         scale: multiplies the noise.

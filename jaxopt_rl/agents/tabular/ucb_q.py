@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Int
 
 from jaxopt_rl.agents.base import Agent
-from jaxopt_rl.agents.options import log_term, shared_options, tie_key
+from jaxopt_rl.agents.options import log_term, noise_factor, shared_options, tie_key
 from jaxopt_rl.agents.tabular.ucbvi import simplified_bonus
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.sums import Sum
@@ -47,8 +47,9 @@ class UCBQ(Agent, trusted=True):
 
     def _bonus(self, spec: Spec, visits: Array, left: Array) -> Array:
         if self.bonus == "simplified":
-            return simplified_bonus(self.scale, 1 / visits, left)
-        return self.scale * jnp.sqrt(spec.horizon**3.0 * log_term(spec, self.delta) / visits)
+            return simplified_bonus(spec, self.scale, 1 / visits, left)
+        rate = spec.horizon**3.0 * log_term(spec, self.delta) / visits
+        return self.scale * noise_factor(spec) * jnp.sqrt(rate)
 
     def update(
         self, key: Array, state: QTable, spec: Spec, episode: Array, trajectory: Trajectory
@@ -69,7 +70,7 @@ class UCBQ(Agent, trusted=True):
 
 
 def ucb_q(
-    bonus: str = "hoeffding",
+    bonus: str = "simplified",
     *,
     scale: ArrayLike = 1.0,
     delta: ArrayLike = 0.05,
@@ -82,7 +83,8 @@ def ucb_q(
     moves Q by `(H + 1)/(H + t)` towards `r + V(next) + bonus`.
 
     Args:
-        bonus: "hoeffding" is `scale sqrt(H^3 ln(3 S A H K/delta)/t)`. "simplified" is UCB-VI's.
+        bonus: "simplified" is UCB-VI's. "hoeffding" is `scale sqrt(H^3 ln(3 S A H K/delta)/t)`, as
+            in the paper's analysis, and needs a tiny `scale` to learn. Both grow with any noise.
         scale: multiplies the bonus's leading term.
         delta: the confidence level in the "hoeffding" bonus.
         known_rewards: plan with the true mean rewards.

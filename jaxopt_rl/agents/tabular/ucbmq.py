@@ -10,7 +10,6 @@ from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.options import shared_options, tie_key
 from jaxopt_rl.agents.slots import Slotted, checked_steps
 from jaxopt_rl.agents.tabular.ucbvi import simplified_bonus
-from jaxopt_rl.core.releases import added, revised
 from jaxopt_rl.core.sums import Sum
 from jaxopt_rl.core.tables import add_at, put, take
 from jaxopt_rl.mdp.interface import Spec, Trajectory, rewards_on
@@ -24,11 +23,11 @@ class MomentumTables(struct.PyTreeNode, Slotted):
     q_values: Sum  # [H, S, A]; compensated, as late steps are smaller than Q's rounding
     upper: Float[Array, "H S A"]  # Q plus its bonus
     values: Float[Array, "H+1 S"]  # V, which never rises
-    bias_values: Float[Array, "H S A G"]  # W, for each successor: the V that Q has averaged
+    # W [H, S, A, G], for each successor: the V that Q has averaged. It is compensated too, because
+    # if W stalled short of V, the momentum would move Q for ever.
+    bias_values: Sum
     visits: Int[Array, "H S A"]
-    # W is compensated too: were it to stall short of V, the momentum would move Q for ever.
-    _bias_excess: Float[Array, "H S A G"] = added("0.3.0")
-    _successors: Int[Array, "... S A G"] | None = added("0.3.0")
+    successors: Int[Array, "... S A G"] | None
 
 
 class UCBMQ(Agent, trusted=True):
@@ -47,10 +46,9 @@ class UCBMQ(Agent, trusted=True):
             q_values=Sum.zeros(upper.shape),
             upper=upper,
             values=jnp.pad(upper[..., 0], ((0, 1), (0, 0))),
-            bias_values=jnp.zeros((*upper.shape, width)),
+            bias_values=Sum.zeros((*upper.shape, width)),
             visits=jnp.zeros(upper.shape, jnp.int32),
-            _bias_excess=jnp.zeros((*upper.shape, width)),
-            _successors=spec.successors,
+            successors=spec.successors,
         )
 
     def plan(self, key: Array, state: MomentumTables, spec: Spec, episode: Array) -> Plan:
@@ -59,7 +57,6 @@ class UCBMQ(Agent, trusted=True):
     def bonuses(self, state: MomentumTables, spec: Spec, plan: Plan) -> Array:
         return state.upper - state.q_values.total
 
-    @revised("0.3.0")
     def update(
         self, key: Array, state: MomentumTables, spec: Spec, episode: Array, trajectory: Trajectory
     ) -> MomentumTables:
@@ -72,25 +69,22 @@ class UCBMQ(Agent, trusted=True):
 
         rewards = rewards_on(spec, trajectory, self.known_rewards)
         ahead = take(state.values, stages + 1, trajectory.states[1:])
-        biases = Sum(state.bias_values, state._bias_excess)  # noqa: SLF001
-        bias, old = biases.take(*rows, trajectory.slots), state.q_values.take(*rows)
+        bias, old = state.bias_values.take(*rows, trajectory.slots), state.q_values.take(*rows)
         change = rate * (rewards + ahead - old.total) + momentum * (
             ahead - bias.total + bias.excess
         )
         new = old.add(change)
 
-        bonus = simplified_bonus(self.scale, rate, (horizon - stages).astype(float))
+        bonus = simplified_bonus(spec, self.scale, rate, (horizon - stages).astype(float))
         upper = put(state.upper, new.total + bonus, *rows)
         best = best_along(spec, upper, stages, states)
         values = jnp.clip(best, 0, take(state.values, stages, states))
-        biases = _average(biases, state.values, spec, rows, rate + momentum)
         return state.replace(
             q_values=state.q_values.put(new, *rows),
             upper=upper,
             values=put(state.values, values, stages, states),
-            bias_values=biases.total,
+            bias_values=_average(state.bias_values, state.values, spec, rows, rate + momentum),
             visits=add_at(state.visits, 1, *rows),
-            _bias_excess=biases.excess,
         )
 
 
@@ -113,8 +107,8 @@ def ucbmq(*, scale: ArrayLike = 1.0, known_rewards: bool = False, ties: str = "r
         Q += alpha (r + V(x') - Q) + gamma (V(x') - W(x'))
         W += (alpha + gamma) (V - W), at every next state
 
-    It plays greedily in `Q + min(scale/sqrt(n) + (H - h)/n, H - h)`. V is the least that the best
-    of those has been.
+    It plays greedily in `Q + min(scale/sqrt(n) + (H - h)/n, H - h)`, whose bonus grows with
+    any noise as that of `ucbvi` does. V is the least that the best of those values has been.
 
     Args:
         scale: multiplies the bonus's leading term.
@@ -123,6 +117,6 @@ def ucbmq(*, scale: ArrayLike = 1.0, known_rewards: bool = False, ties: str = "r
 
     Returns:
         An agent. Its state has `q_values.total`, `upper` (with the bonus) and `visits`, all
-        [H, S, A]; `values` [H + 1, S]; and `bias_values`, each row's W over its successors.
+        [H, S, A]; `values` [H + 1, S]; and `bias_values.total`, each row's W over its successors.
     """
     return UCBMQ(**shared_options(scale=scale, known_rewards=known_rewards, ties=ties))

@@ -9,22 +9,25 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_rl.agents.counts import Counts
-from jaxopt_rl.agents.options import log_term, shared_options, tie_key
+from jaxopt_rl.agents.options import log_term, noise_factor, shared_options, tie_key
 from jaxopt_rl.agents.tabular import optimism
 from jaxopt_rl.agents.tabular.base import CountingAgent
 from jaxopt_rl.confidence.arithmetic import sqrt
 from jaxopt_rl.core import checks
-from jaxopt_rl.core.releases import revised
 from jaxopt_rl.mdp.interface import Spec
 from jaxopt_rl.planning.induction import Plan
 
 Bonus = Callable[[Array, Array, Array, Array], Array]
 
 
-@revised("0.3.0")
-def simplified_bonus(scale: Array | float, inverse: Array, steps_left: Array) -> Array:
-    """What experiments in papers run (Menard et al. 2021), from 1/N. It has no guarantee."""
-    return jnp.minimum(scale * jnp.sqrt(inverse) + steps_left * inverse, steps_left)
+def simplified_bonus(spec: Spec, scale: Array | float, inverse: Array, steps_left: Array) -> Array:
+    """What experiments in papers run (Menard et al. 2021), from 1/N. It has no guarantee.
+
+    The papers have no noise. Here it widens the leading term, and the cap too, since one unlucky
+    reward would otherwise rule an action out for good.
+    """
+    noise = noise_factor(spec)
+    return jnp.minimum(scale * noise * jnp.sqrt(inverse) + steps_left * inverse, noise * steps_left)
 
 
 class UCBVI(CountingAgent, trusted=True):
@@ -62,7 +65,7 @@ class UCBVI(CountingAgent, trusted=True):
             visits = jnp.maximum(here.visits, 1).astype(float)
             return self.scale * self.bonus(visits, here.variance(values, stage), remaining, log)
         if self.bonus == "simplified":
-            return simplified_bonus(self.scale, inverse, remaining + 1)
+            return simplified_bonus(spec, self.scale, inverse, remaining + 1)
         if self.bonus == "hoeffding":
             return (
                 self.scale
@@ -92,7 +95,8 @@ def ucbvi(
 
     - "hoeffding": `R sqrt((L + ln H)/(2N))`;
     - "bernstein": `max(2.6 sqrt(Var L'/N), 6.76 R L'/N)` with `L' = L + ln(3H)`;
-    - "simplified": `min(scale/sqrt(N) + (R + 1)/N, R + 1)`, with no guarantee.
+    - "simplified": `min(c scale/sqrt(N) + (R + 1)/N, c (R + 1))`, with no guarantee. The factor c
+      is 1, or twice the deviation of noise on rewards in [0, 1] if that is more.
 
     The constants of the first two are ours, and they come with a bonus on the rewards.
 

@@ -128,7 +128,7 @@ def test_epsilon_greedy_pays_the_regret_of_its_randomized_policy():
 @pytest.mark.parametrize(
     ("agent", "mean", "error", "deviation"),
     [
-        (rl.agents.greedy_ucbvi(ties="first"), 1278, 10, 72),  # rlberry-scool's real_time_dp
+        (rl.agents.greedy_ucbvi(ties="first", pooled=False), 1278, 10, 72),  # rlberry-scool
         (rl.agents.randql(ties="first"), 1944, 13, 92),  # the authors' code, d-tiapkin/rand-ql
     ],
     ids=["greedy_ucbvi", "randql"],

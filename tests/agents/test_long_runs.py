@@ -33,7 +33,7 @@ def test_ucbmqs_average_of_values_does_not_stall():
         q_values=state.q_values.replace(total=jnp.zeros((2, 1, 2)).at[:, 0, 1].set(q)),
         upper=jnp.zeros((2, 1, 2)),
         values=jnp.array([[1.2], [0.6], [0.0]]),
-        bias_values=state.bias_values.at[0].set(w),
+        bias_values=state.bias_values.replace(total=state.bias_values.total.at[0].set(w)),
         visits=state.visits + start,
     )
     state = continued(agent, state, mdp, more)
@@ -43,7 +43,7 @@ def test_ucbmqs_average_of_values_does_not_stall():
         q += (0.6 + ahead - q) / n + momentum * (ahead - w)
         w += (1 / n + momentum) * (ahead - w)
     assert w < 0.6091
-    assert state.bias_values[0, 0, 1, 0] == pytest.approx(w, abs=2e-7)
+    assert state.bias_values.total[0, 0, 1, 0] == pytest.approx(w, abs=2e-7)
     assert state.q_values.total[0, 0, 1] == pytest.approx(q, abs=3e-7)
 
 

@@ -61,7 +61,7 @@ def test_the_scale_changes_no_reward_free_choice_and_errors_are_no_optimistic_va
     agents = rl.grid(A.rf_ucrl, scale=[0, 0.3, 1])
     data = rl.sweep(agents, {"e": CHAIN}, seeds=4, num_episodes=50, diagnostics=True).squeeze()
     assert (data.regret == data.regret[2]).all()
-    np.testing.assert_allclose(data.error_bound[1], 0.3 * data.error_bound[2], 1e-6)
+    assert (data.error_bound == data.error_bound[2]).all()
     assert data.optimistic_value.isnull().all() and data.optimism.isnull().all()
 
 
@@ -133,16 +133,16 @@ def test_a_broken_recommendation_is_a_fault(engine, monkeypatch):
 
 def test_a_sweep_without_recommendations_has_no_new_variables():
     data = rl.sweep({"a": A.ucbvi()}, {"e": CHAIN}, seeds=1, num_episodes=1)
-    assert list(data) == ["regret", "optimal_value"]
+    assert not {"simple_regret", "error_bound"} & set(data)
 
 
-def test_a_method_of_that_name_with_other_arguments_is_left_alone():
+def test_a_method_of_that_name_with_other_arguments_is_an_error():
     class Older(Fickle):
         def recommend(self, state):
             raise AssertionError
 
-    with pytest.warns(UserWarning, match="Older.recommend is not used"):
-        assert rl.run(KEY, Older(), CHAIN, num_episodes=1).simple_regret is None
+    with pytest.raises(TypeError, match="recommend"):
+        rl.run(KEY, Older(), CHAIN, num_episodes=1)
 
 
 def at_the_left_end(outcome, mdp):

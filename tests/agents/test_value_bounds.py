@@ -158,7 +158,7 @@ def test_a_tabular_plan_is_its_estimate_plus_its_bonuses(agent, smoothing):
     [
         A.lsvi_ucb(1.0, scale=0.02),
         A.eleanor(1.0, scale=0.02, starts=2, steps=1),
-        A.neural_lsvi_ucb(scale=0.02, dim=3, frozen=True),
+        A.neural_lsvi_ucb(1.0, scale=0.02, dim=3, frozen=True),
     ],
     ids=["lsvi_ucb", "eleanor", "neural"],
 )

@@ -101,16 +101,22 @@ def test_it_is_optimistic_at_scale_one_but_not_without_a_bonus():
     assert terms.optimism[-1] == terms.covered[-1] == 0
 
 
-@pytest.mark.parametrize("make", [rl.agents.lsvi_ucb, rl.agents.eleanor])
-def test_a_scaled_ridge_follows_the_scale_and_the_default_one_warns(make):
-    ridges = [make("scaled", scale=scale).ridge for scale in (0, 0.01, 1, 3)]
+@pytest.mark.parametrize("name", ["lsvi_ucb", "eleanor", "lsvi_phe", "neural_lsvi_ucb"])
+def test_the_default_ridge_follows_the_scale(name):
+    make = getattr(rl.agents, name)
+    ridges = [make(scale=scale).ridge for scale in (0, 0.01, 1, 3)]
     assert ridges == pytest.approx([1e-8, 1e-4, 1, 1])
-    traced = jax.vmap(lambda scale: make("scaled", scale=scale).ridge)(np.array([0, 0.01, 1, 3]))
+    traced = jax.vmap(lambda scale: make(scale=scale).ridge)(np.array([0, 0.01, 1, 3]))
     np.testing.assert_allclose(traced, ridges, rtol=1e-6)
-    with pytest.warns(UserWarning, match='ridge="scaled"') as caught:
-        assert make(scale=0.05) == make(ridge=1.0, scale=0.05)
-    assert len(caught) == 1
-    assert make(scale=0.1).ridge == 1
+    assert make(ridge=1, scale=0.01).ridge == 1
+
+
+def test_features_of_norm_one_are_not_called_small():
+    """Two states 0.1 apart in angle, with values 0 and H - 1."""
+    features = [[1, 0], [np.cos(0.1), np.sin(0.1)]]
+    mdp = rl.MDP.from_arrays([[0], [1]], [[0], [1]], horizon=5, features=features)
+    (caveat,) = rl.agents.lsvi_ucb().caveats(mdp)
+    assert "nearly collinear" in caveat and "divide" not in caveat
 
 
 @pytest.mark.parametrize("form", ["factored", "state_action"])
@@ -126,5 +132,5 @@ def test_weights_beyond_the_widths_assumption_are_a_caveat(form):
     weights = np.linalg.lstsq(features.reshape(-1, 3), table + 4)[0]
     excess = np.linalg.norm(weights, axis=0).max() / (5 * 3**0.5)
     (caveat,) = agent.caveats(shrunk)
-    assert f"reach {excess:.3g} times" in caveat
+    assert f"reach {excess:.3g} times" in caveat and "divide the features" in caveat
     assert rl.agents.lsvi_ucb(scale=10).caveats(shrunk) == []

@@ -30,8 +30,9 @@ def build(folder):
     assemblers = [x.locate() for x in _files("nvidia-cuda-nvcc") or [] if x.name == "ptxas"]
     if not assemblers:
         raise Unavailable("the stand-in GPU needs ptxas, from nvidia-cuda-nvcc")
-    options = "-O1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"
-    files = SOURCE / "driver.c", "-o", Path(folder) / "libcuda.so.1", "-ldl", "-lpthread"
+    options = "-O2", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"
+    sources = SOURCE / "driver.c", SOURCE / "launch.c"
+    files = *sources, "-o", Path(folder) / "libcuda.so.1", "-ldl", "-lpthread"
     subprocess.run(["cc", *options, *files], check=True)
     libraries = filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")])
     return {

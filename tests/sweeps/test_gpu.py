@@ -4,6 +4,7 @@ import collections
 import json
 import re
 import signal
+import types
 
 import numpy as np
 import pytest
@@ -66,7 +67,9 @@ def test_every_agent_gives_the_cpus_bits(names, stand_in):
     ("switch", "message"),
     [
         ("STAND_IN_WRONG_BIT", "its first episodes differ from the CPU's"),
-        pytest.param("STAND_IN_NO_MODULES", "cuModuleLoadData gave", marks=pytest.mark.slow),
+        pytest.param(
+            "STAND_IN_NO_MODULES", "CUDA_ERROR_INVALID_PTX (ptxas fatal", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_gpu_that_fails_its_trial_is_left_out(switch, message, stand_in, tmp_path):
@@ -166,12 +169,11 @@ class Card:
     def __init__(self, least):
         self.least = least
 
-    def load(self, text, names):
+    def load(self, text):
         found = re.search(r"advance\(a,\n b\)\s+\.maxnreg (\d+)\s+{", text)
-        return {"advance": int(found[1]) if found else 200}
-
-    def usage(self, registers):
-        return registers, 64 + 4 * max(self.least - registers, 0)
+        registers = int(found[1]) if found else 200
+        local = 64 + 4 * max(self.least - registers, 0)
+        return types.SimpleNamespace(usage={"advance": (registers, local)}.get)
 
 
 @pytest.mark.parametrize(
@@ -179,4 +181,4 @@ class Card:
 )
 def test_registers_are_capped_where_none_spill_or_the_block_needs_it(least, warps, taken):
     text = ".visible .entry advance(a,\n b)\n{"
-    assert gpu.load(text, Card(least), warps) == {"advance": taken}
+    assert gpu.load(text, Card(least), warps).usage("advance")[0] == taken

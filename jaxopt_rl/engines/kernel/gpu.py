@@ -1,6 +1,5 @@
 """Loading the PTX that `cuda` makes, and launching it. A block plays 32 runs."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Sequence
@@ -11,8 +10,8 @@ import numpy as np
 from jaxopt_rl.engines.contract import Executable, Group, Leaves, ceil_div, most_steps
 from jaxopt_rl.engines.kernel.compiler import Compilation, unpack
 from jaxopt_rl.engines.kernel.cpu import Tables
-from jaxopt_rl.engines.kernel.cuda import ARGUMENTS, NAMES, WARP, ptx
-from jaxopt_rl.engines.kernel.driver import DriverError, Gpu
+from jaxopt_rl.engines.kernel.cuda import ARGUMENTS, WARP, ptx
+from jaxopt_rl.engines.kernel.driver import Gpu, Module, Stream
 
 CAPS = 128, 168  # the most registers with which a multiprocessor holds 16 warps, and 12
 _BLOCK_REGISTERS, _THREAD_REGISTERS = 2**16, 255  # the most that a block and a thread may have
@@ -24,15 +23,15 @@ def capped(text: str, registers: int) -> str:
     return re.sub(r"\.entry \w+\([^)]*\)", rf"\g<0>\n.maxnreg {registers}", text)
 
 
-def load(text: str, gpu: Gpu, warps: int) -> dict[str, Any]:
+def load(text: str, gpu: Gpu, warps: int) -> Module:
     """Load under the lowest cap on registers that adds no spill, as the driver reports it."""
     most = _BLOCK_REGISTERS // (WARP * warps)  # with more, the block could not be launched
-    widest = gpu.load(capped(text, most) if most < _THREAD_REGISTERS else text, NAMES)
-    registers, local = gpu.usage(widest["advance"])
+    widest = gpu.load(capped(text, most) if most < _THREAD_REGISTERS else text)
+    registers, local = widest.usage("advance")
     for cap in (x for x in CAPS if x < registers):
-        functions = gpu.load(capped(text, cap), NAMES)
-        if gpu.usage(functions["advance"])[1] <= local:
-            return functions
+        module = gpu.load(capped(text, cap))
+        if module.usage("advance")[1] <= local:
+            return module
     return widest
 
 
@@ -41,22 +40,22 @@ def executable(compilation: Compilation, members: Sequence[Leaves], gpu: Gpu) ->
     key = gpu.capability, tables.key
     build = functools.partial(ptx, compilation, tables.known, gpu.capability)
     text = compilation.cached(key, lambda: compilation.remembered(key, build))
-    functions = compilation.cached((gpu, key), lambda: load(text, gpu, compilation.target.warps))
-    return functools.partial(GpuBatch, compilation, functions, tables, gpu)
+    module = compilation.cached((gpu, key), lambda: load(text, gpu, compilation.target.warps))
+    return functools.partial(GpuBatch, compilation, module, tables, gpu)
 
 
 class GpuBatch:
-    """All groups in one launch. Only records come back, until the states are asked for."""
+    """Groups on a stream of their own. Only records come back, until the states are asked for."""
 
     def __init__(
         self,
         compilation: Compilation,
-        functions: dict[str, Any],
+        module: Module,
         tables: Tables,
         gpu: Gpu,
         groups: Sequence[Group],
     ) -> None:
-        self._compilation, self._functions, self._gpu = compilation, functions, gpu
+        self._compilation, self._module, self._stream = compilation, module, Stream(gpu)
         self._sizes = [len(group.own[0]) for group in groups]
         blocks = [ceil_div(size, WARP) for size in self._sizes]
         self._cuts, self._blocks = np.cumsum(blocks)[:-1], sum(blocks)
@@ -97,26 +96,22 @@ class GpuBatch:
         """The driver cannot stop a kernel, short of destroying the context that JAX shares."""
 
     def close(self) -> None:
-        while self._pointers:
-            # After a fault every call fails, and an error here would hide the first one.
-            with contextlib.suppress(DriverError):
-                self._gpu.call("cuMemFree", self._pointers.popitem()[1])
+        self._stream.close()
 
     def _allocate(self, name: str, words: int) -> None:
-        self._pointers[name] = int(self._gpu.call("cuMemAlloc", 4 * max(words, 1)))
+        self._pointers[name] = self._stream.allocate(4 * max(words, 1))
 
     def _upload(self, name: str, array: np.ndarray) -> None:
         if name not in self._pointers:
             self._allocate(name, array.nbytes // 4)
-        self._gpu.call("cuMemcpyHtoD", self._pointers[name], array.ctypes.data, array.nbytes)
+        self._stream.upload(self._pointers[name], array)
 
     def _launch(self, name: str, count: int) -> None:
         pointers = [self._pointers[x] for x in ARGUMENTS]
         block = WARP, self._compilation.target.warps, 1
-        self._gpu.launch(self._functions[name], self._blocks, block, count, *pointers)
+        self._stream.launch(self._module, name, self._blocks, block, count, *pointers)
 
     def _fetch(self, name: str, fields: Any, *shape: int) -> list[Leaves]:
-        words = np.empty((self._blocks, *shape, WARP), np.uint32)
-        self._gpu.call("cuMemcpyDtoH", words.ctypes.data, self._pointers[name], words.nbytes)
+        words = self._stream.download(self._pointers[name], (self._blocks, *shape, WARP))
         parts = zip(np.split(words, self._cuts), self._sizes, strict=True)
         return [unpack(part, fields, size) for part, size in parts]

@@ -5,8 +5,15 @@ Names load on first use, so importing the package is instant and changes no JAX 
 
 import lazy_loader
 
-from jaxopt_rl import forks
+from jaxopt_rl import forks, preallocation
 
 forks.watch()
 __version__ = "0.3.0"
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+
+def __getattr__(name: str) -> object:
+    # A sweep would be too late for this, since making its MDP starts JAX.
+    if name in __all__:
+        preallocation.decline()
+    return _load(name)

@@ -6,9 +6,13 @@ import sys
 _lost_threads: list[int] = []
 
 
-def _after_fork() -> None:
+def jax_has_started() -> bool:
     bridge = sys.modules.get("jax._src.xla_bridge")
-    if getattr(bridge, "_backends", None):  # not through JAX's own lock, which may be held
+    return bool(getattr(bridge, "_backends", None))  # not through JAX's own lock, which may be held
+
+
+def _after_fork() -> None:
+    if jax_has_started():
         _lost_threads.append(os.getpid())
 
 

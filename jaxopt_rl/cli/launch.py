@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from jaxopt_rl import preallocation
 from jaxopt_rl.cli import interruptions
 from jaxopt_rl.engines.cache import default_folder
 from jaxopt_rl.engines.hardware import in_words
@@ -19,8 +20,7 @@ from jaxopt_rl.sweeps.placement import Placement
 
 
 def start_jax(distributed: bool) -> None:
-    # JAX would reserve most of a GPU's memory, which the kernel engine could then not use.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    preallocation.decline()
     if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = default_folder()
         jax.config.update("jax_compilation_cache_dir", str(cache))

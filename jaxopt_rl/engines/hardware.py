@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import psutil
 
+from jaxopt_rl import preallocation
 from jaxopt_rl.engines.kernel import driver
 
 _ROOT = Path("/")
@@ -90,14 +91,13 @@ def _all_gpus() -> Gpus:
         return Gpus([], f"{error}. Check that nvidia-smi works, and run: {cure}", True)
 
 
-def preallocation() -> str:
+def reservation() -> str:
     """A warning, if JAX has reserved most of the GPUs' memory for itself."""
-    declined = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() in ("false", "0")
-    if declined or "XLA_PYTHON_CLIENT_MEM_FRACTION" in os.environ or not xla_devices("gpu"):
+    if not (preallocation.is_default() and xla_devices("gpu")):
         return ""
     return (
-        "JAX has reserved three quarters of the GPU's memory, so the kernel may get smaller "
-        "launches. Set XLA_PYTHON_CLIENT_PREALLOCATE=false before Python starts."
+        "JAX has reserved three quarters of the GPU's memory, so the kernel gets smaller "
+        f"launches. Set {preallocation.SWITCH}=false before JAX starts."
     )
 
 

@@ -90,6 +90,14 @@ def test_jaxs_preallocation_is_named(eight_gpus, monkeypatch):
         layout(2, 64, device="gpu")
 
 
+@pytest.mark.parametrize("name", ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
+def test_a_chosen_share_of_the_memory_is_no_cause_for_a_warning(name, eight_gpus, monkeypatch):
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE")
+    assert hardware.reservation()
+    monkeypatch.setenv(name, "0.2")
+    assert not hardware.reservation()
+
+
 def test_a_driver_that_runs_out_of_memory_leaves_the_cpu(monkeypatch):
     def fail():
         raise MemoryError("the GPU is out of memory")

@@ -144,7 +144,7 @@ def _devices(wanted: str, runs: int, notify: Callable[[str], None]) -> list[Devi
         notify(f"An NVIDIA GPU is here, but cannot be used. {gpus.reason}")
     if not gpus.usable or (wanted == "auto" and runs < _RUNS_PER_CORE * max(hardware.cores(), 4)):
         return [CPU]
-    if advice := hardware.preallocation():
+    if advice := hardware.reservation():
         notify(advice)
     return gpus.usable
 

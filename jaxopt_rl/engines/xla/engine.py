@@ -21,7 +21,7 @@ from jaxopt_rl.engines.contract import (
 from jaxopt_rl.engines.hardware import Device
 from jaxopt_rl.engines.xla import batches
 
-_LARGEST_TILE = 2**30  # bytes
+_LARGEST_TILE = 2**30  # bytes, on a device that does not tell the size of its memory
 _CACHE = 2**22  # bytes that a tile should stay in, on the CPU
 _CPU_TILES, _ACCELERATOR_TILE = (32, 256), 2**16  # runs
 _TEMPORARIES = 6  # copies of a run's largest array that XLA may hold at once
@@ -46,7 +46,7 @@ class Xla:
         if process.warning:
             notify(process.warning)
         devices = _devices(demand.device, notify)
-        best = _width(process.run_bytes(), demand, devices)
+        best = _width(process, demand, devices)
         width = demand.tile_size or demand.kept or best
         if devices[0].kind != "cpu" and not demand.tile_size and 4 * width <= best:
             notify(
@@ -90,10 +90,15 @@ def _devices(wanted: str, notify: Callable[[str], None]) -> list[Device]:
     return devices
 
 
-def _width(run_bytes: int, demand: Demand, devices: list[Device]) -> int:
-    most = power_of_two(_LARGEST_TILE // run_bytes)
+def _width(process: Process, demand: Demand, devices: list[Device]) -> int:
+    most = power_of_two(_LARGEST_TILE // process.run_bytes())
     if devices[0].kind == "cpu":  # independent of the seed count, so a seed's bits are too
-        return power_of_two(min(max(_CACHE // run_bytes, _CPU_TILES[0]), _CPU_TILES[1], most))
+        cached = _CACHE // process.run_bytes()
+        return power_of_two(min(max(cached, _CPU_TILES[0]), _CPU_TILES[1], most))
+    if size := devices[0].free_bytes():
+        # Half of the device, and of the host, through which every device's states pass.
+        on_host = hardware.host_memory() // (len(devices) * process.run_bytes(0))
+        most = max(min(size // process.run_bytes(_TEMPORARIES), on_host) // 2, 1)
     # Whole cells go round the devices. Seeds are split only if that would be uneven.
     slots = len(devices) * demand.shards
     pieces = 1 if demand.cells >= 4 * slots else slots // math.gcd(slots, demand.cells)

@@ -32,10 +32,10 @@ from .planning.relative import relative_value_iteration as relative_value_iterat
 from .planning.solutions import evaluate as evaluate
 from .planning.solutions import occupancy as occupancy
 from .planning.solutions import solve as solve
-from .reports.complexity import plot_stopping as plot_stopping
-from .reports.curves import plot as plot
-from .reports.curves import plot_regret as plot_regret
-from .reports.finals import plot_distribution as plot_distribution
+from .reports.figures.curves import plot as plot
+from .reports.figures.curves import plot_regret as plot_regret
+from .reports.figures.finals import plot_distribution as plot_distribution
+from .reports.figures.stopping import plot_stopping as plot_stopping
 from .reports.stopping import stopping_times as stopping_times
 from .reports.summary import summary as summary
 from .reports.tables import to_latex as to_latex

@@ -36,6 +36,7 @@ Shard = Annotated[str | None, Option(metavar="I/N", help="Run part I of N, count
 DryRun = Annotated[bool, Option("--dry-run", help="Print the size of the job and stop.")]
 Diagnostics = Annotated[bool, Option("--diagnostics", help="Record the regret bound's terms.")]
 Distributed = Annotated[bool, Option("--distributed", help="Join other hosts by jax.distributed.")]
+Tune = Annotated[bool, Option("--tune", help="Try a grid for each scale that is not given.")]
 Budget = Annotated[
     int | None, Option(help="The most episodes ever to be run: the K in the widths.")
 ]
@@ -101,6 +102,7 @@ def run(
     budget: Budget = None,
     *,
     model: dict[str, Any],
+    tune: Tune = False,
     diagnostics: Diagnostics = False,
     engine: Engine = None,
     device: Device = None,
@@ -118,13 +120,14 @@ def run(
 
     launch.start_jax(distributed)
     job = {
-        "agents": names.merge(names.agents(*names.parse(text)) for text in agent),
+        "agents": names.merge(names.agents(*names.parse(text), tune=tune) for text in agent),
         "envs": names.environments(envs, model),
         "seeds": seeds,
         "num_episodes": episodes,
         "records": records,
         "spacing": spacing,
         "budget": budget,
+        "tune": tune,
         "diagnostics": diagnostics,
         "tile_size": tile_size,
         **_given(engine=engine, device=device),
@@ -145,6 +148,7 @@ def sweep(
     ] = None,
     budget: Budget = None,
     continuing: Continuing = False,
+    tune: Tune = False,
     diagnostics: Diagnostics = False,
     engine: Engine = None,
     device: Device = None,
@@ -160,7 +164,7 @@ def sweep(
     from jaxopt_rl.cli import experiments, launch
 
     launch.start_jax(distributed)
-    job = experiments.read(experiment, continuing)
+    job = experiments.read(experiment, continuing, tune)
     job |= _given(seeds=seeds, num_episodes=episodes, budget=budget, tile_size=tile_size)
     job |= _given(engine=engine, device=device)
     job["diagnostics"] |= diagnostics
@@ -184,7 +188,9 @@ def report(
     over: Annotated[
         list[str] | None, Option(help="An option to tune. By default, all that were swept.")
     ] = None,
-    by: Annotated[str, Option(help="The variable that tuning minimizes.")] = "regret",
+    by: Annotated[
+        str | None, Option(help="The variable to tune by. By default, simple regret or regret.")
+    ] = None,
     maximize: Annotated[bool, Option("--maximize", help="Tune for its highest mean.")] = False,
     band: Annotated[str, Option(help="Around each line: mean, quantiles or none.")] = "mean",
     color: Annotated[
@@ -203,7 +209,6 @@ def report(
     ] = None,
 ) -> None:
     """Write figures, tables and one HTML page into a results folder."""
-    from jaxopt_rl.reports.names import read_pairs
     from jaxopt_rl.reports.report import write_report
 
     data = jaxopt_rl.load_results(folders)
@@ -216,10 +221,10 @@ def report(
         "worst": worst,
         "title": not no_title,
         "band": None if band.lower() == "none" else band,
-        "colors": read_pairs("--color", color or (), data),
-        "labels": read_pairs("--label", label or (), data),
+        "colors": color or (),
+        "labels": label or (),
     }
-    print(write_report(data, folder, by=by, maximize=maximize, width=width, **options))
+    print(write_report(data, folder, by=by, maximize=maximize or None, width=width, **options))
     print(f"\nWrote {folder / 'report.html'}, with its figures and tables beside it.")
 
 

@@ -30,6 +30,7 @@ class Experiment(pydantic.BaseModel, extra="forbid", strict=True):
     budget: Count | None = None
     horizon: Count | None = None
     continuing: bool = False
+    tune: bool = False
     diagnostics: bool = False
     measure: str | None = None
     final: str | None = None
@@ -39,8 +40,8 @@ class Experiment(pydantic.BaseModel, extra="forbid", strict=True):
     tile_size: Count | None = None
 
 
-def read(path: Path, continuing: bool = False) -> dict[str, Any]:
-    """The arguments of `sweep`. Every error in the file is reported at once, with its key."""
+def read(path: Path, continuing: bool = False, tune: bool = False) -> dict[str, Any]:
+    """The options of `launch`. Every error in the file is reported at once, with its key."""
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
@@ -62,9 +63,10 @@ def read(path: Path, continuing: bool = False) -> dict[str, Any]:
     defaults = {"horizon": horizon} if type(horizon) is int and horizon > 0 else {}
     if continuing or table.get("continuing") is True:
         defaults["continuing"] = True
+    tune = tune or table.get("tune") is True
     builders: dict[str, Callable[..., dict[str, Any]]] = {
         "envs": lambda name, options: names.environment(name, options, defaults, path.parent),
-        "agents": lambda name, options: names.agents(name, options, path.parent),
+        "agents": lambda name, options: names.agents(name, options, path.parent, tune),
     }
     job = {
         key: attempt(
@@ -83,8 +85,8 @@ def read(path: Path, continuing: bool = False) -> dict[str, Any]:
         raise ValueError(
             f"{path} has {len(problems)} error(s):" + "".join(f"\n  {x}" for x in problems)
         )
-    handled = {"envs", "agents", "episodes", "horizon", "continuing", *_FUNCTIONS}
-    settings = experiment.model_dump(exclude=handled)
+    handled = {"envs", "agents", "episodes", "horizon", "continuing", "tune", *_FUNCTIONS}
+    settings = experiment.model_dump(exclude=handled) | ({"tune": True} if tune else {})
     return job | settings | {"num_episodes": experiment.episodes}
 
 
@@ -112,13 +114,15 @@ def _entry(entry: Any, build: Callable[..., dict[str, Any]]) -> dict[str, Any]:
     if not (isinstance(entry, dict) and isinstance(entry.get("name"), str)):
         raise ValueError('must be a name, or a table with name = "...".')
     options = {key: value for key, value in entry.items() if key not in ("name", "label")}
-    built = build(entry["name"], options)
+    built: dict[Any, Any] = build(entry["name"], options)
     if "label" not in entry:
         return built
     if not (isinstance(entry["label"], str) and entry["label"].strip()):
         raise ValueError(f"label must be text, not {entry['label']!r}.")
     options = names.with_whole_lists(entry["name"], options)
     swept = [key for key, value in options.items() if isinstance(value, list)]
+    if "scale" not in options and len({x.settings.get("scale") for x in built}) > 1:  # by `tune`
+        swept.append("scale")
     return {_relabel(entry["label"], label, swept): made for label, made in built.items()}
 
 

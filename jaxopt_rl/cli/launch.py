@@ -60,12 +60,14 @@ def _mend_cache(cache: Path, show: Any, message: Any, *details: Any) -> None:
 
 
 def launch(options: dict[str, Any], shard: str | None, dry_run: bool) -> None:
-    """Run `sweep(**options)`, print the table and write the plot."""
-    part = _parse_shard(shard)
+    """Run `sweep(**options)`, print the table and write the plot. The option `tune` is theirs."""
+    part, tune = _parse_shard(shard), options.pop("tune", False)
     request, leader = request_for(**options, shard=part), jax.process_index() == 0
     out, overwrite = request.out, request.overwrite
     if part and out is None and not dry_run:
         raise ValueError("--shard needs --out, the folder in which the parts meet.")
+    if tune and len(request.seeds) < 2:
+        raise ValueError("--tune needs at least 2 seeds: it chooses on half and reports the rest.")
     if dry_run:
         # Plan as with --refresh, so that a dry run lists changed cells and does not refuse them.
         print(_size(prepare(dataclasses.replace(request, refresh=True))[0]))
@@ -86,15 +88,9 @@ def launch(options: dict[str, Any], shard: str | None, dry_run: bool) -> None:
     if part and part[1] > 1:
         print(f"Shard {shard} is done. Once all are, run: jaxopt-rl report {out}")
     elif leader:
-        from jaxopt_rl.reports.report import featured, write_summary
+        from jaxopt_rl.reports.report import write_summary
 
-        print(write_summary(data, out))
-        if out:
-            print(f"\nThe results, summary.csv and regret.png are in {out}.")
-            if featured(data):
-                print(f"For figures of the other variables, run: jaxopt-rl report {out}")
-        else:
-            print("\nNothing was saved. Add --out FOLDER for a plot and the results.")
+        print(write_summary(data, out, tune))
 
 
 def _parse_shard(text: str | None) -> tuple[int, int] | None:

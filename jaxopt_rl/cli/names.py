@@ -20,10 +20,12 @@ from jaxopt_rl.core.digests import digest
 from jaxopt_rl.files.api import READERS, load_mdp
 from jaxopt_rl.files.gym import gymnasium
 from jaxopt_rl.files.options import FLAGS, NO_HORIZON, flag_of
+from jaxopt_rl.reports.families import SCALE_FREE
 from jaxopt_rl.runner.episodes import check_agent, check_mdp
 from jaxopt_rl.sweeps.grids import labelled
 
 HERE = Path()
+SCALES = [0, 0.0001, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1]  # what --tune tries
 _UNNAMED = "ConfidenceSet", "FDivergence", "Rows"  # cannot be built from a name alone
 _COLLECTIONS = [name for name, flag in FLAGS.items() if flag.type == list[str]]  # tables or lists
 _BUILT_IN_FLAGS = ("gymnasium", "initial"), ("streaming_queue", "limit")
@@ -43,7 +45,11 @@ def imported(path: str, folder: Path = HERE) -> Any:
     return found
 
 
-def agents(name: str, options: dict[str, Any], folder: Path = HERE) -> dict[str, Any]:
+def agents(
+    name: str, options: dict[str, Any], folder: Path = HERE, tune: bool = False
+) -> dict[str, Any]:
+    """With `tune`, an agent whose `scale` is not among the options gets each of `SCALES`."""
+
     def resolve(key: str, value: Any) -> Any:
         """Options that are objects in Python are names here."""
         if key == "confidence" and isinstance(value, str):
@@ -53,9 +59,14 @@ def agents(name: str, options: dict[str, Any], folder: Path = HERE) -> dict[str,
             return imported(value, folder)
         return value
 
-    built = labelled(
-        name, _find("agent", name, _members(rl.agents), folder), options, None, resolve
-    )
+    function = _find("agent", name, _members(rl.agents), folder)
+    if (
+        tune
+        and "scale" in inspect.signature(function).parameters
+        and getattr(function, "__name__", "") not in SCALE_FREE
+    ):
+        options = options | {"scale": options.get("scale", SCALES)}
+    built = labelled(name, function, options, None, resolve)
     return {label: check_agent(agent) for label, agent in built.items()}
 
 
@@ -170,7 +181,8 @@ def merge(groups: Iterable[dict[str, Any]]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for group in groups:
         if twice := merged.keys() & group.keys():
-            raise ValueError(f"'{min(twice)}' is given twice.")
+            hint = ", perhaps once by the grid of --tune" if "scale=" in min(twice) else ""
+            raise ValueError(f"'{min(twice)}' is given twice{hint}.")
         merged |= group
     return merged
 

@@ -1,6 +1,6 @@
 """Means over seeds with their intervals, quantiles, and the growth exponent of a curve.
 
-Seeds are on the first axis. One NaN or infinity makes the result NaN: only `among` drops seeds.
+Seeds are on the first axis. One NaN or infinity makes the result NaN, and no seed is dropped.
 """
 
 import math
@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from .selection import among
 from .text import counted
 
 Band = Literal["mean", "quantiles"] | None
-LEVELS = {"q05": 0.05, "q25": 0.25, "median": 0.5, "q75": 0.75, "q95": 0.95}
+_LEVELS = {"q05": 0.05, "q25": 0.25, "median": 0.5, "q75": 0.75, "q95": 0.95}
 _BLOCK = 2**18  # Entries widened to float64 at a time, so that a large sweep is never copied.
 
 
@@ -28,16 +29,6 @@ class Spread(NamedTuple):
     center: np.ndarray
     low: np.ndarray
     high: np.ndarray
-
-    def has_negatives(self) -> bool:
-        return bool((self.center < 0).any() or (self.low < 0).any())
-
-
-def among(samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-    """The samples where `seeds` is true. Of none it gives one NaN, so that any statistic is NaN."""
-    if seeds.all():
-        return samples
-    return samples[seeds] if seeds.any() else np.full((1, *samples.shape[1:]), np.nan)
 
 
 def estimate(samples: np.ndarray) -> MeanInterval:
@@ -59,7 +50,7 @@ def average(samples: np.ndarray) -> np.ndarray:
 
 
 def quantiles(samples: np.ndarray) -> dict[str, np.ndarray]:
-    return dict(zip(LEVELS, np.quantile(_finite(samples), list(LEVELS.values()), 0), strict=True))
+    return dict(zip(_LEVELS, np.quantile(_finite(samples), list(_LEVELS.values()), 0), strict=True))
 
 
 def tail(samples: np.ndarray, share: float, *, low: bool) -> tuple[np.ndarray, int]:
@@ -110,9 +101,12 @@ def describe_band(band: Band, present: np.ndarray) -> str:
     return f"mean of {describe_seeds(present)}{', 95% interval' if band else ''}"
 
 
-def lowest(means: np.ndarray) -> int:
-    """The position of the first lowest mean. A NaN is chosen only if there is nothing else."""
-    return int(np.where(np.isfinite(means), means, np.inf).argmin())
+def leader(losses: np.ndarray) -> int:
+    """The first lowest row of [rival, criterion], in which a later criterion only breaks ties.
+
+    A row that holds a NaN is chosen only if there is nothing else.
+    """
+    return int(np.lexsort([*losses.T[::-1], np.isnan(losses).any(1)])[0])
 
 
 def growth_exponent(episodes: np.ndarray, regret: np.ndarray) -> float:
@@ -124,7 +118,7 @@ def growth_exponent(episodes: np.ndarray, regret: np.ndarray) -> float:
     start = max(episodes[-1] / 2, episodes[0])
     first = np.searchsorted(episodes, start, side="right") - 1
     mean = average(regret[:, first:])
-    if len(mean) < 2 or not (mean > 0).all():
+    if len(mean) < 2 or not (mean > 0).all() or not episodes[first]:
         return np.nan
     # Resampling evenly in log episode makes the fit independent of how records are spaced.
     x = np.linspace(np.log(start), np.log(episodes[-1]), 64)

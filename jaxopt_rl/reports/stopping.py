@@ -10,21 +10,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from jaxopt_rl.storage.results import TIME_UNIT
+from jaxopt_rl.storage.results import VALUES
 
-from .displays import display
-from .selections import (
-    RUNS,
-    broken,
-    complete,
-    included,
-    is_final,
-    labels_of,
-    played,
-    require_scalar,
-    time_units,
-)
-from .text import counted, not_run, printable
+from .selection import RUNS, Selection, Status
+from .summary import notes
+from .text import counted, printable
 
 UNKNOWN = ("broken", "not run", "unfinished", "undefined")  # Why a stopping time is NaN.
 
@@ -58,14 +48,16 @@ def stopping_times(data: xr.Dataset, variable: str, below: float | Sequence[floa
         >>> times.status[0, 0, 0].values.tolist()
         ['stopped', 'never']
     """
-    whole, levels = with_curve(data, variable), accuracies(below)
-    times, status = stops(whole, variable, levels)
-    dims = (*RUNS, "below")
-    coords = {name: x.variable for name, x in whole.coords.items() if set(x.dims) <= set(RUNS)}
+    runs, levels = with_curve(data, variable), accuracies(below)
+    found = [_stops(runs, variable, env, levels) for env in range(len(runs.envs))]
+    times, status = map(np.stack, zip(*found, strict=True))
+    dims, kept = (*RUNS, "below"), runs.data.drop_vars(VALUES, errors="ignore").coords
+    coords = {name: x.variable for name, x in kept.items() if set(x.dims) <= set(RUNS)}
     coords |= {"below": xr.Variable("below", levels), "status": xr.Variable(dims, status)}
-    if notices := _unknown(whole, status):
+    counts = {why: int((status == why).any(-1).sum()) for why in UNKNOWN}
+    if causes := ", ".join(f"{counted(n, 'run')} {why}" for why, n in counts.items() if n):
         warnings.warn(
-            f"Some stopping times of {printable(variable)} are NaN: {'; '.join(notices)}. "
+            f"Some stopping times of {printable(variable)} are NaN ({causes}): see their `status`. "
             "xarray's statistics skip them unless given skipna=False.",
             stacklevel=2,
         )
@@ -75,16 +67,12 @@ def stopping_times(data: xr.Dataset, variable: str, below: float | Sequence[floa
     return xr.DataArray(times, coords, dims, name="stopping_time").squeeze(selected)
 
 
-def with_curve(data: xr.Dataset, variable: str) -> xr.Dataset:
-    """`complete`, for a variable that is one number at each record."""
-    data = complete(data, variable)
-    require_scalar(data, variable)
-    if is_final(data, variable):
-        raise ValueError(
-            f"{variable} was taken once, after the last episode (final=), so it has no stopping "
-            "time. A sweep's measure= records a curve."
-        )
-    return data
+def with_curve(data: xr.Dataset, variable: str) -> Selection:
+    """The selection, for a variable that is one number at each record."""
+    runs = Selection(data, variable)
+    runs.require_scalar(variable)
+    runs.require_curve(variable)
+    return runs
 
 
 def accuracies(below: Any) -> np.ndarray:
@@ -94,11 +82,14 @@ def accuracies(below: Any) -> np.ndarray:
     return levels.astype(float)
 
 
-def stops(data: xr.Dataset, variable: str, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The time and the status of each run of a complete Dataset, as [env, agent, seed, level]."""
-    values, episodes, ends = data[variable].values, data.episode.values, played(data)
+def _stops(
+    runs: Selection, variable: str, env: int, levels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The time and the status of each run in one environment, as [agent, seed, level]."""
+    values = np.array([cell.curves[..., 0] for cell in runs.cells(variable, env)])
+    episodes, ends = runs.episodes, runs.played[env]
     # The status of a run that has not stopped. The first reason that applies is given.
-    reasons = [broken(data), ends == 0, ends < episodes[-1], np.isnan(values[..., -1])]
+    reasons = [runs.broken[env], ends == 0, ends < episodes[-1], np.isnan(values[..., -1])]
     otherwise = np.select(reasons, UNKNOWN, "never")[..., None]
     # A Python float takes the records' precision, so that a stored 0.1 is at most 0.1.
     hits = (values <= level for level in levels.tolist())
@@ -107,55 +98,46 @@ def stops(data: xr.Dataset, variable: str, levels: np.ndarray) -> tuple[np.ndarr
     return np.where(np.isin(status, UNKNOWN), np.nan, times), status
 
 
-def stopping_table(data: xr.Dataset, variable: str, below: Any, count: int) -> pd.DataFrame:
+def stopping_table(runs: Selection, variable: str, below: Any, count: int) -> pd.DataFrame:
     """A row for each cell and accuracy. Without `below`, each environment gets up to `count`.
 
     A row is over the runs that reached the last record, as in a summary: to count those that
     stopped before they were interrupted would favour the quick ones. If it has no statistics, its
     `remark` says why.
     """
-    rows = []
-    for i, (env, unit) in enumerate(zip(labels_of(data, "env"), time_units(data), strict=True)):
-        in_env = data.isel(env=[i])
-        levels = _spanning(in_env[variable].values, count) if below is None else accuracies(below)
-        levels = np.unique(levels)[::-1]
-        (times,), (status,) = stops(in_env, variable, levels)
-        for j, (agent, present) in enumerate(
-            zip(labels_of(in_env, "agent"), included(in_env, variable)[0], strict=True)
-        ):
-            for k, level in enumerate(levels):
-                row = _row(times[j, present, k], status[j, present, k], variable)
-                row["missing_seeds"] = int((~present).sum())
-                if not present.any():
-                    row["remark"] = not_run(played(in_env)[0, j].max(), unit)
-                if TIME_UNIT in data.coords:
-                    row[TIME_UNIT] = unit
-                rows.append(
-                    {"env": env, "agent": agent, "variable": variable, "below": level, **row}
-                )
+    rows, described = [], notes(runs)
+    for env in range(len(runs.envs)):
+        cells = runs.cells(variable, env)
+        curves = [cell.curves[..., 0] for cell in cells]
+        levels = np.unique(_spanning(curves, count) if below is None else accuracies(below))[::-1]
+        times = _stops(runs, variable, env, levels)[0]
+        for agent, k in np.ndindex(len(cells), len(levels)):
+            row = {"env": runs.envs[env], "agent": runs.agents[agent], "variable": variable}
+            row |= _row(levels[k], times[agent, cells[agent].present, k], cells[agent].status)
+            rows.append(row | {name: column[env, agent] for name, column in described.items()})
     return pd.DataFrame(rows)
 
 
-def _row(times: np.ndarray, status: np.ndarray, variable: str) -> dict[str, Any]:
-    unknown, shares = int(np.isnan(times).sum()), {"q05": 0.05, "median": 0.5, "q95": 0.95}
-    row: dict[str, Any] = {"seeds": len(times), "never": int(np.isinf(times).sum())}
-    row |= {"nan_seeds": unknown, **dict.fromkeys(shares, np.nan), "remark": ""}
-    if (status == "undefined").all():
-        return row | {"nan_seeds": 0, "remark": display(variable).absent}
-    if unknown:
-        return row | {"remark": f"NaN in {counted(unknown, 'seed')}"}
-    # Each quantile is some run's time, since nothing lies between a number and infinity.
-    return row | {name: np.quantile(times, q, method="inverted_cdf") for name, q in shares.items()}
+def _row(level: float, times: np.ndarray, status: Status) -> dict[str, Any]:
+    # A run that broke after it had stopped keeps its time.
+    if not status.absent:
+        status = status._replace(nan_seeds=int(np.isnan(times).sum()))
+    row: dict[str, Any] = {"below": level, "seeds": len(times), "never": np.isinf(times).sum()}
+    row["nan_seeds"] = status.nan_seeds
+    for name, share in {"q05": 0.05, "median": 0.5, "q95": 0.95}.items():
+        # Each quantile is some run's time, since nothing lies between a number and infinity.
+        row[name] = np.nan if status.gap else np.quantile(times, share, method="inverted_cdf")
+    return row | {"remark": status.gap, "missing_seeds": status.swept - status.seeds}
 
 
-def _spanning(values: np.ndarray, count: int) -> np.ndarray:
-    """Accuracies over the range of the agents' median curves, from [1, agent, seed, episode]."""
+def _spanning(values: list[np.ndarray], count: int) -> np.ndarray:
+    """Accuracies over the range of the agents' median curves, from each one's [seed, episode]."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of a cell that is NaN
-        medians = np.nanmedian(values, 2)
+        medians = np.nanmedian(values, 1)
     finite = medians[np.isfinite(medians)].astype(float)
     if (finite < 0).any():
         return _rounded_up(np.linspace(finite.min(), finite.max(), count))
-    curves = [x[np.isfinite(x) & (x > 0)].astype(float) for x in medians[0]]
+    curves = [x[np.isfinite(x) & (x > 0)].astype(float) for x in medians]
     if not (curves := [x for x in curves if x.size]):
         return np.ones(1)
     # One agent's values may be so far above the others' that no one would ask for that accuracy.
@@ -167,14 +149,3 @@ def _rounded_up(levels: np.ndarray) -> np.ndarray:
     """To two digits. Rounding down would leave the finest accuracy out of every agent's reach."""
     unit = 10 ** (np.floor(np.log10(np.where(levels == 0, 1, abs(levels)))) - 1)
     return np.array([float(f"{level:.2g}") for level in np.ceil(levels / unit) * unit])
-
-
-def _unknown(data: xr.Dataset, status: np.ndarray) -> list[str]:
-    """For each agent and reason, how many runs lack a time."""
-    counts = {why: (status == why).any(-1).sum((0, 2)) for why in UNKNOWN}
-    return [
-        f"{counted(int(runs[i]), 'run')} of {printable(label)} ({why})"
-        for i, label in enumerate(labels_of(data, "agent"))
-        for why, runs in counts.items()
-        if runs[i]
-    ]

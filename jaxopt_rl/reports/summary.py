@@ -1,6 +1,6 @@
 """The numbers of a report: one row for each environment and agent, at the last record."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
@@ -8,34 +8,21 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from jaxopt_rl.storage.results import TIME_UNIT
+from jaxopt_rl.storage.results import PLAYED, TIME_UNIT
 
-from .displays import VIOLATION
-from .estimates import among, average, estimate, growth_exponent, lowest, quantiles, tail
-from .names import known_agents
-from .selections import (
-    CELLS,
-    array_axes,
-    broken,
-    complete,
-    coordinate_on,
-    final,
-    has_bound,
-    included,
-    labels_of,
-    last_episode,
-    played,
-)
-from .settings import tuning_of
-from .violations import constrained, mean_violations, violating_seeds
+from .estimates import average, estimate, growth_exponent, leader, quantiles, tail
+from .families import known_agents, untuned
+from .selection import BOUND_TERMS, CELLS, Cell, Selection, among
+
+Row = dict[Any, Any]  # A cell's columns. Each is one value, or one for each entry of an array.
 
 
 def summary(
     data: xr.Dataset,
-    variable: str = "regret",
+    variable: str | None = None,
     *,
     worst: float | None = None,
-    maximize: bool = False,
+    maximize: bool | None = None,
 ) -> pd.DataFrame:
     """A variable at the last record, with a row for each environment and agent.
 
@@ -46,10 +33,11 @@ def summary(
 
     Args:
         data: the result of `rl.sweep` or `rl.best`, or a selection from it.
-        variable: regret, a diagnostic or a measure, also one from `final=`.
-        worst: a share of the seeds, such as 0.01, to add the mean of the worst 1%. Those are the
-            highest values, as for a regret or an error.
-        maximize: higher is better, as for a return, so that the worst values are the lowest.
+        variable: a diagnostic or a measure, also one from `final=`. By default the score: regret,
+            or the returns of a simulator that has no optimal value.
+        worst: a share of the seeds, such as 0.01, to add the mean of the worst 1%.
+        maximize: whether the worst values are the lowest. By default they are the highest, unless
+            the variable's attribute `better` is "higher", as it is for `returns`.
 
     Returns:
         A DataFrame with these columns.
@@ -58,22 +46,24 @@ def summary(
           did not run has 0 seeds, and NaN for every statistic.
         - `entry`, if the variable is an array: its index. Each entry has a row.
         - `nan_seeds`: how many seeds ended NaN or infinite. What is NaN in every seed is undefined,
-          or an array's padding; then only the seeds with NaN regret count.
+          or an array's padding; then only the seeds with a NaN score count.
         - `mean`, `mean_margin`: the 95% t interval is `mean ± mean_margin`. One seed has none.
         - `q05`, `q25`, `median`, `q75`, `q95`: quantiles over seeds.
         - `worst_mean`, with `worst`: the mean of the worst `worst_seeds` seeds. Those are the
           `worst_share` of the row's, rounded up, and `worst_tail` is "highest" or "lowest".
-        - `env_<option>`, `agent_<option>`: the settings. After `rl.best`, `tuned` names those
-          that were chosen.
+        - `env_<option>`, `agent_<option>`: the settings.
+        - `remark`: why the row has no statistics, in words, or "".
 
-        Regret, for which lower is known to be better, also has these.
+        A score, which ranks the agents, also has these.
 
+        - `of_random`: mean regret as a share of uniform play's, so that 1 is no better than
+          chance. It is NaN unless uniform play is known to have a positive regret.
         - `exponent`: the least-squares slope of log mean regret on log episode, over the second
           half of the episodes. 1 is linear regret, 0.5 a square root, and 0 no further regret.
           It is NaN unless the mean is positive throughout that half.
-        - `best`: whether this is the environment's lowest mean. Under a constraint, regret may be
-          negative, and the lowest may be that of an agent which violates the constraint.
-        - `difference`, `difference_margin`: regret minus the best agent's, paired by seed.
+        - `best`: whether this is the environment's best mean. Under a constraint, the agents that
+          keep it in every seed rank first, and the others by their mean violation.
+        - `difference`, `difference_margin`: how much worse than the best agent, paired by seed.
         - `bound`, `optimism`, `covered`, with diagnostics: the mean bound, and the share of seeds
           in which optimism held, or the true model lay in the set, in every episode.
         - `violation`, `violation_margin`, `violating_seeds`, under a constraint: the mean violation
@@ -82,11 +72,13 @@ def summary(
         These come last, if the Dataset has what they describe.
 
         - `missing_seeds`, `episodes_played`, if runs are incomplete: how many seeds did not run
-          that far, and how far the furthest has got. Regret adds `paired_seeds`: those that both
+          that far, and how far the furthest has got. A score adds `paired_seeds`: those that both
           this agent and the best ran, over which `difference` is taken.
         - `pooled`: "true" if the agent pooled stages, "false" if not, and "" if it does not say.
-        - `outdated`: whether the runs are of an earlier version of the agent or environment.
         - `time_unit`, if some MDP is continuing: what `episodes` counts, "episode" or "step".
+        - `sampled`, with simulators: whether regret comes from sampled returns.
+        - `tuned`, `untuned`, after `rl.best`: the options that were tuned, and whether this agent
+          has a `scale` that was not.
 
     Example:
         >>> rl.summary(data)[["agent", "seeds", "best"]]
@@ -95,130 +87,122 @@ def summary(
         1    ucbvi:scale=0.1      8  False
         2     ucbvi:scale=10      8  False
     """
-    data = complete(data, variable)
-    check_share(worst)
+    runs = Selection(data, variable)
     if maximize and worst is None:
         raise ValueError("maximize=True only says which seeds are the worst. Add worst=0.01.")
-    axes = array_axes(data, variable)
-    entries = pd.MultiIndex.from_product([data[axis].values for axis in axes] or [np.zeros(1)])
-    present = included(data, variable)
-    finals = final(data, variable).reshape(*present.shape, -1)
-    failed, seeds = broken(data).sum(-1), present.sum(-1)
-    # The rows are in the order env, agent, entry.
-    statistics = _joined(
-        _statistics(among(finals[cell], present[cell]), failed[cell])
-        for cell in np.ndindex(seeds.shape)
-    )
-    if worst is not None:
-        statistics |= _joined(
-            _worst(finals[cell], present[cell], worst, maximize) for cell in np.ndindex(seeds.shape)
-        )
-    regret = _regret_columns(data, present, statistics["mean"]) if variable == "regret" else {}
-    cells = {
-        "env": np.repeat(labels_of(data, "env"), data.sizes["agent"]),
-        "agent": np.tile(labels_of(data, "agent"), data.sizes["env"]),
+    if worst is not None and not (isinstance(worst, Real) and 0 < float(worst) < 1):
+        raise ValueError(f"worst must be a share between 0 and 1, as 0.01 for 1%, not {worst!r}.")
+    rows: list[Row] = []
+    for env in range(len(runs.envs)):
+        name = runs.named(variable, env)
+        low = runs.variables[name].better == "higher" if maximize is None else maximize
+        cells = runs.cells(name, env)
+        ranks = _ranks(runs, name, env) if name in runs.having("score") else [{}] * len(cells)
+        for agent, cell, rank in zip(runs.agents, cells, ranks, strict=True):
+            row = {"env": runs.envs[env], "agent": agent, "episodes": runs.last_episode(name)}
+            row |= _statistics(cell) | (_worst(cell, worst, low) if worst else {})
+            rows.append(row | rank | {"variable": name, "remark": [x.gap for x in cell.statuses]})
+    entries = len(rows[0]["mean"])
+    columns = {
+        x: np.concatenate([np.broadcast_to(row[x], entries) for row in rows]) for x in rows[0]
     }
-    columns: dict[str, Any] = {name: x.repeat(len(entries)) for name, x in cells.items()}
-    if axes:
-        indices = entries.to_flat_index() if axes[1:] else entries.get_level_values(0)
-        columns["entry"] = indices.tolist() * len(cells["env"])
-    columns |= {
-        "episodes": last_episode(data, variable),
-        "seeds": seeds.repeat(len(entries)),
-        **statistics,
-        **regret,
-        **{name: x.repeat(len(entries)) for name, x in _setting_columns(data).items()},
-        "variable": variable,
-    }
-    if tuned := tuning_of(data).over:
-        columns["tuned"] = ",".join(tuned)
-    if "episodes_played" in data.coords:
-        columns["missing_seeds"] = (data.sizes["seed"] - seeds).repeat(len(entries))
-        columns["episodes_played"] = played(data).max(-1).repeat(len(entries))
-        if regret:
-            columns["paired_seeds"] = _paired(present, statistics["mean"])[1].sum(-1).ravel()
-    for name in "pooled", "outdated", TIME_UNIT:
-        if name in data.coords:
-            columns[name] = coordinate_on(data, name, CELLS, None).repeat(len(entries))
-    table = pd.DataFrame(columns)
-    # So that `to_latex` can tell a misspelt name from that of an agent which was left out.
-    table.attrs["agents"] = known_agents(data)
+    described = _settings(runs, variable) | notes(runs)
+    table = pd.DataFrame(columns | {name: x.repeat(entries) for name, x in described.items()})
+    if axes := runs.axes(variable):
+        indices = pd.MultiIndex.from_product([runs.data[axis].values for axis in axes])
+        flat = indices.to_flat_index() if axes[1:] else indices.get_level_values(0)
+        table.insert(2, "entry", pd.Series(flat.tolist() * len(rows)))
+    # With these, `to_latex` can name a variable, and tell a misspelt agent from one left out.
+    table.attrs["variables"] = {name: x.attributes() for name, x in runs.variables.items()}
+    table.attrs["agents"] = known_agents(runs)
     return table
 
 
-def check_share(worst: Any) -> None:
-    if worst is not None and not (isinstance(worst, Real) and 0 < float(worst) < 1):
-        raise ValueError(f"worst must be a share between 0 and 1, as 0.01 for 1%, not {worst!r}.")
+def _statistics(cell: Cell) -> Row:
+    mean, margin = estimate(cell.finals)
+    counts = {"seeds": cell.status.seeds, "nan_seeds": [x.nan_seeds for x in cell.statuses]}
+    return counts | {"mean": mean, "mean_margin": margin, **quantiles(cell.finals)}
 
 
-def _worst(samples: np.ndarray, present: np.ndarray, share: float, low: bool) -> dict[str, Any]:
-    mean, count = tail(among(samples, present), share, low=low)
+def _worst(cell: Cell, share: float, low: bool) -> Row:
+    mean, count = tail(cell.finals, share, low=low)
     return {
         "worst_mean": mean,
-        "worst_seeds": np.full(len(mean), count if present.any() else 0),
-        "worst_share": np.full(len(mean), share),
-        "worst_tail": np.full(len(mean), "lowest" if low else "highest"),
+        "worst_seeds": min(count, cell.status.seeds),
+        "worst_share": share,
+        "worst_tail": "lowest" if low else "highest",
     }
 
 
-def _statistics(samples: np.ndarray, failed: int) -> dict[str, Any]:
-    """The columns of one cell, from its [seed, entry]."""
-    mean, margin = estimate(samples)
-    return {
-        "nan_seeds": np.where(np.isnan(samples).all(0), failed, (~np.isfinite(samples)).sum(0)),
-        "mean": mean,
-        "mean_margin": margin,
-        **quantiles(samples),
-    }
+def losses(
+    runs: Selection, variable: str, env: int, agents: Sequence[int], higher: bool
+) -> np.ndarray:
+    """What ranks each run, as [agent, seed, criterion]: its violation, and then the variable.
+
+    Violating a constraint can lower regret, so a ranking by regret would reward the worst offender.
+    """
+    cells = runs.cells(variable, env)
+    values = np.array([cells[i].curves[:, -1, 0] for i in agents], float) * (-1 if higher else 1)
+    if not runs.constrained[env]:
+        return values[..., None]
+    violations = runs.cells(runs.limit, env)
+    return np.stack([[violations[i].curves[:, -1, 0] for i in agents], values], -1)
 
 
-def _joined(cells: Iterable[dict[str, Any]]) -> dict[str, np.ndarray]:
-    parts = list(cells)
-    return {name: np.hstack([part[name] for part in parts]) for name in parts[0]}
-
-
-def _paired(present: np.ndarray, means: np.ndarray) -> tuple[list[int], np.ndarray]:
-    """Each environment's best agent, and a mask of the runs whose seed the best ran too."""
-    leaders = [lowest(row) for row in means.reshape(present.shape[:2])]
-    return leaders, present & present[np.arange(len(present)), leaders, None]
-
-
-def _regret_columns(data: xr.Dataset, present: np.ndarray, means: np.ndarray) -> dict[str, Any]:
-    episodes, regret = data.episode.values, data.regret.values
-    cells = list(np.ndindex(present.shape[:2]))
-    leaders, shared = _paired(present, means)
-
-    def compared(env: int, agent: int) -> dict[str, Any]:
-        runs, leading = regret[env, agent], regret[env, leaders[env]]
+def _ranks(runs: Selection, score: str, env: int) -> list[Row]:
+    """The columns that compare the agents of one environment."""
+    cells, higher = runs.cells(score, env), runs.variables[score].better == "higher"
+    loss = losses(runs, score, env, range(len(cells)), higher)
+    means = [average(among(own, cell.present)) for own, cell in zip(loss, cells, strict=True)]
+    best, rows = leader(np.array(means)), []
+    for agent, cell in enumerate(cells):
+        paired = cell.present & cells[best].present
         with np.errstate(invalid="ignore"):
-            gaps = np.subtract(runs[:, -1], leading[:, -1], dtype=np.float64)
-        difference = estimate(among(gaps, shared[env, agent]))
-        return {
-            "exponent": growth_exponent(episodes, among(runs, present[env, agent])),
-            "best": agent == leaders[env] and bool(np.isfinite(difference.mean)),
-            "difference": difference.mean,
-            "difference_margin": difference.margin,
-        }
+            gap = estimate(among(loss[agent, :, -1] - loss[best, :, -1], paired))
+        row: Row = {"of_random": np.nan, "exponent": np.nan}
+        if score == "regret":
+            row = _regret_columns(runs, env, agent, cell)
+        row["best"] = agent == best and bool(np.isfinite(gap.mean))
+        row |= {"difference": gap.mean, "difference_margin": gap.margin}
+        if PLAYED in runs.data.coords:
+            row["paired_seeds"] = paired.sum()
+        if runs.has_bound():
+            row["bound"] = sum(average(runs.cells(x, env)[agent].finals) for x in BOUND_TERMS)
+        row |= {x: average(runs.cells(x, env)[agent].finals) for x in runs.having("premise")}
+        if runs.limit:
+            excess = runs.cells(runs.limit, env)[agent].finals
+            row["violation"], row["violation_margin"] = estimate(excess)
+            row["violating_seeds"] = (excess > 0).sum()
+        rows.append(row)
+    return rows
 
-    def mean_of(name: str) -> np.ndarray:
-        values = final(data, name)
-        return np.hstack([average(among(values[cell], present[cell])) for cell in cells])
 
-    columns = _joined(compared(*cell) for cell in cells)
-    if has_bound(data):
-        columns["bound"] = mean_of("widths") + mean_of("martingale")
-    columns |= {name: mean_of(name) for name in ("optimism", "covered") if name in data}
-    if constrained(data).any():
-        mean, margin = mean_violations(data)
-        columns[VIOLATION], columns["violation_margin"] = mean.ravel(), margin.ravel()
-        columns["violating_seeds"] = violating_seeds(data).ravel()
+def _regret_columns(runs: Selection, env: int, agent: int, cell: Cell) -> Row:
+    # Each seed may have its own MDP, so uniform play is taken on the seeds that the agent ran.
+    gaps = np.subtract(runs.optimal[env, agent], runs.random[env, agent], dtype=float)
+    uniform = runs.episodes[-1] * average(among(gaps, cell.present))
+    return {
+        "of_random": average(cell.finals) / uniform if uniform > 0 else np.nan,
+        "exponent": growth_exponent(runs.episodes, among(cell.curves[..., 0], cell.present)),
+    }
+
+
+def _settings(runs: Selection, variable: str | None) -> dict[str, np.ndarray]:
+    """What each cell is, and how far it got, as [env, agent]."""
+    names = [str(name) for name, x in runs.data.coords.items() if set(x.dims) <= set(CELLS)]
+    columns = {
+        x: runs.coordinate(x, CELLS, None) for x in names if x.startswith(("env_", "agent_"))
+    }
+    if PLAYED in runs.data.coords:
+        columns |= {"missing_seeds": (~runs.present(variable)).sum(-1), PLAYED: runs.played.max(-1)}
     return columns
 
 
-def _setting_columns(data: xr.Dataset) -> dict[str, np.ndarray]:
-    shape = {dim: data.sizes[dim] for dim in ("env", "agent")}
-    return {
-        str(name): coordinate.variable.set_dims(shape).values.ravel()
-        for name, coordinate in data.coords.items()
-        if str(name).startswith(("env_", "agent_")) and set(coordinate.dims) <= set(shape)
-    }
+def notes(runs: Selection) -> dict[str, np.ndarray]:
+    """The columns that say how to read a row of any table, as [env, agent]."""
+    names = [name for name in ("pooled", TIME_UNIT, "sampled") if name in runs.data.coords]
+    columns = {name: runs.coordinate(name, CELLS, None) for name in names}
+    if runs.tuning.over:
+        columns["tuned"] = np.full(runs.played.shape[:2], ",".join(runs.tuning.over))
+        columns["untuned"] = np.array([untuned(runs, env) for env in range(len(runs.envs))])
+    return columns

@@ -4,6 +4,7 @@ import io
 import math
 import re
 import textwrap
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,19 +14,18 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from jaxopt_rl.runner.variables import Variable
 from jaxopt_rl.storage.results import TIME_UNIT
 
 from . import text
-from .caveats import caveats
-from .displays import VIOLATION, display
-from .estimates import LEVELS
-from .names import checked, renamed
-from .selections import time_unit
+from .families import UNTUNED, checked, renamed, stem
+from .selection import SAMPLED, declared, time_unit
+from .summary import Row
 
-Row = dict[Any, Any]
 Column = tuple[str, Callable[[Row], str]]  # A heading, and the cell of a row.
 _WIDTH = 100
-_KEYS = ("variable", "env", "episodes", "seeds")  # Rows that agree in these share a table.
+_KEYS = ("variable", "env", "episodes", "tuned")  # Rows that agree in these share a table.
+_MARK = f" [{UNTUNED}]"
 _PERCENTS = {"q05": "5%", "median": "median", "q95": "95%"}
 
 
@@ -40,9 +40,9 @@ def to_latex(table: pd.DataFrame, *, labels: Mapping[str, str] | None = None) ->
     r"""A summary as LaTeX, rounded to the precision that its intervals support.
 
     It shows the agent, any tuned options, the mean with its margin, any violation of a constraint,
-    the 5%, 50% and 95% quantiles, any mean of the worst seeds, the exponent and the difference to
-    the best agent. Drop columns or rows from `table` to leave them out; `agent` and `mean` must
-    stay. Text from the data is escaped.
+    regret as a share of uniform play's, the 5%, 50% and 95% quantiles, any mean of the worst seeds,
+    the exponent and the difference to the best agent. Drop columns or rows from `table` to leave
+    them out; `agent` and `mean` must stay. Text from the data is escaped.
 
     Args:
         table: the result of `rl.summary`.
@@ -50,11 +50,10 @@ def to_latex(table: pd.DataFrame, *, labels: Mapping[str, str] | None = None) ->
 
     Returns:
         A `tabular` for each environment, under a comment that explains the columns, and says if
-        the best agent violates a constraint, only some agents pooled stages, or some cells are
-        outdated. It needs `\usepackage{booktabs}`.
+        only some agents pooled stages. It needs `\usepackage{booktabs}`.
 
     Example:
-        >>> table = rl.summary(data).drop(columns=["q05", "q95", "exponent"])
+        >>> table = rl.summary(data).drop(columns=["of_random", "q05", "q95", "exponent"])
         >>> print(next(line for line in rl.to_latex(table).splitlines() if "&" in line))
         agent & mean regret & median & above best \\
     """
@@ -65,7 +64,8 @@ def to_latex(table: pd.DataFrame, *, labels: Mapping[str, str] | None = None) ->
         raise ValueError(f"This table has no column '{missing[0]}'. Pass the result of rl.summary.")
     if table.empty:
         raise ValueError("This table has no rows.")
-    if table.duplicated(list(table.columns.intersection([*_KEYS, "agent", "entry"]))).any():
+    keys = [name for name in (*_KEYS, "seeds", "agent", "entry") if name in table]
+    if table.duplicated(keys).any():
         raise ValueError("An agent has rows that nothing tells apart. Keep 'env' and 'entry'.")
     known = [*map(str, table["agent"].unique()), *table.attrs.get("agents", ())]
     labels = checked("labels", labels, list(dict.fromkeys(known)))
@@ -77,30 +77,12 @@ def layout(summary: pd.DataFrame) -> list[Table]:
     return [_table(part, _columns(part)) for part in _parts(summary)]
 
 
-def audit_layout(summary: pd.DataFrame) -> list[Table]:
-    """Final regret beside its bound, and how often the bound's premises held."""
-
-    def share(row: Row, name: str) -> str:
-        # A count, because a percentage would round a few failures away.
-        held = row.get(name, math.nan) * row["seeds"]
-        return "-" if math.isnan(held) else f"{round(held):,} of {row['seeds']:,}"
-
-    columns: list[Column] = [
-        ("mean regret", lambda row: _not_run(row) or text.number(row["mean"])),
-        ("mean bound", lambda row: "-" if math.isnan(row["bound"]) else text.number(row["bound"])),
-        ("optimism held", lambda row: share(row, "optimism")),
-        ("model in set", lambda row: share(row, "covered")),
-    ]
-    return [_table(part, columns) for part in _parts(summary)]
-
-
 def means_layout(summaries: list[pd.DataFrame]) -> list[Table]:
-    """The means of several variables side by side, a few to a table."""
+    """The means of several variables side by side, where some agent has them."""
     found: dict[tuple[str, int], pd.DataFrame] = {}
     for i, summary in enumerate(summaries):
-        heading = f"mean {display(summary['variable'].iloc[0]).name}"
-        for part in _parts(summary):
-            title, cells = _table(part, [(heading, _mean)])
+        for part in (x for x in _parts(summary) if _filled(x, "mean") or x["nan_seeds"].any()):
+            title, cells = _table(part, [(f"mean {_variable(part).long_name}", _mean)])
             if (place := (title, i // 3)) in found:
                 cells = pd.concat([found[place], cells.iloc[:, 1:]], axis=1)
             found[place] = cells
@@ -118,69 +100,71 @@ def stopping_layout(stopping: pd.DataFrame) -> list[Table]:
         return time + (count if row["never"] or row["missing_seeds"] else "")
 
     found = []
-    for env, part in stopping.groupby("env", sort=False):
-        columns = {"agent": list(part["agent"].unique())}
+    for _, part in stopping.groupby("env", sort=False):
+        columns = {}
         for level in part["below"].unique():
-            rows = part[part["below"] == level]
-            columns[f"to {text.short(level)}"] = list(map(cell, rows.to_dict("records")))
-        title = f"{env}: {part[TIME_UNIT].iloc[0]}s" if TIME_UNIT in part else str(env)
-        found.append(Table(title, pd.DataFrame(columns)))
+            rows = part[part["below"] == level].to_dict("records")
+            columns["agent"] = list(map(_label, rows))
+            columns[f"to {text.short(level)}"] = list(map(cell, rows))
+        found.append(Table(_title(rows[0], [f"{_unit(rows[0])}s"]), pd.DataFrame(columns)))
     return found
 
 
 def _parts(summary: pd.DataFrame) -> list[pd.DataFrame]:
-    keys = [_swept_seeds(summary) if x == "seeds" else summary[x] for x in _KEYS if x in summary]
-    return [part for _, part in summary.groupby(keys, sort=False)] if keys else [summary]
+    keys = [key for key in _KEYS if key in summary]
+    return [x for _, x in summary.groupby(keys, sort=False, dropna=False)] if keys else [summary]
 
 
-def _swept_seeds(summary: pd.DataFrame) -> pd.Series:
-    """The seeds that a complete cell has."""
-    if "missing_seeds" not in summary:
-        return summary["seeds"]
-    # Joining summaries leaves NaN for those that were complete.
-    return summary["seeds"] + summary["missing_seeds"].fillna(0).astype(int)
-
-
-def _uneven(summary: pd.DataFrame) -> bool:
-    """Whether a cell has some seeds, but not all."""
-    return "seeds" in summary and bool(
-        summary["seeds"].between(0, _swept_seeds(summary), "neither").any()
-    )
+def _uneven(part: pd.DataFrame) -> bool:
+    """Whether the cells that ran differ in their number of seeds."""
+    return "seeds" in part and len(set(part["seeds"]) - {0}) > 1
 
 
 def _table(part: pd.DataFrame, columns: list[Column]) -> Table:
     rows = part.to_dict("records")
     sizes = [text.counted(rows[0]["episodes"], _unit(rows[0]))] if "episodes" in part else []
-    if "seeds" in part:
-        seeds = text.counted(_swept_seeds(part).iloc[0], "seed")
+    if "seeds" in part and part["seeds"].any():
+        seeds = text.counted(part["seeds"].max(), "seed")
         sizes.append(f"up to {seeds}" if _uneven(part) else seeds)
-    title = ": ".join(filter(None, [str(rows[0].get("env", "")), ", ".join(sizes)]))
-    cells = [[str(row["agent"]), *(cell(row) for _, cell in columns)] for row in rows]
-    return Table(title, pd.DataFrame(cells, columns=["agent", *(name for name, _ in columns)]))
+    cells = [[_label(row), *(cell(row) for _, cell in columns)] for row in rows]
+    headings = ["agent", *(heading for heading, _ in columns)]
+    return Table(_title(rows[0], sizes), pd.DataFrame(cells, columns=headings))
+
+
+def _title(row: Row, sizes: list[str]) -> str:
+    if row.get("sampled") is True and row.get("variable", "regret") == "regret":
+        sizes = [*sizes, f"regret {SAMPLED}"]
+    return ": ".join(filter(None, [str(row.get("env", "")), ", ".join(sizes)]))
+
+
+def _label(row: Row) -> str:
+    return f"{row['agent']}{_MARK if row.get('untuned') is True else ''}"
+
+
+def _variable(part: pd.DataFrame) -> Variable:
+    name = part["variable"].iloc[0] if "variable" in part else ""
+    return declared(name, part.attrs.get("variables", {}).get(name, {}))
 
 
 def _columns(part: pd.DataFrame) -> list[Column]:
     def shown(name: str, form: str) -> Callable[[Row], str]:
         return lambda row: _or_dash(row[name], form)
 
-    def level(name: str) -> Callable[[Row], str]:
-        return lambda row: "-" if _undefined(row) else text.number(row[name])
-
-    variable = part["variable"].iloc[0] if "variable" in part else ""
-    columns = {
+    variable = _variable(part)
+    columns: dict[str, Column] = {
         **{f"agent_{x}": (x, shown(f"agent_{x}", "g")) for x in _tuned(part)},
-        **({"entry": ("entry", shown("entry", "g"))} if _filled(part, "entry") else {}),
+        "entry": ("entry", shown("entry", "g")),
         **({"seeds": ("seeds", shown("seeds", ","))} if _uneven(part) else {}),
-        "mean": (f"mean {display(variable).name}".strip(), _mean),
-        **({VIOLATION: ("mean violation", _violation)} if _filled(part, VIOLATION) else {}),
-        **{name: (heading, level(name)) for name, heading in _PERCENTS.items()},
+        "mean": (f"mean {variable.long_name}".strip(), _mean),
+        "violation": ("mean violation", lambda row: _interval(row, "violation")),
+        "of_random": ("of random", _number("of_random")),
+        **{name: (heading, _number(name)) for name, heading in _PERCENTS.items()},
+        "worst_mean": (_tail_heading(part), _number("worst_mean")),
+        "exponent": ("exponent", shown("exponent", "z.2f")),
+        "difference": ("below best" if variable.better == "higher" else "above best", _difference),
     }
-    if _filled(part, "worst_mean"):
-        columns["worst_mean"] = _tail_heading(part), level("worst_mean")
-    if variable in ("regret", ""):
-        columns["exponent"] = "exponent", shown("exponent", "z.2f")
-        columns["difference"] = "above best", _difference
-    return [column for name, column in columns.items() if name in part]
+    # Joined summaries, and environments of different kinds, leave whole columns empty.
+    return [x for name, x in columns.items() if name == "mean" or _filled(part, name)]
 
 
 def _tail_heading(part: pd.DataFrame) -> str:
@@ -203,35 +187,24 @@ def _unit(row: Row) -> str:
     return time_unit(row.get(TIME_UNIT))
 
 
-def _not_run(row: Row) -> str:
-    return text.not_run(row.get("episodes_played", 0), _unit(row)) if row.get("seeds") == 0 else ""
+def _number(name: str) -> Callable[[Row], str]:
+    return lambda row: "-" if pd.isna(row[name]) else text.number(row[name])
 
 
-def _undefined(row: Row) -> bool:
-    return 0 in (row.get("nan_seeds"), row.get("seeds")) and math.isnan(row["mean"])
+def _interval(row: Row, name: str) -> str:
+    if pd.isna(row[name]):
+        return "-"
+    return text.with_margin(row[name], row.get(f"{name}_margin", math.nan))
 
 
 def _mean(row: Row) -> str:
-    if _undefined(row):
-        return _not_run(row) or display(row.get("variable", "")).absent
-    if row.get("nan_seeds"):
-        return f"NaN in {text.counted(row['nan_seeds'], 'seed')}"
-    return text.with_margin(row["mean"], row.get("mean_margin", math.nan))
-
-
-def _violation(row: Row) -> str:
-    if _not_run(row):
-        return "-"
-    return text.with_margin(row[VIOLATION], row.get("violation_margin", math.nan))
+    return str(row.get("remark") or "NaN") if pd.isna(row["mean"]) else _interval(row, "mean")
 
 
 def _difference(row: Row) -> str:
-    if _not_run(row):
-        return "-"
     if row.get("best"):
-        return "best, but violates" if row.get(VIOLATION, 0) > 0 else "best"
-    gap = text.with_margin(row["difference"], row.get("difference_margin", math.nan))
-    paired = row.get("paired_seeds", math.nan)
+        return "best, but violates" if row.get("violation", 0) > 0 else "best"
+    gap, paired = _interval(row, "difference"), row.get("paired_seeds", math.nan)
     if math.isnan(row["mean"]) or not paired < row.get("seeds", math.inf):
         return gap
     return f"{gap} ({text.counted(int(paired), 'seed')})" if paired else "no shared seed"
@@ -245,7 +218,28 @@ def _or_dash(value: Any, form: str) -> str:
 
 def notes_for(summary: pd.DataFrame) -> list[str]:
     """The paragraphs that go with a summary's tables."""
-    return [*caveats(summary), key(summary)]
+    return [*_pooling(summary), key(summary)]
+
+
+def _pooling(summary: pd.DataFrame) -> list[str]:
+    """A note on the environments in which some agents pooled stages, and others did not."""
+    if "pooled" not in summary:
+        return []
+    ran = summary[summary["seeds"] > 0] if "seeds" in summary else summary
+    places = defaultdict(list)
+    for env, part in ran.groupby("env", sort=False) if "env" in ran else [("this table", ran)]:
+        pooled, unpooled = (_agents(part, part["pooled"] == word) for word in ("true", "false"))
+        if pooled and unpooled:
+            places[f"{pooled} pooled stages; {unpooled} did not"].append(str(env))
+    found = " ".join(f"In {', '.join(envs)}: {finding}." for finding, envs in places.items())
+    return [f"{found} pooled=False compares like with like."] if found else []
+
+
+def _agents(part: pd.DataFrame, chosen: pd.Series) -> str:
+    """The chosen agents. A grid that is chosen whole goes by its name alone."""
+    others = {stem(str(label)) for label in part["agent"][~chosen]}
+    labels = map(str, part["agent"][chosen])
+    return ", ".join(dict.fromkeys(x if stem(x) in others else stem(x) for x in labels))
 
 
 def key(summary: pd.DataFrame) -> str:
@@ -254,36 +248,30 @@ def key(summary: pd.DataFrame) -> str:
     units = set(map(time_unit, summary.get(TIME_UNIT, [None])))
     time = min(units) if len(units) == 1 else "time"
     fit = f"mean regret ~ {time}^b over the second half of the {text.plural(units)}"
-    sentences = {
-        "One seed gives no interval.": single,
-        "± is a 95% t interval.": _filled(summary, "mean_margin"),
-        "5%, median and 95% are quantiles over seeds.": not single and _filled(summary, "median"),
-        "A highest or lowest share is the mean of that share of the seeds, rounded up.": (
-            _filled(summary, "worst_mean")
-        ),
-        display(VIOLATION).note: _filled(summary, VIOLATION),
-        f"The exponent b fits {fit}.": "exponent" in summary,
-        "There is none unless that mean is positive throughout.": (
-            "exponent" in summary and (_filled(summary, VIOLATION) or (summary["mean"] < 0).any())
-        ),
-        "Above best is the difference, paired by seed, to the agent with the lowest mean.": (
-            "difference" in summary
-        ),
-        "Each row is over the seeds that ran this far.": _uneven(summary),
-        "Tuned options were chosen on other seeds than these.": _filled(summary, "tuned"),
-    }
-    return " ".join(sentence for sentence, applies in sentences.items() if applies)
+    sentences = [
+        ("mean_margin", "± is a 95% t interval."),
+        ("of_random", "Of random is mean regret as a share of uniform play's."),
+        ("median", "5%, median and 95% are quantiles over seeds."),
+        ("worst_mean", "A highest or lowest share is the mean of those seeds, rounded up."),
+        ("violation", declared("violation", {}).comment),
+        ("exponent", f"The exponent b fits {fit}, if that mean is positive."),
+        ("difference", "The last column is the difference to the best agent, paired by seed."),
+        ("violation", "Agents that keep the constraint rank first, and others by their violation."),
+        ("tuned", "Tuned options were chosen on other seeds than these."),
+    ]
+    words = " ".join(sentence for column, sentence in sentences if _filled(summary, column))
+    return f"One seed gives no interval. {words}" if single else words
 
 
 def terminal(tables: list[Table], notes: list[str]) -> str:
-    """Plain text. Labels fold to fit 100 columns, and numbers are never cut."""
+    """Plain text. Long labels fold to fit 100 columns, and numbers are never cut."""
     rows = [[list(map(text.printable, row)) for row in _rows(table)] for table in tables]
     numbers = max(
         sum(2 + max(map(cell_len, column)) for column in list(zip(*cells, strict=True))[1:])
         for cells in rows
     )
     output = io.StringIO()
-    width = max(_WIDTH, numbers + 20)
+    width = max(_WIDTH, numbers + 32)
     console = Console(file=output, width=width, color_system=None, force_jupyter=False)
     for table, (header, *body) in zip(tables, rows, strict=True):
         grid = rich.table.Table(box=None, padding=(0, 0, 0, 2), pad_edge=False)
@@ -303,17 +291,12 @@ def _rows(table: Table) -> Iterator[list[str]]:
     yield from table.cells.to_numpy().tolist()
 
 
-def csv(summary: pd.DataFrame) -> str:
-    """Every column, unrounded. A cell is NaN where a run was, and empty where it has no value."""
+def csv(summary: pd.DataFrame) -> bytes:
+    """Every column, unrounded. Where a row's numbers are empty, its `remark` says why."""
     cells = summary.astype(object).map(
         lambda cell: text.for_spreadsheet(cell) if isinstance(cell, str) else cell
     )
-    measured = summary.columns.intersection(["mean", *LEVELS, "worst_mean", "difference"])
-    for name in measured:
-        paired = name == "difference" and "paired_seeds" in summary
-        ran = summary["paired_seeds" if paired else "seeds"] > 0
-        cells[name] = cells[name].mask(ran & summary[name].isna(), "NaN")
-    return cells.to_csv(index=False, lineterminator="\n")
+    return cells.to_csv(index=False, lineterminator="\n").encode()
 
 
 def latex(tables: list[Table], notes: list[str], labels: Mapping[str, str]) -> str:
@@ -325,27 +308,21 @@ def latex(tables: list[Table], notes: list[str], labels: Mapping[str, str]) -> s
 
 
 def _tabular(table: Table, labels: Mapping[str, str]) -> str:
-    def line(given: str, label: str, *others: str) -> str:
+    def line(label: str, others: list[str]) -> str:
         cells = [re.sub(r"^-(?=\d)", "$-$", text.for_latex(cell)) for cell in others]
-        return (
-            " & ".join([text.for_latex_with_math(given) + text.for_latex(label), *cells]) + r" \\"
-        )
+        return " & ".join([label, *cells]) + r" \\"
+
+    def name(marked: str) -> str:
+        given, rest = renamed(label := marked.removesuffix(_MARK), labels, shown)
+        return text.for_latex_with_math(given) + text.for_latex(rest + marked[len(label) :])
 
     header, *body = _rows(table)
-    shown = [row[0] for row in body]
+    shown = [row[0].removesuffix(_MARK) for row in body]
     title = rf"\multicolumn{{{len(header)}}}{{l}}{{{text.for_latex(table.title)}}} \\"
-    return "\n".join(
-        [
-            rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}",
-            r"\toprule",
-            *([title] if table.title else []),
-            line("", *header),
-            r"\midrule",
-            *(line(*renamed(label, labels, shown), *others) for label, *others in body),
-            r"\bottomrule",
-            r"\end{tabular}",
-        ]
-    )
+    lines = [rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}", r"\toprule"]
+    lines += [*([title] if table.title else []), line(header[0], header[1:]), r"\midrule"]
+    lines += [line(name(label), others) for label, *others in body]
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
 
 
 def html(tables: list[Table]) -> str:

@@ -85,11 +85,6 @@ def plural(units: Iterable[str]) -> str:
     return " or ".join(f"{unit}s" for unit in sorted(set(units)))
 
 
-def not_run(played: float, unit: str) -> str:
-    """What stands in place of runs that have played too few episodes, or steps."""
-    return f"not run past {unit} {int(played):,}" if played else "not run"
-
-
 def number(value: float) -> str:
     """Three significant digits, or the whole number if that has more."""
     if not math.isfinite(value):

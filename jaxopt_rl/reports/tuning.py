@@ -9,52 +9,43 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from .estimates import among, average, lowest
-from .selections import (
-    CELLS,
-    DIMS,
-    broken,
-    complete,
-    coordinate_on,
-    final,
-    included,
-    labels_of,
-    last_episode,
-    require_scalar,
-    time_units,
-)
-from .settings import families, settings, tuning_of
-from .text import counted, number, printable, suggestion
-from .violations import constrained, mean_violations, violating_seeds
+from jaxopt_rl.storage.results import DIMS, PLAYED
+
+from .estimates import average, leader
+from .families import families, has_scale, settings, settings_by_label
+from .selection import CELLS, Selection, Tuning
+from .summary import losses
+from .text import counted, printable, suggestion
 
 
 def best(
     data: xr.Dataset,
     over: str | Sequence[str] = "scale",
-    by: str = "regret",
+    by: str | None = None,
     *,
-    maximize: bool = False,
+    maximize: bool | None = None,
 ) -> xr.Dataset:
     """Each agent at its best values of some options, for each environment.
 
-    Agents that agree in every other setting count as one. Its values with the lowest mean of `by`
-    at the last record are chosen on the lower half of the seed numbers. Only the upper half is
-    returned, because the winner's own seeds would flatter it. An agent without any of the options
-    passes through. Values at which any seed is NaN are chosen only if there are no others.
+    Agents that agree in every other setting count as one. Its values with the best mean at the last
+    record are chosen on the lower half of the seed numbers, and a tie goes to the best mean over
+    all records. Only the upper half is returned, because the winner's own seeds would flatter it.
+    Under a constraint, values that keep it rank first, and the others by their mean violation.
 
-    Values that did not run to the last record are left out, and an agent with no others is returned
-    as not run. If a cell ran only some seeds, the two halves alternate, so that it has some of
-    each. An agent's values are then compared on the seeds that they all ran.
+    An agent with nothing to choose from passes through. If it has a `scale`, every table and figure
+    of the result says that this was not tuned.
 
-    Under a constraint, the choice is still by `by` alone, and violating the constraint can lower
-    regret. So a winner that violates it in any seed gets a warning, which names the best values
-    that never do.
+    Values that broke in any seed, or did not run to the last record, are left out. An agent with no
+    others is returned as NaN, or as not run. If a cell ran only some seeds, the two halves
+    alternate, so that it has some of each. Values are then compared on the seeds that they all ran.
 
     Args:
         data: the result of `rl.sweep`, or a selection from it with at least 2 seeds.
         over: an option, or a list of options to choose jointly.
-        by: the variable to minimize: regret, a diagnostic, or a measure that is one number.
-        maximize: choose the highest mean instead.
+        by: a variable that is one number, by default `simple_regret`. An agent that lacks it is
+            tuned by its regret or, in a simulator with no optimal value, by its returns.
+        maximize: whether to choose the highest mean. By default the lowest is chosen, unless the
+            variable's attribute `better` is "higher", as it is for `returns`.
 
     Returns:
         A Dataset like `data`, in which every variable follows the choice. The chosen values are the
@@ -63,9 +54,8 @@ def best(
         the agent's name or, if that is ambiguous, are joined by ` / `.
 
     Warns:
-        UserWarning: if any run is NaN, missing or outdated, if an agent that is returned violates a
-            constraint, or if a winner lies at the edge of a numeric grid. The message says in which
-            direction to extend the grid.
+        UserWarning: if values are left out, if an agent lacks the `by` that was given, or if a
+            winner lies at the edge of a numeric grid, with the direction in which to extend it.
 
     Example:
         >>> import warnings
@@ -77,46 +67,106 @@ def best(
         'extend it to smaller values.'
     """
     options = [over] if isinstance(over, str) or not isinstance(over, Iterable) else list(over)
-    tuned, notices = tune(data, options, by, maximize)
-    for notice in notices:
+    tuned = tune(data, options, by, maximize)
+    for notice in tuned.notices:
         warnings.warn(notice, stacklevel=2)
-    return tuned
+    return tuned.data
 
 
-class _Contest(NamedTuple):
-    """The choice among one agent's values in one environment."""
+class Tuned(NamedTuple):
+    data: xr.Dataset
+    criteria: list[str]  # The variables by which choices were made.
+    method: str  # How they were made, in words.
+    notices: list[str]
 
-    entrants: list[int]  # The agents that ran seeds of both halves.
-    losses: np.ndarray  # Each entrant's mean loss, or NaN if any of its runs is NaN.
-    seeds: int  # The fewest seeds behind any of these means.
+
+class _Goal(NamedTuple):
+    by: str | None
+    maximize: bool | None
+    halves: tuple[np.ndarray, np.ndarray]  # The seeds to choose on, and those to report.
 
 
-def tune(
-    data: xr.Dataset, over: list[str], by: str, maximize: bool
-) -> tuple[xr.Dataset, list[str]]:
-    """The result of `best`, and its warnings as sentences."""
-    whole, over = complete(data, by), list(dict.fromkeys(over))
-    _check(data, whole, over, by)
-    groups = families(whole, "agent", over)
-    present = included(whole, by)
-    choosing, reporting = _halves(whole.seed.values, present)
-    losses = final(whole, by) * (-1.0 if maximize else 1.0)
-    contests = {
-        (env, name): _contest(losses[env], present[env], group, choosing, reporting)
-        for name, group in groups.items()
-        for env in range(whole.sizes["env"])
-    }
-    winners = np.full((whole.sizes["env"], len(groups)), -1)
-    for env, i in np.ndindex(winners.shape):
-        if (contest := contests[env, list(groups)[i]]).entrants:
-            winners[env, i] = contest.entrants[lowest(contest.losses)]
-    notices = [
-        *_violation_notices(whole, contests),
-        *_nan_notices(whole, groups, contests, by),
-        *_findings(whole, over, groups, contests, by, len(choosing)),
-        *_untuned_notices(whole, over, groups),
+class _Contest:
+    """The choice among the values of one agent, the `group` that is called `name`, in one `env`."""
+
+    def __init__(self, runs: Selection, env: int, name: str, group: list[int], goal: _Goal) -> None:
+        self.env, self.name, self.group = env, name, group
+        first = [goal.by] if goal.by else runs.having("recommendation")[:1]
+        for criterion in first + runs.scores[env : env + 1]:
+            cells = runs.cells(criterion, env)
+            self.entrants = [
+                i for i in group if all(cells[i].present[x].any() for x in goal.halves)
+            ]
+            self.sound = [i for i in self.entrants if not cells[i].status.gap]
+            if self.sound:
+                break
+        self.criterion, self.cells = criterion, cells
+        self.higher = runs.variables[criterion].better == "higher"
+        if goal.maximize is not None and goal.by in (None, criterion):
+            self.higher = goal.maximize
+        self.keys = self._keys(runs, goal.halves[0]) if self.sound else np.empty(0)
+        if self.sound:
+            self.winner = self.sound[leader(self.keys)]
+        else:
+            # A value may stand for a broken agent only if the reported seeds show that it broke.
+            showing = (i for i in self.entrants if runs.broken[env, i, goal.halves[1]].any())
+            self.winner = next(showing, -1)
+
+    def _keys(self, runs: Selection, choosing: np.ndarray) -> np.ndarray:
+        """The means that rank each sound value: any violation, the criterion, and a tie-break."""
+        seeds = np.array([self.cells[i].present[choosing] for i in self.sound])
+        # Seeds differ in difficulty, so values are compared on the same ones if they share any.
+        if (shared := seeds.all(0)).any():
+            seeds = seeds & shared
+        finals, keys = losses(runs, self.criterion, self.env, self.sound, self.higher), []
+        for i, own, compared in zip(self.sound, finals, seeds, strict=True):
+            # Simple regret often ends at 0, and then the value that got there sooner is better.
+            overall = np.nanmean(self.cells[i].curves[choosing[compared]], dtype=float)
+            keys.append([*average(own[choosing[compared]]), -overall if self.higher else overall])
+        return np.array(keys)
+
+
+def tune(data: xr.Dataset, over: list[str], by: str | None, maximize: bool | None) -> Tuned:
+    """The result of `best`, with what is to be said about it."""
+    runs, over = Selection(data, by), list(dict.fromkeys(over))
+    _check(data, runs, over, by)
+    choosing, reporting = halves = _halves(runs.data.seed.values, runs.present(by))
+    contests = [
+        _Contest(runs, env, name, group, _Goal(by, maximize, halves))
+        for name, group in families(runs, "agent", over).items()
+        for env in range(len(runs.envs))
     ]
-    return _select(data.isel(seed=reporting), over, groups, winners), list(map(printable, notices))
+    columns, places = settings(runs, "agent"), defaultdict(list)
+    for contest in contests:
+        points = {i: {option: columns[option][i] for option in over} for i in contest.group}
+        for finding in *_omissions(runs, contest, by), *_edges(points, contest):
+            places[contest.name, finding].append(runs.envs[contest.env])
+    notices = [f"{name} in {', '.join(envs)}: {what}" for (name, what), envs in places.items()]
+    decided = [contest for contest in contests if contest.sound[1:]]
+    seeds = ("" if runs.present(by).all() else "up to ") + counted(len(choosing), "seed")
+    method = (
+        f"{', '.join(over)}: chosen on {seeds}{_aims(runs, decided)}. These figures come from the "
+        f"other {len(reporting):,}."
+    )
+    tuned = _select(data.isel(seed=reporting), runs, over, contests)
+    return Tuned(tuned, [x.criterion for x in decided], method, list(map(printable, notices)))
+
+
+def _check(data: xr.Dataset, runs: Selection, over: list[str], by: str | None) -> None:
+    runs.require_scalar(by)
+    options = [option for option in settings(runs, "agent") if option != "name"]
+    for option in over or [""]:
+        if option not in options:
+            raise ValueError(
+                f"over={option!r} is not a setting that these agents can be compared on. "
+                + suggestion(option, options)
+            )
+    if "agent" not in data.dims:
+        raise ValueError("This selection holds one agent, so there is nothing to choose from.")
+    if runs.num_seeds < 2:
+        raise ValueError("best needs at least 2 seeds: it chooses on half and returns the rest.")
+    if len(np.unique(runs.data.seed)) < runs.num_seeds:
+        raise ValueError("A seed is here twice, so best could report the runs that it chose on.")
 
 
 def _halves(seeds: np.ndarray, present: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -128,211 +178,92 @@ def _halves(seeds: np.ndarray, present: np.ndarray) -> tuple[np.ndarray, np.ndar
     return order[: len(order) // 2], order[len(order) // 2 :]
 
 
-def _contest(
-    losses: np.ndarray,
-    present: np.ndarray,
-    group: list[int],
-    choosing: np.ndarray,
-    reporting: np.ndarray,
-) -> _Contest:
-    """`losses` and `present` are one environment's [agent, seed]."""
-    entrants = [i for i in group if present[i, choosing].any() and present[i, reporting].any()]
-    seeds = present[entrants][:, choosing]
-    # Seeds differ in difficulty, so values are compared on the same ones if they share any.
-    if (shared := seeds.all(0)).any():
-        seeds = seeds & shared
-    means = [
-        average(among(losses[i, choosing], compared))
-        if np.isfinite(losses[i, present[i]]).all()
-        else np.nan
-        for i, compared in zip(entrants, seeds, strict=True)
-    ]
-    return _Contest(entrants, np.array(means), int(seeds.sum(1).min(initial=len(choosing))))
-
-
-def _check(data: xr.Dataset, whole: xr.Dataset, over: list[str], by: str) -> None:
-    require_scalar(whole, by)
-    options = [option for option in settings(whole, "agent") if option != "name"]
-    if not over:
-        raise ValueError(f"over=[] names no option. {suggestion('', options)}")
-    for option in over:
-        if option not in options:
-            raise ValueError(
-                f"over={option!r} is not a setting that these agents can be compared on. "
-                + suggestion(option, options)
-            )
-    if "agent" not in data.dims:
-        raise ValueError("This selection holds one agent, so there is nothing to choose from.")
-    if whole.sizes["seed"] < 2:
-        raise ValueError("best needs at least 2 seeds: it chooses on half and returns the rest.")
-    if not whole.indexes["seed"].is_unique:
-        raise ValueError("A seed is here twice, so best could report the runs that it chose on.")
-
-
 def _select(
-    data: xr.Dataset, over: list[str], groups: dict[str, list[int]], winners: np.ndarray
+    data: xr.Dataset, runs: Selection, over: list[str], contests: list[_Contest]
 ) -> xr.Dataset:
-    """`winners` is [env, group], and -1 where nothing ran that could be chosen."""
-    firsts = [group[0] for group in groups.values()]
-    chosen = xr.DataArray(np.where(winners < 0, firsts, winners), dims=CELLS)
-    ran = xr.DataArray(winners >= 0, dims=CELLS)
-    if "env" not in data.dims:
-        chosen, ran = chosen.squeeze("env"), ran.squeeze("env")
+    """The winners' runs. An agent without a winner is NaN, or not run if it had no entrant."""
+
+    def by_cell(values: list[Any]) -> xr.DataArray:
+        table = xr.DataArray(np.reshape(values, (-1, len(runs.envs))).T, dims=CELLS)
+        return table if "env" in data.dims else table.squeeze("env")
+
+    chosen = by_cell([max(x.winner, x.group[0]) for x in contests])
+    result = data.drop_vars("agent", errors="ignore").isel(agent=chosen)
+    if not (won := by_cell([x.winner >= 0 for x in contests])).all():
+        entered = by_cell([bool(x.entrants) for x in contests])
+        kept = won | (~entered & by_cell([len(x.group) == 1 for x in contests]))
+        result = result.assign({k: x.where(kept) for k, x in result.items() if "agent" in x.dims})
+        if PLAYED in result.coords:
+            result.coords[PLAYED] = result[PLAYED].where(kept | entered, 0).variable
+        for values in [result[f"agent_{option}"] for option in over]:
+            blank = np.nan if values.dtype.kind in "biuf" else ""
+            result.coords[values.name] = values.where(won, blank).variable
     # The other settings are equal within a group, so they keep their one dimension.
-    shared = {
-        f"agent_{option}": data[f"agent_{option}"].variable[firsts]
-        for option in settings(data, "agent")
-        if option not in over
-    }
-    earlier = tuning_of(data)
-    behind = [earlier.members.get(label, [label]) for label in labels_of(data, "agent")]
-    members = {name: [x for i in group for x in behind[i]] for name, group in groups.items()}
-    record = json.dumps({"over": earlier.over + over, "members": members})
-    result = data.drop_vars("agent").isel(agent=chosen)
-    if not ran.all():
-        alone = xr.DataArray([len(group) == 1 for group in groups.values()], dims="agent")
-        result = _blanked(result, over, ran, ran | alone)
-    result = result.assign_coords({**shared, "agent": list(groups)}).assign_attrs(tuning=record)
+    firsts = {contest.name: contest.group[0] for contest in contests}
+    others = [f"agent_{option}" for option in settings(runs, "agent") if option not in over]
+    shared = {name: data[name].variable[list(firsts.values())] for name in others}
+    record = json.dumps(_record(runs, over, contests)._asdict())
+    result = result.assign_coords({**shared, "agent": list(firsts)}).assign_attrs(tuning=record)
     return result.transpose(*DIMS, ..., missing_dims="ignore")
 
 
-def _blanked(
-    data: xr.Dataset, over: list[str], tuned: xr.DataArray, kept: xr.DataArray
-) -> xr.Dataset:
-    """Options are shown only where `tuned`, and runs only where `kept`."""
-    coords = {"episodes_played": data.episodes_played.where(kept, 0).variable}
-    for option in over:
-        values = data[f"agent_{option}"]
-        blank = np.nan if values.dtype.kind in "biuf" else ""
-        coords[f"agent_{option}"] = values.where(tuned, blank).variable
-    runs = {name: values.where(kept) for name, values in data.items() if "agent" in values.dims}
-    return data.assign(runs).assign_coords(coords)
-
-
-def _untuned_notices(
-    data: xr.Dataset, over: list[str], groups: dict[str, list[int]]
-) -> Iterator[str]:
-    """If another setting changes with the tuned one, no two points are compared."""
-    known, kinds = settings(data, "agent"), defaultdict(list)
-    for group in groups.values():
-        kinds[known["name"][group[0]] if "name" in known else "the agents"].append(group)
-    for name, namesakes in kinds.items():
-        varying = [x for x, values in known.items() if len({values[g[0]] for g in namesakes}) > 1]
-        others = [x for x in varying if x not in over]
-        if len(varying) > len(others) > 0 and all(len(group) == 1 for group in namesakes):
-            yield (
-                f"Nothing was chosen for {name}, whose points also differ in {', '.join(others)}. "
-                f"To choose among them all, pass over={[*over, *others]}."
-            )
-
-
-def _violation_notices(
-    data: xr.Dataset, contests: dict[tuple[int, str], _Contest]
-) -> Iterator[str]:
-    """Over all seeds, since a violation in either half shows that the winner is not safe."""
-    if not constrained(data).any():
-        return
-    envs, agents = labels_of(data, "env"), labels_of(data, "agent")
-    means, counts, seeds = mean_violations(data).mean, violating_seeds(data), included(data).sum(-1)
-    for (env, name), (entrants, losses, _) in contests.items():
-        if not entrants or not counts[env, winner := entrants[lowest(losses)]]:
-            continue
-        violates = (
-            f"violates the constraint in {counts[env, winner]:,} of "
-            f"{counted(seeds[env, winner], 'seed')} (mean violation {number(means[env, winner])})"
+def _record(runs: Selection, over: list[str], contests: list[_Contest]) -> Tuning:
+    earlier, options = runs.tuning, settings_by_label(runs, "agent")
+    behind = [earlier.members.get(label, [label]) for label in runs.agents]
+    members = {x.name: [label for i in x.group for label in behind[i]] for x in contests}
+    untuned = defaultdict(list)
+    for contest in contests:
+        env, tried = (
+            runs.envs[contest.env],
+            [runs.agents[i] for i in contest.sound or contest.group],
         )
-        if len(entrants) == 1:
-            yield f"{name} in {envs[env]}: it {violates}."
-            continue
-        feasible = np.where(means[env, entrants] == 0, losses, np.nan)
-        alternative = "No other value stays within it"
-        if np.isfinite(feasible).any():
-            alternative = f"The best that never does is {agents[entrants[lowest(feasible)]]}"
-        yield f"{name} in {envs[env]}: the winner, {agents[winner]}, {violates}. {alternative}."
+        fixed = has_scale(options[tried[0]]) and len({options[x].get("scale") for x in tried}) == 1
+        if fixed or ("scale" in earlier.over and env in earlier.untuned.get(tried[0], [])):
+            untuned[contest.name].append(env)
+    return Tuning([*earlier.over, *over], members, untuned)
 
 
-def _nan_notices(
-    data: xr.Dataset,
-    groups: dict[str, list[int]],
-    contests: dict[tuple[int, str], _Contest],
-    by: str,
-) -> Iterator[str]:
-    agents, values = np.array(labels_of(data, "agent")), final(data, by)
-    has_nan = (included(data, by) & ~np.isfinite(values)).any(-1)
-    failed = broken(data).any(-1)
-    undefined = has_nan & np.isnan(values).all(-1) & ~failed
-    if names := ", ".join(agents[(has_nan & ~undefined).any(0)]):
-        subject = "Regret" if by == "regret" else f"Regret or {by}"
-        yield f"{subject} is NaN for {names}; the runs kept may not show it."
-    # A variable that an agent lacks matters only if there was a choice to make.
-    rivals = [i for group in groups.values() if len(group) > 1 for i in group]
-    if names := ", ".join(agents[i] for i in rivals if undefined[:, i].any()):
-        yield f"{by} is undefined or was not recorded for {names}."
-    hopeless = [
-        name
-        for (_, name), contest in contests.items()
-        if len(groups[name]) > 1 and contest.entrants and np.isnan(contest.losses).all()
-    ]
-    for name in dict.fromkeys(hopeless):
-        yield f"{name} is not tuned where all its values are NaN: the first was kept."
+def _aims(runs: Selection, contests: list[_Contest]) -> str:
+    """What the choices were made for, and for which agents if that differs."""
+    aims = defaultdict(set)
+    for contest in contests:
+        first = "the least violation and then " if runs.constrained[contest.env] else ""
+        mean = f"mean {runs.variables[contest.criterion].long_name}"
+        aims[f"{first}the {'highest' if contest.higher else 'lowest'} {mean}"].add(contest.name)
+    words = [f"{x} ({', '.join(sorted(aims[x]))})" for x in aims] if len(aims) > 1 else aims
+    return f", for {' or '.join(words)}" if words else ""
 
 
-def _findings(
-    data: xr.Dataset,
-    over: list[str],
-    groups: dict[str, list[int]],
-    contests: dict[tuple[int, str], _Contest],
-    by: str,
-    choosing: int,
-) -> list[str]:
-    """One sentence for each finding, with all the environments in which it holds."""
-    columns, envs, agents = (
-        settings(data, "agent"),
-        labels_of(data, "env"),
-        labels_of(data, "agent"),
-    )
-    outdated = coordinate_on(data, "outdated", CELLS, False)
-    units, last = time_units(data), last_episode(data, by)
-    places = defaultdict(list)
-    for (env, name), (entrants, losses, seeds) in contests.items():
-        group, found = groups[name], []
-        if len(group) == 1:
-            continue
-        needed = f"run to {units[env]} {last:,} on seeds of both halves"
-        if not entrants:
-            found.append(f"not tuned, since none of its values has {needed}.")
-        else:
-            if absent := ", ".join(agents[i] for i in group if i not in entrants):
-                found.append(f"chosen without what has not {needed}: {absent}.")
-            if seeds < choosing:
-                found.append(f"chosen on only {counted(seeds, 'seed')}, as the others did not run.")
-            if old := ", ".join(agents[i] for i in entrants if outdated[env, i]):
-                found.append(f"chosen among outdated runs of {old}; run them with refresh=True.")
-            found += _edges([{x: columns[x][i] for x in over} for i in entrants], losses)
-        for finding in found:
-            places[name, finding].append(envs[env])
-    return [f"{name} in {', '.join(where)}: {finding}" for (name, finding), where in places.items()]
+def _omissions(runs: Selection, contest: _Contest, by: str | None) -> Iterator[str]:
+    left = [i for i in contest.group if i not in contest.sound]
+    if left and (contest.group[1:] or contest.entrants):
+        values = ", ".join(f"{runs.agents[i]} ({contest.cells[i].status.remark})" for i in left)
+        yield f"{'chosen without' if contest.sound else 'nothing could be chosen from'} {values}."
+    if by not in (None, contest.criterion) and contest.sound[1:]:
+        yield f"chosen by {contest.criterion}, since none of its values has {by} in every seed."
 
 
-def _edges(points: list[dict[str, Any]], losses: np.ndarray) -> Iterator[str]:
-    winner, loss = points[lowest(losses)], losses[lowest(losses)]
-    if np.isnan(loss):
+def _edges(points: dict[int, dict[str, Any]], contest: _Contest) -> Iterator[str]:
+    """`points` has the tuned options of each value in the group."""
+    keys = {i: list(contest.keys[row, :-1]) for row, i in enumerate(contest.sound)}
+    if not keys:
         return
+    winner, key = points[contest.winner], keys[contest.winner]
     words = {option: value for option, value in winner.items() if isinstance(value, str)}
     # Each word, such as a kind of bonus, may have had a grid of its own.
-    grid = [i for i, point in enumerate(points) if words.items() <= point.items()]
+    grid = [i for i, point in points.items() if words.items() <= point.items()]
     for option, value in winner.items():
         if option in words or value is None:
             continue
         tried = {points[i][option] for i in grid} - {None}
-        tied = {points[i][option] for i in grid if losses[i] == loss}
+        tied = {points[i][option] for i in grid if keys.get(i) == key}
         low, high = min(tried), max(tried)
         if low == high:
             continue
         edge = f"the best {option}, {value:g}, is at the edge of the grid; extend it"
         if {low, high} <= tied:
             yield f"{option} does equally well at both edges of the grid, {low:g} and {high:g}."
-        elif value == high:
+        elif tied == {high}:
             yield f"{edge} to larger values."
-        elif value == low and low != 0:  # No built-in option goes below zero.
+        elif tied == {low} and low != 0:  # No built-in option goes below zero.
             yield f"{edge} to smaller values."

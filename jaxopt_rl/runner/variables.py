@@ -8,21 +8,29 @@ class Variable(NamedTuple):
     long_name: str
     units: str = "reward"  # or "cost": the model's own unit of that
     better: str = "lower"  # or "higher", or "" if neither is
-    # "score" ranks agents, "limit" must stay 0 and so stands beside any score, "recommendation"
-    # ranks the agents that have it, and "accuracy" is a bound at which a run may stop.
+    # "score": ranks the agents. An environment is judged by the first score that it has.
+    # "limit": must stay 0, and so ranks before any score.
+    # "recommendation": tunes the agents that have it.
+    # "accuracy": a bound at which a run may stop.
+    # "bound": a term of the sum that bounds regret. "premise": 1 while that bound must hold.
     role: str = ""
     section: str = "Measures"  # of a report
     absent: str = "undefined"  # what is said of an agent that has it in no seed
     comment: str = ""
-    signed: bool = False  # whether it may be negative
 
-    def attributes(self) -> dict[str, str | int]:
-        """As NetCDF can store them."""
-        return {name: x if isinstance(x, str) else int(x) for name, x in self._asdict().items()}
+    def attributes(self) -> dict[str, str]:
+        return self._asdict()
 
 
 VARIABLES = {
-    "regret": Variable("regret", role="score", section="Regret", signed=True),
+    "regret": Variable("regret", role="score", section="Regret", absent="no optimal value"),
+    "returns": Variable(
+        "returns",
+        better="higher",
+        role="score",
+        section="Returns",
+        comment="Returns are the sum of all rewards so far.",
+    ),
     "violation": Variable(
         "violation",
         "cost",
@@ -39,7 +47,6 @@ VARIABLES = {
         absent="no constraint",
         comment="Net violation sums the expected cost less the limit, so episodes below the limit "
         "cancel those above it.",
-        signed=True,
     ),
     "simple_regret": Variable(
         "simple regret",
@@ -56,9 +63,9 @@ VARIABLES = {
         comment="The error bound is the agent's own bound on its simple regret. It says nothing "
         "while it exceeds the range of an episode's return.",
     ),
-    "optimistic_value": Variable("optimistic_value", better="", section="Diagnostics", signed=True),
-    "widths": Variable("widths", better="", section="Diagnostics"),
-    "martingale": Variable("martingale", better="", section="Diagnostics", signed=True),
-    "optimism": Variable("optimism", "", "higher", section="Diagnostics"),
-    "covered": Variable("covered", "", "higher", section="Diagnostics"),
+    "optimistic_value": Variable("optimistic value", better="", section="Diagnostics"),
+    "widths": Variable("widths", better="", role="bound", section="Diagnostics"),
+    "martingale": Variable("martingale", better="", role="bound", section="Diagnostics"),
+    "optimism": Variable("optimism", "", "higher", "premise", "Diagnostics"),
+    "covered": Variable("covered", "", "higher", "premise", "Diagnostics"),
 }

@@ -1,6 +1,6 @@
 import pytest
 
-from jaxopt_rl.reports import sections
+from jaxopt_rl.reports import page
 
 
 @pytest.fixture
@@ -13,5 +13,5 @@ def figures(monkeypatch):
         self.files[f"{name}.png"] = name.encode()
         return ""
 
-    monkeypatch.setattr(sections.Report, "figure", keep)
+    monkeypatch.setattr(page.Report, "figure", keep)
     return kept

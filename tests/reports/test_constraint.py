@@ -33,7 +33,9 @@ def cells(printed):
 
 def test_the_summary_has_the_violation_beside_the_regret(data):
     table = rl.summary(data)
-    assert table["mean"].tolist()[:3] == [-20, 6, 9] and table["difference"][1] == 26
+    assert table["mean"].tolist()[:3] == [-20, 6, 9]
+    assert table["best"].tolist() == [False, True, False] * 2
+    assert table["difference"].tolist()[:3] == [-26, 0, 3]
     np.testing.assert_array_equal(table["violation"], [4, 0, 0, np.nan, np.nan, np.nan])
     margin = stats.t.ppf(0.975, 3) * stats.sem(VIOLATION[0])
     assert table["violation_margin"][0] == pytest.approx(margin)
@@ -42,40 +44,43 @@ def test_the_summary_has_the_violation_beside_the_regret(data):
     assert "violation" not in rl.summary(data.sel(env="free"))
 
 
-def test_every_table_says_that_the_best_violates(data):
+def test_every_table_ranks_those_that_keep_the_constraint_first(data):
     printed = write_summary(data, None)
     queue, free = map(cells, printed.split("\n\n")[:2])
     assert queue[1][:3] == ["agent", "mean regret", "mean violation"]
     assert queue[2][:4] == ["a:scale=1", "-20 ± 13", "4.0 ± 5.2", "-28.5"]
-    assert queue[2][-1] == "best, but violates" and free[3][-1] == "best"
+    assert queue[3][-1] == "best" and free[3][-1] == "best"
     assert "mean violation" not in free[1]
     latex = rl.to_latex(rl.summary(data))
-    assert r"$-$20 $\pm$ 13 & 4.0 $\pm$ 5.2 & $-$28.5" in latex and "best, but violates" in latex
-    caveat = "In queue: a:scale=1 has the lowest regret but violates the constraint; of those that "
-    for said in " ".join(printed.split()), latex.replace("\n% ", " "):
-        assert f"{caveat}never do, a:scale=2 has the lowest." in said
-    assert "violates" not in write_summary(data.isel(agent=[1, 2]), None)
+    assert r"$-$20 $\pm$ 13 & 4.0 $\pm$ 5.2 & $-$28.5" in latex
+
+
+def test_if_all_violate_the_least_violation_ranks_first(data):
+    everyone = data.assign(violation=data.violation + [[[3]], [[2]], [[1]]] * np.ones((2, 1, 1, 1)))
+    assert cells(write_summary(everyone, None))[4][-1] == "best, but violates"
+    tuned, (edge,) = best_with_notices(everyone)
+    assert tuned.agent_scale.values.ravel().tolist() == [3, 2] and "larger values" in edge
+    assert legend(rl.plot(tuned.sel(env="queue"))) == ["a [violates]"]
 
 
 def test_a_cell_that_did_not_run_or_broke_does_not_pass_for_safe(data):
     data = cut_short(data.isel(env=[0]), [[3], [0], [3]])
     data.regret[0, 2, 0] = np.nan
     printed = write_summary(data, None)
-    assert [row[2] for row in cells(printed)[2:5]] == ["4.0 ± 5.2", "-", "NaN"]
-    assert "never do" not in " ".join(printed.split())
+    assert [row[2] for row in cells(printed)[2:5]] == ["4.0 ± 5.2", "-", "-"]
+    assert rl.summary(data)["best"].tolist() == [True, False, False]
 
 
-def test_best_warns_of_a_winner_that_violates(data):
-    tuned, (warning, *others) = best_with_notices(data)
-    assert tuned.agent_scale.values.ravel().tolist() == [1, 2]
-    assert warning == (
-        "a in queue: the winner, a:scale=1, violates the constraint in 3 of 4 seeds (mean "
-        "violation 4.00). The best that never does is a:scale=2."
-    )
-    assert "violates" not in " ".join(others + best_with_notices(data, by="violation")[1])
-    everyone = data.assign(violation=data.violation + 1).sel(env="queue")
-    assert "No other value stays within it" in best_with_notices(everyone)[1][0]
-    assert "it violates the constraint" in best_with_notices(data.isel(agent=[0]))[1][0]
+def test_best_chooses_among_the_values_that_keep_the_constraint(data):
+    for by in None, "regret", "violation":
+        assert rl.best(data.sel(env="queue"), by=by).agent_scale.item() == 2
+    assert best_with_notices(data.drop_vars("violation"))[0].agent_scale[0].item() == 1
+
+
+def test_a_violation_in_the_reported_seeds_is_shown_and_not_chosen_on(data):
+    data.violation[0, 1, 3] = 1
+    tuned = rl.best(data.sel(env="queue"))
+    assert tuned.agent_scale.item() == 2 and "best, but violates" in write_summary(tuned, None)
 
 
 @pytest.mark.parametrize("log", [False, True])
@@ -90,7 +95,7 @@ def test_negative_regret_is_drawn_whole(data, x, log):
     assert (queue.get_yscale(), free.get_yscale()) == (
         ("symlog", "log") if log else ("linear",) * 2
     )
-    assert not notes(queue) and "[" not in "".join(legend(figure))
+    assert "violates" in notes(queue) and not notes(free)
 
 
 def test_a_band_below_zero_is_not_cut_off(data):
@@ -104,8 +109,8 @@ def test_a_band_below_zero_is_not_cut_off(data):
 
 def test_an_empty_panel_says_that_it_has_no_constraint(data):
     figure = rl.plot(data, "violation")
-    assert list(map(notes, figure.axes)) == ["", "no constraint"]
-    assert legend(figure)[0] == "a:scale=1 [no constraint in 1 of 2 panels]"
+    assert list(map(notes, figure.axes)) == ["a:scale=1: violates", "3 agents: no constraint"]
+    assert legend(figure)[1] == "a:scale=2 [no constraint in 1 of 2 panels]"
 
 
 def test_distributions_and_accuracies_reach_below_zero(data):
@@ -119,10 +124,10 @@ def test_the_report_draws_them_side_by_side(data, tmp_path, figures):
     assert (left.get_ylabel(), right.get_ylabel()) == ("cumulative regret", "violation")
     assert left.lines[0].get_ydata().tolist() == [-5, -10, -20]
     assert right.lines[0].get_ydata().tolist() == [1, 2, 4]
-    assert figures["regret_and_violation_tuned"].axes[1].lines[0].get_ydata()[-1] == 2
+    assert figures["regret_and_violation_tuned"].axes[1].lines[0].get_ydata()[-1] == 0
     assert figures["by_agent_scale_violation"].axes[0].lines[0].get_ydata().tolist() == [4, 0, 0]
     assert [panel.get_title() for panel in figures["measure_violation"].axes] == ["queue"]
-    assert "the winner, a:scale=1, violates" in printed
-    assert pd.read_csv(tmp_path / "tuned.csv")[["mean", "violation"]].values[0].tolist() == [-15, 2]
+    assert "for the least violation and then the lowest mean regret" in printed
+    assert pd.read_csv(tmp_path / "tuned.csv")[["mean", "violation"]].values[0].tolist() == [6.5, 0]
     write_report(data.sel(env="free"), tmp_path)
     assert not list(tmp_path.glob("regret_and_violation*"))

@@ -12,17 +12,11 @@ from matplotlib.text import Text
 from scipy import stats
 
 import jaxopt_rl as rl
-from jaxopt_rl.reports import finals as final_figures
-from jaxopt_rl.reports.looks import Looks
 from jaxopt_rl.reports.text import printable
 from tests.reports.datasets import AWKWARD, dataset, finals, noisy, with_array, with_diagnostics
 
 SIX = [f"{name}:scale=0.1" for name in ("ucbvi", "ucrl2", "ucrl2b", "chi2_ucrl")]
 SIX += ["kl_ucrl:scale=0.1,bonus=bound", "forward_kl_ucrl:scale=0.1,bonus=bound"]
-
-
-def plot_option(data, dim, option):
-    return final_figures.plot_option(data, dim, option, "regret", Looks(data), "mean")
 
 
 def legends(figure):
@@ -76,9 +70,10 @@ def test_an_array_is_drawn_against_its_entries_and_padding_is_no_alarm():
     assert followed.get_xydata().tolist() == [[1, 0], [2, 4]]
 
 
-def test_a_measure_says_where_it_is_undefined_or_off_the_scale():
+def test_a_negative_measure_is_drawn_on_a_log_axis_and_an_undefined_one_is_named():
     figure = rl.plot(with_diagnostics(noisy(1, 2, 3, 4)), "martingale", log=True)
-    assert legend(figure) == ["agent0 [negative, off this scale]", "agent1 [undefined]"]
+    assert legend(figure) == ["agent0", "agent1 [undefined]"]
+    assert figure.axes[0].get_yscale() == "symlog" and figure.axes[0].lines[0].get_ydata()[0] == -1
     figure.draw_without_rendering()
 
 
@@ -86,13 +81,12 @@ def test_a_measure_says_where_it_is_undefined_or_off_the_scale():
     ("panels", "remark"),
     [
         ([[0, 0, 1, 2]], ""),
-        ([[0, 0, 1, 2], [0, 0, 0, 0]], " [0 in 1 of 2 panels]"),
-        ([[0, 0, 0, 0], [0, 0, 0, 0]], " [0, off this scale]"),
-        ([[0, -1, 1, 2]], " [partly negative]"),
+        ([[0, 0, 1, 2], [0, 0, 0, 0]], " [always 0 in 1 of 2 panels]"),
+        ([[0, 0, 0, 0], [0, 0, 0, 0]], " [always 0]"),
         ([[1, 1, 0, 0]], " [partly 0]"),
     ],
 )
-def test_only_a_curve_that_is_drawn_nowhere_is_off_the_scale(panels, remark):
+def test_a_log_axis_says_which_zeros_it_hides(panels, remark):
     figure = rl.plot(dataset(np.array(panels)[:, None, None]), log=True)
     assert legend(figure) == [f"agent0{remark}"]
     for panel, values in zip(figure.axes, panels, strict=True):
@@ -124,11 +118,22 @@ def test_what_cannot_be_drawn_is_named():
     data.regret[1, 0, 2, 3:] = np.nan
     data.regret[0, 1] = 0
     figure = rl.plot_regret(data, log=True)
-    assert legend(figure) == ["agent0 [NaN]", "agent1 [0 in 1 of 2 panels]", "agent2"]
-    assert "regret is 0" in notes(figure.axes[0]) and "NaN" not in notes(figure.axes[0])
-    assert "NaN for 1 agent" in notes(figure.axes[1])
+    assert legend(figure)[0] == "agent0 [NaN in 1 seed in 1 of 2 panels]"
+    assert list(map(notes, figure.axes)) == ["agent1: always 0", "agent0: NaN in 1 seed"]
     assert (figure.axes[0].get_xscale(), figure.axes[0].get_yscale()) == ("log", "log")
     assert notes(rl.plot_distribution(data).axes[1]) == "NaN in 1 seed"
+
+
+def test_a_nan_before_the_last_record_is_named():
+    data = noisy(1, 2, 2, 3)
+    data["error"] = data.regret.where((data.episode > 1) | (data.agent == "agent0"))
+    assert legend(rl.plot(data, "error")) == ["agent0", "agent1 [partly NaN]"]
+
+
+def test_remarks_that_differ_are_in_their_panels():
+    figure = rl.plot(finals([[[1, np.nan]], [[np.nan, np.nan]]]))
+    assert legend(figure) == ["agent0 [see the panels]"]
+    assert list(map(notes, figure.axes)) == ["agent0: NaN in 1 seed", "agent0: NaN in 2 seeds"]
 
 
 @pytest.mark.parametrize("log", [False, True])
@@ -275,7 +280,7 @@ def test_labels_stay_text():
     shared = {"agents": AWKWARD, "envs": [r"$\nope$"], "agent_word": AWKWARD}
     data = noisy(1, len(AWKWARD), 3, 2, **shared)
     curves = rl.plot_regret(data)
-    for figure in (curves, rl.plot_distribution(data), plot_option(data, "agent", "word")):
+    for figure in (curves, rl.plot_distribution(data), rl.plot(data, x="word")):
         figure.draw_without_rendering()
     assert [x.replace(r"\$", "$") for x in legend(curves)] == list(map(printable, AWKWARD))
     # A legend that the user makes from the lines is as safe, and as complete.
@@ -295,12 +300,12 @@ def test_the_legend_of_dozens_of_agents_fits():
 def test_final_regret_is_drawn_against_sorted_values():
     values = [[[1, 3], [5, 7], [9, 9]], [[2, 4], [6, 8], [np.nan, 9]]]
     data = finals(values, agent_scale=[1, 0.01, np.nan], env_size=[12, 6], env_name=["a", "a"])
-    by_scale = plot_option(data, "agent", "scale").axes[1]
+    by_scale = rl.plot(data, x="scale").axes[1]
     assert by_scale.lines[0].get_xydata().tolist() == [[0.01, 7], [1, 3]]
     assert by_scale.get_xscale() == "log"
-    by_size = plot_option(data, "env", "size")
+    by_size = rl.plot(data, x="size")
     assert by_size.axes[0].lines[0].get_xydata().tolist() == [[6, 3], [12, 2]]
-    assert legend(by_size)[-1] == "agent2 [NaN]"
+    assert legend(by_size)[-1] == "agent2 [NaN in 1 seed at 1 point]"
 
 
 def test_the_distribution_shows_two_modes():
@@ -327,7 +332,7 @@ from jaxopt_rl.reports.report import write_summary
 from tests.reports.datasets import noisy
 write_summary(noisy(1, 2, 3, 4), None)
 print(sorted({'jax', 'matplotlib', 'scipy.stats'} & set(sys.modules)))
-import jaxopt_rl.reports.sections
+import jaxopt_rl.reports.page
 print(sorted({'jax', 'matplotlib.pyplot'} & set(sys.modules)))
 """
     root = Path(__file__).parents[2]
@@ -339,7 +344,7 @@ print(sorted({'jax', 'matplotlib.pyplot'} & set(sys.modules)))
 def test_an_agent_that_broke_in_all_seeds_is_not_called_undefined(variable):
     data = with_array(finals([[[1, 2], [np.nan, np.nan]]]))
     data = data.assign(error=data.regret * 2)
-    assert legend(rl.plot(data, variable)) == ["agent0", "agent1 [NaN]"]
+    assert legend(rl.plot(data, variable)) == ["agent0", "agent1 [NaN in 2 seeds]"]
     assert "NaN in 2 seeds" in rl.to_latex(rl.summary(data, variable))
 
 

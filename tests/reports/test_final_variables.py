@@ -48,10 +48,9 @@ def test_best_chooses_by_one_and_keeps_them_all(data):
     assert tuned.gain.dims == ("env", "agent", "seed") and tuned.gain.attrs == data.gain.attrs
 
 
-def test_the_report_tabulates_numbers_and_names_arrays(data, tmp_path, figures):
+def test_the_report_tabulates_numbers_and_named_arrays(data, tmp_path, figures):
     assert "mean gain" in write_report(data, tmp_path, by="gain")
     table = pd.read_csv(tmp_path / "measures.csv")
     np.testing.assert_allclose(table["mean"], data.gain.values.mean(-1).ravel(), 1e-6)
-    assert "not shown: visits" in (tmp_path / "report.html").read_text(encoding="utf-8")
     write_report(data, tmp_path, variables=["visits"])
     assert len(pd.read_csv(tmp_path / "measures.csv")) == 12

@@ -10,8 +10,6 @@ import xarray as xr
 from scipy import stats
 
 import jaxopt_rl as rl
-from jaxopt_rl.reports.finals import plot_distribution, plot_option
-from jaxopt_rl.reports.looks import Looks
 from jaxopt_rl.reports.report import write_report, write_summary
 from tests.reports.datasets import (
     cut_short,
@@ -67,7 +65,7 @@ def test_each_row_is_over_the_seeds_that_ran_that_far(seed):
             assert agent == 2 or row["bound"] == pytest.approx(3 * own.mean() - 1)
     one = rl.summary(data.sel(env="env1", agent="agent1")).iloc[0]
     alone = rl.summary(whole.isel(env=1, agent=1, seed=played[1, 1] == 4)).iloc[0]
-    assert one[alone.index].tolist() == alone.tolist()
+    pd.testing.assert_series_equal(one[alone.index], alone)
 
 
 def test_the_table_worked_by_hand(tmp_path):
@@ -99,7 +97,7 @@ def test_a_run_that_broke_before_it_stopped_is_still_broken():
     for variable in "regret", "values":
         table = rl.summary(data, variable).groupby("agent").first()
         assert table[["seeds", "nan_seeds"]].values.tolist() == [[3, 1], [2, 0]]
-    assert legend(rl.plot(data)) == ["agent0 [NaN]", "agent1 [3 seeds falling to 2]"]
+    assert legend(rl.plot(data)) == ["agent0 [NaN in 1 seed]", "agent1 [2 of 3 seeds]"]
 
 
 def test_each_point_of_a_curve_is_over_the_seeds_that_reached_it():
@@ -114,7 +112,7 @@ def test_each_point_of_a_curve_is_over_the_seeds_that_reached_it():
     np.testing.assert_allclose([y[x == 3].min(), y[x == 3].max()], interval, 1e-5)
     assert np.isnan(panel.lines[1].get_ydata()).all()
     np.testing.assert_allclose(panel.lines[2].get_ydata(), [*runs[2, :, :2].mean(0), np.nan], 1e-6)
-    remarks = ["4 seeds falling to 3", "not run", "not run past episode 2", "2 of 4 seeds"]
+    remarks = ["3 of 4 seeds", "not run", "not run past episode 2", "2 of 4 seeds"]
     assert legend(figure) == [f"agent{i} [{x}]" for i, x in enumerate(remarks)]
     assert "up to 4 seeds" in figure.get_suptitle()
     for other in figure, rl.plot(data, "values"), rl.plot_regret(data, bound=True, log=True):
@@ -124,11 +122,11 @@ def test_each_point_of_a_curve_is_over_the_seeds_that_reached_it():
 def test_figures_of_the_last_record_say_what_did_not_run():
     data = finals([[[1, 3, 9], [5, 7, 9], [2, 2, 2]]] * 2, **grid("a", scale=[1, 2, 3]))
     data = cut_short(data, [[[1, 1, 0], [1, 1, 1], [0, 0, 0]], [[1] * 3] * 3])
-    figure = plot_option(data, "agent", "scale", "regret", Looks(data), "mean")
+    figure = rl.plot(data, x="scale")
     np.testing.assert_array_equal(figure.axes[0].lines[0].get_ydata(), [2, 7, np.nan])
-    assert notes(figure.axes[0]) == ["2 of 3 seeds at 1 point\nnot run at 1 point"]
-    assert legend(figure) == ["a [incomplete]"] and not notes(figure.axes[1])
-    assert notes(plot_distribution(data).axes[0]) == ["not run", "2 of 3 seeds"]
+    assert notes(figure.axes[0]) == ["a: 2 of 3 seeds at 1 point\na: not run at 1 point"]
+    assert legend(figure) == ["a [see the panels]"] and not notes(figure.axes[1])
+    assert notes(rl.plot_distribution(data).axes[0]) == ["2 of 3 seeds", "not run"]
     figure = rl.plot(data, labels={"a:scale=1": "$A$"})
     assert legend(figure)[2] == "a:scale=3 [not run in 1 of 2 panels]"
     assert notes(figure.axes[0]) == ["$A$: 2 of 3 seeds\na:scale=3: not run"]
@@ -142,9 +140,9 @@ def test_what_did_not_run_is_never_chosen():
     assert tuned.seed.values.tolist() == [2, 3]
     np.testing.assert_array_equal(tuned.agent_scale.values.ravel(), [3, np.nan])
     assert tuned.episodes_played.values.ravel().tolist() == [10, 10, 0, 0]
-    assert re.search("in env0: chosen without .*: a:scale=1", said) and "NaN" not in said
-    assert "in env1: not tuned" in said
-    assert rows(tuned.sel(env="env1"))[2][:3] == ["a", "-", "not run"]
+    assert "in env0: chosen without a:scale=1 (not run)" in said and "NaN" not in said
+    assert "in env1: nothing could be chosen from a:scale=1 (not run past episode 5)" in said
+    assert rows(tuned.sel(env="env1"))[2] == ["a", "not run"]
     xr.testing.assert_identical(best(data.sel(env="env1"))[0], tuned.sel(env="env1"))
 
 
@@ -154,7 +152,7 @@ def test_values_are_compared_on_shared_seeds_and_reported_on_others():
     values = [[[7, 1, 8, 1, 90, 90, 90, 90], [0, 2, 0, 2] + [0] * 4, [0] * 8]]
     played = [[1] * 8, [1] * 4 + [0] * 4, [1] + [0] * 7]
     tuned, said = best(cut_short(finals(values, **grid("a", scale=[1, 2, 3])), played))
-    assert tuned.agent_scale.item() == 1 and "chosen on only 2 seeds" in said
+    assert tuned.agent_scale.item() == 1 and "without a:scale=3 (1 of 8 seeds)" in said
     assert tuned.regret.squeeze().to_series().to_dict() == {0: 7, 2: 8, 4: 90, 6: 90}
 
 
@@ -169,9 +167,9 @@ def test_a_measure_that_a_cell_lacks_did_not_break():
     data["cost"] = (0 * data.regret + data.agent_scale).where(data.agent_scale > 1)
     tuned, said = best(data, by="cost")
     assert tuned.agent_scale.item() == 2
-    assert "not recorded for a:scale=1" in said and "NaN" not in said
-    figure = plot_option(data, "agent", "scale", "cost", Looks(data), "mean")
-    assert legend(figure) == ["a [undefined]"]
+    assert "without a:scale=1 (undefined)" in said and "NaN" not in said
+    figure = rl.plot(data, "cost", x="scale")
+    assert legend(figure) == ["a [undefined at 1 point]"]
 
 
 @pytest.mark.parametrize("played", [0, [[3, 3, 3, 3], [3, 3, 2, 0], [0, 0, 0, 0]]])

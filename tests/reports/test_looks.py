@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from matplotlib.colors import rgb_to_hsv, to_rgb
 
 import jaxopt_rl as rl
-from jaxopt_rl.reports.looks import Looks
-from jaxopt_rl.reports.names import read_pairs
+from jaxopt_rl.reports.families import read_pairs
+from jaxopt_rl.reports.figures.looks import Looks
+from jaxopt_rl.reports.selection import Selection
 from tests.reports.datasets import finals, grid, noisy
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*edge of the grid")
@@ -19,7 +20,7 @@ def drawn(data, **options):
 
 
 def styles(data):
-    looks = Looks(data)
+    looks = Looks(Selection(data))
     return {label: looks.style(label) for label in data.agent.values}
 
 
@@ -91,7 +92,7 @@ def test_the_closest_key_gives_the_colour_and_the_name():
 
 
 def test_a_flag_splits_after_the_longest_agent():
-    data = noisy(1, 6, 1, 1, **GRID)
+    data = Selection(noisy(1, 6, 1, 1, **GRID))
     pairs = read_pairs("--label", ["a=$c=1$", "a:bonus=x,scale=0.1=b=c"], data)
     assert pairs == {"a": "$c=1$", "a:bonus=x,scale=0.1": "b=c"}
     with pytest.raises(ValueError, match="--label takes AGENT=VALUE"):

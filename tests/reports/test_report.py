@@ -17,8 +17,7 @@ from typer.testing import CliRunner
 import jaxopt_rl as rl
 from jaxopt_rl.cli.commands import app
 from jaxopt_rl.reports import tables, text
-from jaxopt_rl.reports.folder import publish
-from jaxopt_rl.reports.report import write_report, write_summary
+from jaxopt_rl.reports.report import publish, write_report, write_summary
 from tests.reports.datasets import (
     AWKWARD,
     dataset,
@@ -94,7 +93,7 @@ def test_no_cell_of_the_csv_is_a_formula(report):
     rows = read_rows(report[0] / "summary.csv")
     assert [row["agent"] for row in rows[2:6]] == ["<b>", "'=1+1", "50%_a", "$x"]
     assert not any(cell.startswith(("=", "@")) for row in rows for cell in row.values())
-    assert (rows[0]["mean"], rows[0]["nan_seeds"]) == ("NaN", "1")
+    assert (rows[0]["mean"], rows[0]["remark"]) == ("", "NaN in 1 seed")
 
 
 def test_the_best_scale_is_reported_on_held_out_seeds_with_its_nan(report):
@@ -103,7 +102,7 @@ def test_the_best_scale_is_reported_on_held_out_seeds_with_its_nan(report):
     assert (row["agent"], row["agent_scale"], row["seeds"]) == ("a", 1, 2)
     assert row["mean"] == pytest.approx(noisy(1, 10, 4, 3).regret[0, 1, 2:, -1].mean().item())
     assert "NaN in 1 seed" in printed and "\x1b" not in printed
-    assert "NaN for a:scale=0.1" in " ".join(printed.split())
+    assert "without a:scale=0.1 (NaN in 1 seed)" in " ".join(printed.split())
     assert "extend it to larger values" in (folder / "report.html").read_text(encoding="utf-8")
 
 
@@ -137,8 +136,9 @@ def test_the_commands_flags(tmp_path, figures, monkeypatch):
     flags = "--by gain --maximize --over scale --variable other --band quantiles --width 3.25"
     arguments = ["report", str(tmp_path), *flags.split(), "--label=a=$A$", "--color=a=red"]
     printed = CliRunner().invoke(app, arguments, catch_exceptions=False).output
-    assert "highest mean gain on 2 seeds" in printed
-    assert pd.read_csv(tmp_path / "tuned_measures.csv")["mean"].tolist() == [11, 22]
+    assert "on 2 seeds, for the highest mean gain" in printed
+    means = pd.read_csv(tmp_path / "tuned_measures.csv", index_col="variable")["mean"]
+    assert means.to_dict() == {"other": 11, "gain": 22}
     assert "\n$A$ & 2 & " in (tmp_path / "tuned.tex").read_text(encoding="utf-8")
     assert {figure.get_figwidth() for figure in figures.values()} == {3.25}
     assert "measure_third" not in figures and "median" in figures["measure_gain"].get_suptitle()
@@ -177,8 +177,7 @@ def test_an_earlier_report_goes_and_the_users_files_stay(tmp_path, figures):
     shutil.copy(tmp_path / "by_agent_scale.png", tmp_path / "by_agent_scale_old.png")
     (tmp_path / "tuned.tex").write_text("edited")
     (tmp_path / "notes.png").write_text("mine")
-    with pytest.warns(UserWarning, match=r"holds by_agent_scale_old\.png, tuned\.tex: not part"):
-        write_report(noisy(1, 1, 2, 2), tmp_path)
+    write_report(noisy(1, 1, 2, 2), tmp_path)
     new = {"regret.png", "regret_log.png", "distribution.png", "summary.csv", "summary.tex"}
     users = {"by_agent_scale_old.png", "tuned.tex", "notes.png"}
     assert names(tmp_path) == new | users | {"report.html"}
@@ -198,8 +197,7 @@ def test_a_run_removes_the_report_only_if_the_results_changed(tmp_path, figures)
 def test_a_damaged_record_removes_nothing(tmp_path, figures, record):
     (tmp_path / ".report.json").write_text(record)
     (tmp_path / "tuned.csv").write_text("whose?")
-    with pytest.warns(UserWarning, match="left in place"):
-        write_report(noisy(1, 1, 2, 2), tmp_path)
+    write_report(noisy(1, 1, 2, 2), tmp_path)
     assert (tmp_path / "tuned.csv").read_text() == "whose?"
 
 
@@ -288,8 +286,8 @@ def test_the_summary_worked_by_hand(tmp_path):
     lines = write_summary(data, tmp_path).splitlines()
     assert lines[0] == "env0: 2,000 episodes, 3 seeds"
     assert [re.split(" {2,}", line) for line in lines[2:4]] == [
-        ["slow", "22 ± 27", "12.1", "22.0", "31.9", "-", "2.0 ± 2.5"],
-        ["fast", "20 ± 25", "11.0", "20.0", "29.0", "-", "best"],
+        ["slow", "22 ± 27", "12.1", "22.0", "31.9", "2.0 ± 2.5"],
+        ["fast", "20 ± 25", "11.0", "20.0", "29.0", "best"],
     ]
     assert names(tmp_path) == {"summary.csv", "regret.png"}
     assert pd.read_csv(tmp_path / "summary.csv")["mean"].tolist() == [22, 20]

@@ -1,7 +1,5 @@
 """Real sweeps under a constraint and in a continuing MDP, through their folders."""
 
-import json
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -43,7 +41,7 @@ def sweep(envs, out=None, agent=None, **options):
 @pytest.mark.slow
 def test_a_folder_notices_each_change_of_setting(tmp_path):
     plain = sweep({"e": PLAIN}, tmp_path)
-    assert "time_unit" not in plain.coords and "time_unit" not in plain.settings
+    assert "time_unit" not in plain.coords
     # With a limit of 1/2, the best policy earns 5/8 and Bold 1, at a cost of 1.
     for mdp, change, regret, violation in [
         (PLAIN.with_constraint(COSTS, 0.5), "limit was unset and is now 0.5", -3, 4),
@@ -78,8 +76,6 @@ def test_each_environment_keeps_its_unit_through_folders(tmp_path):
     printed = write_summary(data, None)
     assert "limited: 8 episodes" in printed and "endless:size=5: 8 steps" in printed
     assert "best, but violates" in printed
-    stored = json.loads(data.settings)["envs"]
-    assert [x.get("time_unit") for x in stored.values()] == [None, "step"]
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 import jaxopt_rl as rl
 from tests.reports.datasets import finals, with_array, with_finals
-from tests.reports.test_figures import legend, notes
+from tests.reports.test_figures import legend
 
 VALUES = [[[1, 3], [5, 7], [8, 10]], [[2, 4], [6, 8], [11, 13]]]
 
@@ -40,9 +40,9 @@ def test_an_agent_without_the_option_is_a_level_line(data):
 
 
 def test_a_logarithmic_axis_says_what_it_hides(data):
-    (panel,) = rl.plot(data.assign(regret=data.regret - 3), x="size", log=True).axes
+    (panel,) = rl.plot(data.assign(regret=abs(data.regret - 2) - 1), x="size", log=True).axes
     assert (panel.get_xscale(), panel.get_yscale()) == ("log", "log")
-    assert notes(panel) == "0 or negative at 2 points"
+    assert legend(panel.figure)[0] == "a:scale=1 [0]"
 
 
 def test_refusals(data):

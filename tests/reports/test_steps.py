@@ -46,7 +46,7 @@ def test_each_table_names_its_unit(data):
     printed, warnings = write_summary(data, None), best_with_notices(data)[1]
     for unit, panel in zip(["episode", "step"], rl.plot(data).axes, strict=True):
         assert f"not run past {unit} 2" in printed and f"past {unit} 2" in notes(panel)
-        assert any(f"run to {unit} 3" in warning for warning in warnings)
+        assert any(f"past {unit} 2" in warning for warning in warnings)
 
 
 def test_the_report_of_a_continuing_mdp_never_says_episode(data, tmp_path, figures):

@@ -41,7 +41,7 @@ def test_what_is_not_known_never_passes_for_never():
     falling = [[4, 2, 1, 1]] * 4
     data = cut_short(errors(falling, [[NAN] * 4] * 4), [[[80, 80, 20, 0], [80] * 4]])
     data.regret[0, 0, 1, 2:] = NAN  # Its error of 1 comes after it broke.
-    causes = r"1 run of agent0 \(broken\).*\(not run\).*\(unfinished\); 4 runs of agent1 \(undef"
+    causes = "1 run broken, 1 run not run, 1 run unfinished, 4 runs undefined"
     with pytest.warns(UserWarning, match=causes):
         times = rl.stopping_times(data, "error", [2, 1, 0])[0]
     expected = [[20, 40, INF], [20, NAN, NAN], [20, NAN, NAN], [NAN] * 3]

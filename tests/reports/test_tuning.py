@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxopt_rl as rl
+from jaxopt_rl.reports.report import write_report
 from jaxopt_rl.storage.results import coordinates
 from jaxopt_rl.sweeps.settings import describe_agent
 from tests.reports.datasets import DIMS, finals, grid, noisy, with_array, with_diagnostics
@@ -93,14 +94,40 @@ def test_a_broken_agent_is_not_chosen_and_not_hidden(broken, by):
     data = finals([[broken, [5, 6]]], **PAIR)
     data["cost"] = data.regret.dims, np.array([0, 0, 1, 1]).reshape(1, 2, 2, 1)
     tuned, notices = best_with_notices(data, by=by)
-    assert tuned.regret.item() == 6 and "NaN for a:scale=1;" in notices[0]
+    assert tuned.regret.item() == 6 and "without a:scale=1 (NaN in 1 seed)" in notices[0]
 
 
-def test_a_variable_that_an_agent_lacks_matters_only_if_there_is_a_choice():
-    data = noisy(1, 5, 2, 1, **GRID)
-    data["widths"] = data.regret.where(data.agent_name == "a")
-    said = " ".join(best_with_notices(data, by="widths")[1])
-    assert "b is not tuned" in said and "psrl" not in said
+@pytest.mark.parametrize("agents", [[0], [0, 1]])
+def test_an_agent_that_broke_only_in_the_choosing_seeds_does_not_pass_for_sound(agents):
+    data = finals([[[np.nan, 1], [np.nan, 2]]], **PAIR).isel(agent=agents)
+    tuned, (notice,) = best_with_notices(data)
+    assert np.isnan(tuned.regret.item()) and rl.summary(tuned)["remark"][0] == "NaN in 1 seed"
+    assert "nothing could be chosen from a:scale=1 (NaN in 1 seed)" in notice
+
+
+def test_an_agent_that_lacks_the_variable_is_tuned_by_its_regret():
+    data = finals(np.array([1, 9, 2, 5, 3])[None, :, None].repeat(2, -1), **GRID)
+    data["gain"] = data.regret.where(data.agent_name == "a")
+    tuned, notices = best_with_notices(data, by="gain", maximize=True)
+    assert tuned.regret.values.ravel().tolist() == [2, 3, 5]
+    assert "b in env0: chosen by regret" in " ".join(notices) and "psrl" not in " ".join(notices)
+
+
+def test_an_agent_that_recommends_is_tuned_by_its_simple_regret(tmp_path, figures):
+    data = finals(np.array([1, 9, 2, 5, 3])[None, :, None].repeat(2, -1), **GRID)
+    data["simple_regret"] = (1 / data.regret).where(data.agent_name == "a")
+    assert rl.best(data).regret.values.ravel().tolist() == [2, 3, 5]
+    assert rl.best(data, by="regret").regret.values.ravel().tolist() == [1, 3, 5]
+    said = " ".join(write_report(data, tmp_path).split())
+    assert "lowest mean simple regret (a:bonus=x) or the lowest mean regret (b)" in said
+    assert figures["tuned_simple_regret"].axes[0].lines[0].get_ydata().tolist() == [0.5]
+
+
+def test_of_values_that_end_alike_the_one_that_got_there_sooner_wins():
+    data = noisy(1, 3, 2, 3, **grid("a", scale=[1, 2, 3]))
+    errors = np.array([[3, 1, 0], [2, 0, 0], [0, 0, 0.1]])[None, :, None].repeat(2, 2)
+    tuned, notices = best_with_notices(data.assign(simple_regret=(DIMS, errors)))
+    assert tuned.agent_scale.item() == 2 and not notices
 
 
 @given(st.integers(0, 10**6), st.booleans())
@@ -157,6 +184,11 @@ def test_a_winner_at_the_edge_warns_with_the_direction(scales, means, expected):
     assert all(re.match(f"a in env0, env1: {expected}", notice) for notice in notices)
 
 
+def test_a_value_that_broke_still_belongs_to_the_grid():
+    data = finals([[[0, np.nan], [1, 1], [2, 2]]], **grid("a", scale=[1, 2, 3]))
+    assert best_with_notices(data)[1] == ["a in env0: chosen without a:scale=1 (NaN in 1 seed)."]
+
+
 def test_the_edge_is_that_of_the_winning_words_own_grid():
     data = finals(
         np.array([3, 2, 1, 4, 5, 6])[None, :, None].repeat(2, -1),
@@ -178,7 +210,7 @@ def test_refusals():
         rl.best(data.sel(agent="psrl"))
     with pytest.raises(ValueError, match="twice"):
         rl.best(data.sel(seed=[0, 0]))
-    with pytest.raises(ValueError, match=r"over=\[\]"):
+    with pytest.raises(ValueError, match="Choose from: scale"):
         rl.best(data, over=[])
     with pytest.raises(ValueError, match="Did you mean 'regret'"):
         rl.best(data, by="regert")
@@ -188,9 +220,7 @@ def test_refusals():
 
 def test_a_setting_that_follows_the_option_does_not_stop_tuning_in_silence():
     data = finals([[[2, 2], [1, 1]]], **PAIR, agent_name=["a", "a"], agent_ridge=[1.0, 4.0])
-    tuned, (notice,) = best_with_notices(data)
-    assert tuned.sizes["agent"] == 2
-    assert "over=['scale', 'ridge']" in notice
+    assert rl.summary(rl.best(data))["untuned"].tolist() == [True, True]
     assert rl.best(data, ["scale", "ridge"]).agent_scale.item() == 2
 
 

@@ -1,6 +1,5 @@
 """Episodes against accuracy."""
 
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,14 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, NullLocator
 
-from . import panels
-from .displays import display
-from .estimates import describe_band
+from ..estimates import describe_band
+from ..stopping import stopping_table, with_curve
+from ..text import plural
+from .canvas import Canvas, Decades, draw_band, remarks_on, tidy
 from .looks import Looks, Style, plain, styled
-from .selections import included, labels_of, time_units
-from .stopping import stopping_table, with_curve
-from .text import plural
-from .ticks import Decades, tidy
 
 _LEVELS = 16
 _CURVES, _STRIP = 0.72, 0.2  # Shares of a panel's height, from below and from above.
@@ -55,46 +51,28 @@ def plot_stopping(
         >>> rl.plot_stopping(data, "regret", [1, 10]).axes[0].get_xlabel()
         'regret at most'
     """
-    data = with_curve(data, variable)
-    looks, name = Looks(data, colors, labels), display(variable).name
-    table = stopping_table(data, variable, below, _LEVELS)
-    caption = describe_band("quantiles", included(data, variable))
-    envs, seeds = labels_of(data, "env"), data.sizes["seed"]
-    units = time_units(data)
-    subject = f"{plural(units).capitalize()} to reach an accuracy"
-    canvas = panels.Canvas(ax, envs, subject, caption, title)
-    remarks: dict[str, Counter[str]] = defaultdict(Counter)
-    parts = table.groupby("env", sort=False)
-    for panel, unit, (_, part) in zip(canvas.axes, units, parts, strict=True):
-        strip = _frame(panel, part["below"].to_numpy(), data.episode.values, seeds)
-        panel.set_xlabel(plain(f"{name} at most"))
-        panel.set_ylabel(f"{unit}s", y=_CURVES / 2)
-        for agent, rows in part.groupby("agent", sort=False):
-            label = str(agent)
-            line = looks.style(label) | {"label": looks.name(label, canvas.letters)}
-            _draw(panel, strip, rows, _range(data.episode.values)[1], line)
-            remarks[label].update(_remarks(rows, seeds))
-    entries = []
-    for label, found in remarks.items():
-        words = [
-            x if n == len(envs) else f"{x} in {n} of {len(envs)} panels" for x, n in found.items()
-        ]
-        entries.append(
-            (canvas.remarked(looks.name(label, canvas.letters), words), looks.style(label))
-        )
-    return canvas.finish(entries)
-
-
-def _remarks(rows: pd.DataFrame, seeds: int) -> list[str]:
-    """The legend's remarks on an agent. The finest accuracy has the most unknown times."""
-    last = rows.iloc[-1]
-    fewer = f"{last['seeds']:,} of {seeds:,} seeds" if 0 < last["seeds"] < seeds else ""
-    never = "never stops" if (rows["never"] == last["seeds"]).all() and last["seeds"] else ""
-    return [words for words in (last["remark"], fewer, never) if words]
+    runs = with_curve(data, variable)
+    looks = Looks(runs, colors, labels)
+    table = stopping_table(runs, variable, below, _LEVELS)
+    subject = f"{plural(runs.units).capitalize()} to reach an accuracy"
+    caption = describe_band("quantiles", runs.present(variable))
+    canvas = Canvas(runs.envs, subject, caption, ax, title)
+    entries = [(looks.name(label, canvas.letters), looks.style(label)) for label in runs.agents]
+    remarks = [remarks_on(runs, variable, env) for env in range(len(runs.envs))]
+    for env, (_, part) in enumerate(table.groupby("env", sort=False)):
+        panel, agents = canvas.axes[env], part.groupby("agent", sort=False)
+        strip = _frame(panel, part["below"].to_numpy(), runs.episodes, runs.num_seeds)
+        panel.set_xlabel(plain(f"{runs.label(variable, env)} at most"))
+        panel.set_ylabel(f"{runs.units[env]}s", y=_CURVES / 2)
+        for (_, rows), (name, style), said in zip(agents, entries, remarks[env], strict=True):
+            _draw(panel, strip, rows, _range(runs.episodes)[1], style | {"label": name})
+            if (rows["never"] == rows["seeds"]).all() and rows["seeds"].any():
+                said.append("never stops")
+    return canvas.finish(entries, remarks, low=True)
 
 
 def _range(episodes: np.ndarray) -> tuple[float, float]:
-    return episodes[0] / 1.3, episodes[-1] * 1.3
+    return max(episodes[0], 1) / 1.3, episodes[-1] * 1.3
 
 
 def _frame(panel: Axes, levels: np.ndarray, episodes: np.ndarray, seeds: int) -> Axes:
@@ -129,10 +107,6 @@ def _draw(panel: Axes, strip: Axes, rows: pd.DataFrame, top: float, style: Style
     x = rows["below"].to_numpy()
     low, median, high = (rows[column].to_numpy() for column in ("q05", "median", "q95"))
     panel.plot(x, np.where(np.isinf(median), np.nan, median), **style)
-    low, high, color = np.where(np.isinf(low), np.nan, low), np.minimum(high, top), style["color"]
-    if np.isfinite(low).sum() == 1:
-        panel.vlines(x, low, high, color=color, linewidth=style["linewidth"])
-    elif np.isfinite(low).any():
-        panel.fill_between(x, low, high, color=color, alpha=0.18, linewidth=0)
+    draw_band(panel, x, np.where(np.isinf(low), np.nan, low), np.minimum(high, top), style)
     never = np.where(rows["remark"] == "", rows["never"], np.nan)
     strip.plot(x, never, markevery=(never > 0).tolist(), **style)

@@ -6,15 +6,20 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import xarray as xr
 from matplotlib import rcParams, rcParamsDefault
 from matplotlib.colors import is_color_like, to_hex, to_rgb
 
-from . import text
-from .labels import stem
-from .names import checked, closest_key, known_agents, renamed
-from .selections import labels_of
-from .settings import settings_by_label, sweep_settings, tuning_of
+from .. import text
+from ..families import (
+    checked,
+    closest_key,
+    known_agents,
+    renamed,
+    settings_by_label,
+    stem,
+    sweep_settings,
+)
+from ..selection import Selection
 
 Style = dict[str, Any]  # Keywords for a matplotlib line.
 
@@ -42,21 +47,21 @@ class _Place(NamedTuple):
 
 
 class Looks:
-    """How to draw and name the agents of a complete Dataset, given the user's own choices."""
+    """How to draw and name the agents of a selection, given the user's own choices."""
 
     def __init__(
         self,
-        data: xr.Dataset,
+        runs: Selection,
         colors: Mapping[str, Any] | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> None:
-        self._members, self._shown = tuning_of(data).members, labels_of(data, "agent")
-        agents, shown = sweep_settings(data), settings_by_label(data, "agent")
+        self._members, self._shown = runs.tuning.members, runs.agents
+        agents, shown = sweep_settings(runs), settings_by_label(runs, "agent")
         for label in self._untuned(self._shown):  # The user may have renamed or added some.
             agents.setdefault(label, shown.get(label, {}))
         self._places = _places(agents)
-        self._colors = checked("colors", colors, known_agents(data))
-        self._labels = checked("labels", labels, known_agents(data))
+        self._colors = checked("colors", colors, known_agents(runs))
+        self._labels = checked("labels", labels, known_agents(runs))
         for label, color in self._colors.items():
             if not is_color_like(color):
                 raise ValueError(f"colors gives {label} {color!r}, which is no matplotlib colour.")

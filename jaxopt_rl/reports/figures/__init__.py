@@ -1,0 +1,1 @@
+"""The figures. Only these modules and the page import matplotlib."""

@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from jaxopt_rl.planning.description import MAX_DIAMETER_STATES, Description
 
 _STATES_SHOWN, _ITEMS_SHOWN, _LABEL_WIDTH = 20, 6, 30
-_CONSTRAINED = "limit", "cost", "probabilities"
-_CONTINUING = "continuing", "bias", "bias_span", "diameter"
 
 
 def render(description: Description, costs: bool = False) -> str:
@@ -23,17 +21,11 @@ def render(description: Description, costs: bool = False) -> str:
 
 
 def as_json(description: Description, costs: bool = False) -> str:
-    """Every field that applies to the MDP. JSON has no infinity, so that diameter is "infinite"."""
+    """Every field, with null where it does not apply. JSON has no infinity, so that is a word."""
     fields = dataclasses.asdict(description)
     if description.diameter == math.inf:
         fields["diameter"] = "infinite"
-    for names, applies in (
-        (_CONSTRAINED, description.limit is not None),
-        (_CONTINUING, description.continuing),
-    ):
-        if not applies:
-            fields = {name: value for name, value in fields.items() if name not in names}
-    return json.dumps(fields | {"costs": True} if costs else fields)
+    return json.dumps(fields | {"costs": costs})
 
 
 def _label(text: str) -> str:

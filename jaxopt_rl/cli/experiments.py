@@ -74,7 +74,6 @@ def read(path: Path, continuing: bool = False, tune: bool = False) -> dict[str, 
         )
         for key, build in builders.items()
     }
-    attempt("horizon", names.check_horizon_used, job["envs"], defaults)
     for key in _FUNCTIONS:
         if isinstance(table.get(key), str):
             job[key] = attempt(key, names.imported, table[key], path.parent)

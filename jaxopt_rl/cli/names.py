@@ -10,16 +10,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import jax
-
 import jaxopt_rl as rl
 from jaxopt_rl.agents.catalog import settings_of
 from jaxopt_rl.cli.grammar import parse
 from jaxopt_rl.core import checks
-from jaxopt_rl.core.digests import digest
 from jaxopt_rl.files.api import READERS, load_mdp
 from jaxopt_rl.files.gym import gymnasium
-from jaxopt_rl.files.options import FLAGS, NO_HORIZON, flag_of
+from jaxopt_rl.files.options import FLAGS, flag_of
 from jaxopt_rl.reports.families import SCALE_FREE
 from jaxopt_rl.runner.episodes import check_agent, check_mdp
 from jaxopt_rl.sweeps.grids import labelled
@@ -75,15 +72,13 @@ def environment(
 ) -> dict[str, Any]:
     """`defaults` are flags such as --horizon, which an environment's own options override."""
     function = _source(name, folder)
-    # Beside an environment's own `continuing`, a shared horizon is meant for the others.
-    spare_horizon = "continuing" in options and "horizon" not in options
     if "continuing" in defaults:
         options = options | {"continuing": options.get("continuing", True)}
     taken = set(inspect.signature(function).parameters) - {"continuing"}
     if not _is_file(name):
         taken &= {"initial", "reward_layout", "limit"}  # a gridworld's `layout` is its map
     if "continuing" in options:
-        function = _with_continuing(function, spare_horizon)
+        function = _with_continuing(function)
     defaults = {key: value for key, value in defaults.items() if key in taken or key == "horizon"}
     options, tables = with_whole_lists(name, options), {}
 
@@ -110,46 +105,28 @@ def environment(
     for label, mdp in built.items():
         if check_mdp(mdp).is_continuing:
             label.settings["continuing"] = "true"
-            if spare_horizon or "horizon" not in defaults | options:
+            if "horizon" not in defaults | options:
                 label.settings.pop("horizon", None)
     return built
 
 
-def _with_continuing(function: Callable[..., Any], spare_horizon: bool) -> Callable[..., Any]:
-    """`function`, with the option `continuing` if it has none."""
+def _with_continuing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with the option `continuing`, beside which a horizon can only set a size."""
     signature = inspect.signature(function)
     parameters = dict(signature.parameters)
-    needs_horizon = "horizon" in parameters and parameters["horizon"].default is signature.empty
 
     def build(*, continuing: bool, **options: Any) -> Any:
-        without = {key: value for key, value in options.items() if key != "horizon"}
-        if checks.flag("continuing", continuing) and spare_horizon and not needs_horizon:
-            options = without
-        if "continuing" in signature.parameters:
-            return function(continuing=continuing, **options)
-        mdp = check_mdp(function(**options))
-        if not continuing:
-            return mdp
-        # A horizon may also set a size, as it does the depth of a lock.
-        if "horizon" in options and not needs_horizon and _same_tables(mdp, function(**without)):
-            raise ValueError(NO_HORIZON)
-        return mdp.continuing()
+        if "continuing" not in parameters:
+            mdp = check_mdp(function(**options))
+            return mdp.continuing() if checks.flag("continuing", continuing) else mdp
+        if checks.flag("continuing", continuing):
+            options.pop("horizon", None)
+        return function(continuing=continuing, **options)
 
     option = inspect.Parameter("continuing", inspect.Parameter.KEYWORD_ONLY)
     ordered = sorted(({"continuing": option} | parameters).values(), key=lambda x: x.kind)
     build.__signature__ = signature.replace(parameters=ordered)  # type: ignore[attr-defined]
     return build
-
-
-def _same_tables(first: Any, second: Any) -> bool:
-    return digest(jax.tree.leaves(first)) == digest(jax.tree.leaves(second))
-
-
-def check_horizon_used(envs: dict[Any, Any], defaults: dict[str, Any]) -> None:
-    """Refuse a shared horizon if every environment is continuing, and was built without it."""
-    unused = [mdp.is_continuing and "horizon" not in label.settings for label, mdp in envs.items()]
-    if "horizon" in defaults and unused and all(unused):
-        raise ValueError(NO_HORIZON)
 
 
 def has_costs(label: Any) -> bool:
@@ -172,9 +149,7 @@ def environments(texts: list[str], defaults: dict[str, Any]) -> dict[str, Any]:
     for flag in defaults.keys() - {"horizon", "continuing"}:
         if not any(_is_file(name) or (name, flag) in _BUILT_IN_FLAGS for name, _ in parsed):
             raise ValueError(f"{flag_of(flag)} is for model files, and none is given.")
-    envs = merge(environment(name, options, defaults) for name, options in parsed)
-    check_horizon_used(envs, defaults)
-    return envs
+    return merge(environment(name, options, defaults) for name, options in parsed)
 
 
 def merge(groups: Iterable[dict[str, Any]]) -> dict[str, Any]:

@@ -41,18 +41,18 @@ def test_a_horizon_that_sets_a_size_is_kept():
 
 
 @pytest.mark.parametrize(
-    "line",
+    ("text", "flags"),
     [
-        "river_swim --continuing --horizon 5",
-        "river_swim:horizon=5 --continuing",
-        "river_swim:continuing=true --horizon 5",
-        "loop.csv --continuing --horizon 5",
-        "gymnasium:id=FrozenLake-v1 --continuing --horizon 5",
+        ("river_swim", {"continuing": True, "horizon": 5}),
+        ("river_swim:horizon=5", {"continuing": True}),
+        ("river_swim:continuing=true", {"horizon": 5}),
+        ("loop.csv", {"continuing": True, "horizon": 5}),
     ],
 )
-def test_a_horizon_is_refused_beside_continuing(cli, line):
+def test_a_horizon_beside_continuing_is_ignored(cli, text, flags):
     Path("loop.csv").write_text(LOOP)
-    assert "A continuing MDP has no horizon" in cli(f"solve {line}", fails=True)
+    (mdp,) = names.environments([text], flags).values()
+    assert (mdp.is_continuing, mdp.horizon) == (True, 1)
 
 
 def test_an_experiment_is_continuing_by_its_key_or_the_flag(cli):

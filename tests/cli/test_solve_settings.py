@@ -10,12 +10,6 @@ import pytest
 import jaxopt_rl as rl
 from jaxopt_rl.cli.describe import as_json, render
 
-RELEASED_KEYS = [
-    *("num_states", "num_actions", "horizon", "stationary", "start", "terminal_states"),
-    *("reward_range", "reward_noise", "optimal_value", "random_value", "smallest_gap"),
-    *("branching", "reachable_states", "states", "actions", "values", "policy"),
-]
-
 
 def rows(description):
     cells = (re.split(" {2,}", line) for line in render(description).splitlines())
@@ -40,7 +34,7 @@ def test_a_mixed_policy_worked_by_hand(bandit):
     assert printed["Expected cost"] == ["0.4"]
     assert printed["0"] == ["0.325", "0.75 safe + 0.25 bold (0)"]
     stored = strict_json(found)
-    assert list(stored) == [*RELEASED_KEYS, "limit", "cost", "probabilities"]
+    assert (stored["limit"], stored["cost"], stored["bias"]) == (0.4, 0.4, None)
     assert stored["probabilities"][0][0] == pytest.approx([0.75, 0.25])
 
 
@@ -55,13 +49,7 @@ def test_a_continuing_mdp_worked_by_hand():
     assert printed["Span of the bias"] == ["0.5"] and printed["Diameter"] == ["1"]
     assert [printed["0"], printed["1"]] == [["-0.25", "move"], ["0.25", "move"]]
     assert "stage" not in render(cycle) and "V*" not in render(cycle)
-    assert list(strict_json(cycle)) == [
-        *RELEASED_KEYS,
-        "continuing",
-        "bias",
-        "bias_span",
-        "diameter",
-    ]
+    assert strict_json(cycle)["bias"] == [-0.25, 0.25]
 
 
 @pytest.mark.parametrize(
@@ -75,8 +63,9 @@ def test_a_diameter_that_is_no_number(bandit, diameter, words, stored):
     assert strict_json(found)["diameter"] == stored
 
 
-def test_a_plain_mdp_keeps_its_keys(bandit):
+def test_a_plain_mdp_has_nulls_for_the_other_settings(bandit):
     found = rl.describe(bandit)
-    assert list(strict_json(found)) == RELEASED_KEYS
-    assert list(strict_json(found, costs=True)) == [*RELEASED_KEYS, "costs"]
+    stored = strict_json(found)
+    assert [stored[key] for key in ("limit", "bias", "continuing", "costs")] == [None, None, 0, 0]
+    assert strict_json(found, costs=True)["costs"]
     assert rows(found)["0"] == ["1", "bold (0)"] and "Limit" not in rows(found)

@@ -37,6 +37,9 @@ def test_a_case_worked_by_hand(tmp_path):
         "actions": ["rest", "leave"],
         "values": [5.5, 0.125, 0],
         "policy": [["rest"] * 3, ["leave", "rest", "rest"], ["leave", "leave", "rest"]],
+        **dict.fromkeys(["limit", "cost", "probabilities", "bias", "bias_span", "diameter"]),
+        "continuing": False,
+        "costs": False,
     }
     text = render(found)
     assert text.splitlines()[-1].split() == ["hall", "5.5", "rest", "(0),", "leave", "(1-2)"]

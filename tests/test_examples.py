@@ -88,7 +88,7 @@ PAGES = {
     "theory": 1,
     "your-agent": 0,
     "your-divergence": 1,
-    "your-mdp": 1,
+    "your-mdp": 3,
 }
 
 

@@ -12,7 +12,7 @@ from typing import Any, Concatenate, ParamSpec
 from jaxopt_rl.core import checks
 from jaxopt_rl.files import archive, array_model, containers, csv_model, csv_writing, rewards
 from jaxopt_rl.files.csv_text import SEPARATORS
-from jaxopt_rl.files.options import NO_HORIZON, LoadOptions, naming, spell_option
+from jaxopt_rl.files.options import NO_HORIZON, LoadOptions, naming
 from jaxopt_rl.files.source import ModelSource, to_mdp
 from jaxopt_rl.mdp.model import MDP, check_single
 
@@ -46,7 +46,8 @@ def load_mdp(path: str | os.PathLike[str], **keywords: Any) -> MDP:
     """An MDP from a transition table, from NumPy or MATLAB arrays, or from `save_mdp`.
 
     Columns and keys are found by their usual names. If the file leaves its meaning open, the error
-    names the option that settles it. A reward of -inf forbids an action.
+    names the option that settles it. So does that for any other column or key that could belong
+    to the model. A reward of -inf forbids an action.
 
     Args:
         path: a .csv, .tsv, .npz, .npy or .mat file.
@@ -59,12 +60,14 @@ def load_mdp(path: str | os.PathLike[str], **keywords: Any) -> MDP:
         names: the file's own keys or headers, as in `{"transitions": "tx_mat"}` or
             `{"reward": "value"}`. A list names the columns of a table with no header, with "_" for
             one to skip.
+        ignore: keys or columns to skip.
         rewards: a second file, with rewards by state, by state and action, or by outcome.
         costs: whether the numbers are costs. They are negated, and so are all values.
         where: keeps only the rows of a table that have these values, as in `{"idoutcome": 1}`.
         available: "nonzero" if a row of zeros is an unavailable action. Arrays also take a mask.
-        terminal_rewards: paid in the state reached after the last step: a vector [S], or a dict
-            from labels, which leaves the other states at 0.
+        terminal: the states that end the episode, as labels or a mask [S]. They stay put and pay 0.
+        terminal_rewards: paid in the state in which an episode ends: a vector [S], or a dict from
+            labels, which leaves the other states at 0.
         constraint: the column or key that holds the costs of a constraint, as in
             `MDP.with_constraint`. In a table, an action costs the mean over its outcomes.
         limit: on an episode's expected cost. Alone, it replaces that of a file from `save_mdp`.
@@ -90,19 +93,17 @@ def load_mdp(path: str | os.PathLike[str], **keywords: Any) -> MDP:
         source = read(path, options)
         if isinstance(source, MDP):
             return source
-        mdp = to_mdp(rewards.join(source, options), options)
-    if options.costs is None:
-        _notice_costs(options)
-    return mdp
+        return to_mdp(rewards.join(source, options), options)
 
 
 def save_mdp(path: str | os.PathLike[str], mdp: MDP) -> None:
     """Save an MDP. A file that is already there is replaced only once the new one is complete.
 
     A .npz file keeps any MDP bit for bit, if it is loaded in the precision in which it was saved.
-    A table keeps transitions, mean rewards, availability, labels and stages, and a notice lists
-    what else the MDP loses. A label that a spreadsheet would run as a formula gets a leading `'`,
-    which loading removes. A table is refused for a constrained or continuing MDP.
+    A table keeps transitions, mean rewards, availability, terminal states, labels and stages, and
+    so all values. A notice lists what else it loses, such as noise. It is refused for a start other
+    than its first state, a constraint, or a continuing MDP. A label that a spreadsheet would run as
+    a formula gets a leading `'`, which loading removes.
 
     Args:
         path: a .npz, .csv or .tsv file. Its folder is created if need be.
@@ -143,17 +144,6 @@ def _check_options(options: LoadOptions) -> None:
         raise ValueError(f"constraint must be the name of a column or key, not {constraint!r}.")
     if constraint is not None and options.limit is None:
         raise ValueError("A constraint needs the limit on an episode's cost: limit (--limit).")
-
-
-def _notice_costs(options: LoadOptions) -> None:
-    names, second = options.names if isinstance(options.names, Mapping) else {}, options.second_file
-    sources = names.get("reward"), names.get("rewards"), second and second.name
-    if costly := [str(name) for name in sources if "cost" in str(name).lower()]:
-        warnings.warn(
-            f"{costly[0]} is read as rewards, to be maximized. If it holds costs, pass "
-            f"{spell_option('costs', True)}; costs=False silences this.",
-            stacklevel=3,
-        )
 
 
 def _suffix(path: Path, known: Collection[str]) -> str:

@@ -1,4 +1,4 @@
-"""Our own .npz format, which keeps any MDP bit for bit. docs/your-mdp.md lists its arrays.
+"""Our own .npz format, which keeps any MDP bit for bit. docs/formats.md lists its arrays.
 
 Cumulative tables are stored, because they were summed before rounding: rebuilding them from the
 rounded probabilities would change some draws. Compiled code trusts every shape and index that
@@ -8,6 +8,7 @@ passes the checks here.
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -23,13 +24,13 @@ from jaxopt_rl.files.source import with_setting
 from jaxopt_rl.mdp import validation
 from jaxopt_rl.mdp.build import factors
 from jaxopt_rl.mdp.build.outcomes import EXACT, name_row
-from jaxopt_rl.mdp.dynamics import Factored, Sparse, cumulate
+from jaxopt_rl.mdp.detours import SPARE, Detours
+from jaxopt_rl.mdp.dynamics import Factored, Sparse, at_rest
 from jaxopt_rl.mdp.limits import check_horizon, check_size
 from jaxopt_rl.mdp.model import MDP
 
 MARKER = "jaxopt_rl_format"
-# Only an MDP that needs version 2 gets it, so that earlier releases still open all others.
-VERSION, _PLAIN_VERSION = 2, 1
+VERSION = 3
 _SLACK = 10 * EXACT
 
 # Keys in the file, and the fields that they hold. The keys are a promise; the fields are not.
@@ -49,6 +50,13 @@ _TABLES = {
     "reward_std": "reward_std",
     "features": "features",
     "observations": "observations",
+    "terminal": "ends",
+}
+_DETOURS = {
+    "detour_states": "states",
+    "detour_rewards": "rewards",
+    "other_rewards": "others",
+    "terminal_rewards": "terminal_rewards",
 }
 _CONSTRAINT = {"costs": "costs", "limit": "limit"}
 _SETTINGS = {key: key for key in ("horizon", "reward_noise", "state_names", "action_names")}
@@ -56,8 +64,8 @@ _SETTINGS = {key: key for key in ("horizon", "reward_noise", "state_names", "act
 
 def write(path: Path, mdp: MDP) -> None:
     setting = {"continuing": True} if mdp.is_continuing else _keys(mdp, _CONSTRAINT)
-    version = VERSION if setting else _PLAIN_VERSION
-    stored = {MARKER: version, **_keys(mdp, _TABLES | _SETTINGS), **setting}
+    stored = {MARKER: VERSION, **_keys(mdp, _TABLES | _SETTINGS), **setting}
+    stored |= _keys(mdp.detours or Detours(), _DETOURS)
     dynamics: Any = mdp.dynamics
     if isinstance(dynamics, Factored):
         stored |= _keys(dynamics, _FACTORED)
@@ -81,7 +89,7 @@ def _keys(source: Any, fields: dict[str, str]) -> dict[str, Any]:
 
 def read(variables: Variables, options: LoadOptions) -> MDP:
     """Every shape is judged from the headers, before any table is unpacked."""
-    taken = "horizon", "initial", "limit", "continuing"
+    taken = "horizon", "initial", "terminal", "limit", "continuing"
     options.refuse("a file from save_mdp", *(name for name in FLAGS if name not in taken))
     load = functools.cache(lambda key: variables[key].read())
     _check_shape(variables, MARKER, (), "biufU")
@@ -95,26 +103,41 @@ def read(variables: Variables, options: LoadOptions) -> MDP:
         if options.continuing is not None and not options.continuing:
             raise ValueError("The file holds a continuing MDP, which has no episodes to return to.")
         options = dataclasses.replace(options, continuing=True)
-    keys = {*_SPARSE, *_FACTORED, *_TABLES, *_SETTINGS, "mixing"} & set(variables)
+    keys = {*_SPARSE, *_FACTORED, *_TABLES, *_DETOURS, *_SETTINGS, "mixing"} & set(variables)
     states, actions = _check_entries(load, keys, horizon)
     arrays = {key: load(key) for key in keys}
-    if options.initial is not None:
-        known = states or [str(i) for i in range(len(arrays["initial"]))]
-        start = labels.start(options.initial, known)
-        arrays |= {"initial": start, "initial_cdf": cumulate(start)}
+    detours = {field: arrays[key] for key, field in _DETOURS.items() if key in arrays}
     mdp = MDP(
         dynamics=_dynamics(arrays),
         **_fields(arrays, _TABLES),
+        detours=Detours(**detours).stored() if detours else None,
         horizon=horizon,
         reward_noise=str(arrays["reward_noise"]) if "reward_noise" in arrays else None,
         state_names=states,
         action_names=actions,
     )
-    if options.horizon is not None:
-        mdp = mdp.replace(horizon=check_horizon(options.horizon, mdp.num_states, mdp.num_actions))
-    if "costs" in variables and options.limit is None:
-        options = dataclasses.replace(options, limit=load("limit").item())
-    return with_setting(mdp, load("costs") if "costs" in variables else None, options)
+    if "costs" in variables:  # as they were stored, even if they would not be accepted as new ones
+        mdp = dataclasses.replace(mdp, **validation.on_device({x: load(x) for x in _CONSTRAINT}))
+    if load(MARKER) < 3 and states and re.fullmatch("end_*", states[-1]):
+        mdp = _with_end(mdp)
+    elif (mdp.terminal & ~at_rest(mdp)).any():
+        raise ValueError("terminal marks a state that does not stay put and pay 0.")
+    known = states or [str(i) for i in range(mdp.num_states)]
+    changes: dict[str, Any] = {"horizon": horizon if options.horizon is None else options.horizon}
+    if options.initial is not None:
+        changes["initial"] = labels.start(options.initial, known)
+    if options.terminal is not None:
+        changes["terminal"] = labels.terminal(options.terminal, known) | np.asarray(mdp.terminal)
+    if options.limit is not None and mdp.costs is not None:
+        changes["limit"], options = options.limit, dataclasses.replace(options, limit=None)
+    return with_setting(mdp.replace(**changes), None, options)
+
+
+def _with_end(mdp: MDP) -> MDP:
+    """Versions 1 and 2 do not mark the last state, "end", which the loader added as terminal."""
+    ends = (np.arange(mdp.num_states) == mdp.num_states - 1) & at_rest(mdp)
+    free = mdp.costs is None or not mdp.costs[..., -1, :].any()
+    return dataclasses.replace(mdp, ends=jnp.asarray(ends)) if free and ends.any() else mdp
 
 
 def _check_version(version: Any) -> None:
@@ -123,7 +146,7 @@ def _check_version(version: Any) -> None:
             f"The file has format version {version}, and this jaxopt_rl reads up to version "
             f"{VERSION}. Upgrade it: pip install --upgrade jaxopt_rl"
         )
-    if version not in (_PLAIN_VERSION, VERSION):
+    if version not in range(1, VERSION + 1):
         raise ValueError(f"{MARKER} is {version!r}, which is not a format version.")
 
 
@@ -177,6 +200,8 @@ def _check_shapes(arrays: dict[str, Any], horizon: int) -> None:
     check("reward_std", ())
     optional: dict[str, tuple[tuple[int | None, ...], str]] = {
         "continuing": ((), "b"),
+        "terminal": ((num_states,), "b"),
+        "terminal_rewards": ((num_states,), "f"),
         "reward_noise": ((), "U"),
         "state_names": ((num_states,), "U"),
         "action_names": ((num_actions,), "U"),
@@ -184,6 +209,10 @@ def _check_shapes(arrays: dict[str, Any], horizon: int) -> None:
     if {"costs", "limit"} & set(arrays):
         check("costs", (num_states, num_actions), horizon=horizon)
         check("limit", ())
+    if {"detour_states", "detour_rewards", "other_rewards"} & set(arrays):
+        detours = check("detour_states", (num_states, num_actions, None), "i", horizon)
+        check("detour_rewards", detours)
+        check("other_rewards", detours[:-1])
     if "features" in arrays:
         rows = (num_states, num_actions)[: 1 + (len(arrays["features"].shape) > 2)]
         check("features", (*rows, None), "biuf")
@@ -242,6 +271,11 @@ def _check_entries(load: Callable[[str], Any], keys: set[str], horizon: int) -> 
             checks.number("mixing", table("mixing").item(), 0, 1)
         elif "successor_rewards" in keys:
             _check_payoffs(table, span)
+    if (
+        "detour_states" in keys
+        and not np.isin(load("detour_states"), range(SPARE, num_states)).all()
+    ):
+        raise ValueError(f"detour_states must be in {SPARE}..{num_states - 1}.")
     optional = "features", "observations", "state_names", "action_names"
     parts = {key: load(key) if key in keys else None for key in optional}
     fields = validation.validate(horizon, num_states, num_actions, **parts)

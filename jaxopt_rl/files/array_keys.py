@@ -1,157 +1,194 @@
 """Which variable of a NumPy or MATLAB file plays which role in the model, and in what form."""
 
 import dataclasses
-import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxopt_rl.core import checks
+from jaxopt_rl.files import labels, roles
 from jaxopt_rl.files.containers import Variable, Variables
-from jaxopt_rl.files.options import LoadOptions, spell_option
-from jaxopt_rl.files.roles import KEYS, aliases, how_to_supply
-from jaxopt_rl.mdp.build import arrays, conventions
-from jaxopt_rl.mdp.build.axes import Axes
+from jaxopt_rl.files.options import LoadOptions, naming, spell_option
+from jaxopt_rl.files.source import ModelSource
+from jaxopt_rl.mdp import validation
+from jaxopt_rl.mdp.build import arrays
+from jaxopt_rl.mdp.build.axes import Axes, layout_of_matrices
 
-_NEEDED = "transitions", "rewards"
+_OPTIONAL = "horizon", "initial", "terminal", "available", "terminal_rewards"
 
 
 @dataclasses.dataclass(frozen=True)
-class KeySearch:
-    """The search for variables: by the user's `names` for their roles, or else by aliases."""
+class Keys:
+    """The variables of one file."""
 
-    names: dict[str, str]
-    options: LoadOptions
-    constraint: str | None = None  # the key of a constraint's costs; it takes no other role
+    found: Variables  # by role
+    left: Variables  # neither found, nor ignored, nor replaced by an option
+    seen: list[str]
+    first: int  # what its indices count from
 
-    def choose(self, variables: Variables, roles: list[str]) -> tuple[Variables, Variables]:
-        """The variable for each of these roles that has one, and the variables left over."""
-        names, costs = self.names, bool(self.options.costs)
-        needed = [role for role in roles if role in _NEEDED]
-        variables = self._open_structs(variables, [*needed, *filter(self._name, roles)])
-        left, chosen = dict(variables), Variables()
-        # Match the roles in `names` before the optional others, so that no alias takes their keys.
-        for role in sorted(roles, key=lambda role: (role != needed[0], not self._name(role))):
-            keys = self._nearest(left, role, chosen.get(needed[0]))
-            if self._is_replaced(role):
-                for key in keys if role in ("horizon", "initial") else ():  # dropped with no notice
-                    del left[key]
-            elif len(keys) > 1:
-                option = (role, "NAME") if role == "constraint" else ("names", {role: "NAME"})
-                raise ValueError(
-                    f"Both {keys[0]} and {keys[1]} could be the {role}. Say which with "
-                    f"{spell_option(*option)}."
-                )
-            elif keys:
-                chosen[role] = left.pop(keys[0])
-            elif (name := self._name(role)) is not None:
-                hint = checks.nearest(name, variables)
-                raise ValueError(f"The file has no {name!r} for the {role}. {hint}")
-        spare = [x for x in self._unreserved(left).values() if x.is_array]
-        if len(needed) == 1 and needed[0] not in chosen and len(spare) == 1:
-            if needed == ["rewards"] and not costs and re.search("^[cg]$|cost", spare[0].word):
-                raise ValueError(f"{spare[0].name} may hold costs. {how_to_supply('rewards')}")
-            chosen[needed[0]] = left.pop(spare[0].name)  # a file for one role, with one array
-        if missing := [role for role in needed if role not in chosen]:
+
+def search(
+    variables: Variables,
+    first: int,
+    needed: Sequence[str],
+    names: dict[str, str],
+    options: LoadOptions,
+) -> Keys:
+    """Match the roles, by the user's `names` or else by the usual ones."""
+    left, seen = _flattened(variables, options.ignored)
+    found, pairs = Variables(), ("states", "actions") if "transitions" in needed else ()
+    for role in dict.fromkeys([*needed, *pairs, "rewards", "constraint", *_OPTIONAL]):
+        keys = _matches(left, role, names, options.costs)
+        if main := found.get(needed[0]):  # another struct may hold another model
+            near = ([key for key in keys if left[key].scope == x] for x in (main.scope, ""))
+            keys = next(filter(None, near), keys if role in (*needed, *names) else [])
+        if role not in needed and options.replaces(role):
+            left = {key: variable for key, variable in left.items() if key not in keys}
+        elif len(keys) > 1:
+            option = (role, "NAME") if role == "constraint" else ("names", {role: "NAME"})
             raise ValueError(
-                f"The {missing[0]} must be saved as {' or '.join(KEYS[missing[0]][0].split())}, "
-                f"but the file holds {', '.join(variables) or 'no array'}. "
-                + how_to_supply(missing[0])
+                f"Both {keys[0]} and {keys[1]} could be the {role}. Say which with "
+                f"{spell_option(*option)}."
             )
-        paid = chosen.get("rewards")
-        if paid and costs and "rewards" not in names and not holds_costs(paid, costs):
+        elif keys:
+            found[role] = left.pop(keys[0])
+    spare = [key for key, variable in left.items() if variable.count > 1 and not variable.is_text]
+    if len(needed) == len(spare) == 1 and needed[0] not in (*found, *names):
+        if needed[0] == "rewards" and options.costs is None and left[spare[0]].word in ("c", "g"):
+            raise ValueError(f"{spare[0]} may hold costs. {roles.how_to_supply('rewards')}")
+        found[needed[0]] = left.pop(spare[0])  # a file for one role, with one array
+    if missing := [role for role in needed if role not in found]:
+        usual = names.get(missing[0]) or " or ".join(roles.ARRAYS[missing[0]][0].split())
+        raise ValueError(
+            f"The {missing[0]} must be saved as {usual}, but the file holds "
+            f"{', '.join(seen) or 'no array'}. {roles.how_to_supply(missing[0])}"
+        )
+    if paid := found.get("rewards"):
+        roles.check_no_costs(paid.name, options)
+        if options.costs and "rewards" not in names and "reward" in paid.word:
             raise ValueError(
                 f"By its name, {paid.name} holds no costs. Drop costs=True or, if it does hold "
-                f"them, also pass {spell_option('names', names | {'rewards': paid.name})}."
+                f"them, also pass {spell_option('names', {'rewards': paid.name})}."
             )
-        return chosen, left
+    return Keys(found, left, seen, first)
 
-    def _name(self, role: str) -> str | None:
-        return self.constraint if role == "constraint" else self.names.get(role)
 
-    def _is_replaced(self, role: str) -> bool:
-        """Whether an option takes the place of the file's variable. "nonzero" only narrows it."""
-        if role in (*_NEEDED, "constraint") or (given := getattr(self.options, role, None)) is None:
-            return False
-        return not (role == "available" and conventions.is_nonzero(given))
+def _flattened(variables: Variables, ignored: Sequence[str]) -> tuple[Variables, list[str]]:
+    """The variables that are not ignored, with a struct's fields (mdp.P), and all names."""
+    flat, seen = Variables(), list(variables)
+    skipped = {seen[place] for name in ignored for place in roles.titled(seen, name)}
+    for key, variable in variables.items():
+        if key not in skipped and variable.kind == "struct":
+            fields, inner = _flattened(variable.read(), ignored)
+            flat, seen = flat | fields, seen + inner
+        elif key not in skipped:
+            flat[key] = variable
+    return flat, seen
 
-    def _open_structs(self, variables: Variables, roles: list[str]) -> Variables:
-        """Replace structs by their fields (mdp.P) while a role is unmatched. That loads them."""
-        variables = dict(variables)
-        while not all(self._matches(variables, role) for role in roles):
-            structs = [key for key, variable in variables.items() if variable.kind == "struct"]
-            if not structs:
-                break
-            for key in structs:
-                variables |= variables.pop(key).read()
-        return variables
 
-    def _nearest(self, variables: Variables, role: str, main: Variable | None) -> list[str]:
-        """A role's keys, first in the struct of `main`, since another may hold another model."""
-        for scope in (main.scope, "") if main else ():
-            near = {key: variable for key, variable in variables.items() if variable.scope == scope}
-            if keys := self._matches(near, role):
+def _matches(
+    variables: Variables, role: str, names: dict[str, str], costs: bool | None
+) -> list[str]:
+    def called(name: str) -> list[str]:
+        return [name] if name in variables else [x for x in variables if x.endswith(f".{name}")]
+
+    if role in names:
+        return called(names[role])
+    taken = {key for name in names.values() for key in called(name)}
+    free = [variable for key, variable in variables.items() if key not in taken]
+    if "states" not in names and all(x.word != "sindices" for x in free):
+        free = [x for x in free if x.word != "q" or len(x.shape) > 2]  # those are action values
+    for table, single in (roles.ARRAYS, False), (roles.NUMBERS, True):
+        # Only a lower-case h is pymdptoolbox's terminal reward.
+        suited = [x for x in free if x.is_single == single and (single or x.name[-1] != "H")]
+        for group in roles.aliases(table, role, costs):
+            if keys := [x.name for x in suited if x.word in group]:
                 return keys
-        return self._matches(variables, role) if self._name(role) or role in _NEEDED else []
-
-    def _unreserved(self, variables: Variables) -> Variables:
-        reserved = [] if self.constraint is None else self._matches(variables, "constraint")
-        return {key: variable for key, variable in variables.items() if key not in reserved}
-
-    def _matches(self, variables: Variables, role: str) -> list[str]:
-        if role != "constraint":
-            variables = self._unreserved(variables)
-        if (name := self._name(role)) is not None:
-            return [name] if name in variables else [x for x in variables if x.endswith(f".{name}")]
-        free = [x for key, x in variables.items() if key not in self.names.values()]
-        if "states" not in self.names and all(x.word != "sindices" for x in free):
-            # Without pairs, a matrix Q holds action values.
-            free = [x for x in free if x.word != "q" or len(x.shape) > 2]
-        for group in aliases(role, self.options.costs):
-            if found := [x for x in free if x.word in group and _suits(x, role)]:
-                # Prefer arrays to scalars, as a matrix T to a time T.
-                return [x.name for x in found if x.count > 1] or [x.name for x in found]
-        return []
+    return []
 
 
-def _suits(variable: Variable, role: str) -> bool:
-    """Short names mean many things: T may be a time, P0 a matrix, and h a horizon or a vector."""
-    count, word, vector = variable.count, variable.word, variable.is_vector
-    if variable.kind not in ("array", "sparse", "cell", "pickle"):
-        return variable.kind != "struct" and word == role  # to be refused, not dropped
-    if role == "transitions":
-        return variable.kind != "array" or len(variable.shape) > 2 or count > 1
-    if role == "horizon":
-        return word != "h" or count == 1
-    if role == "terminal_rewards":
-        return word != "h" or (vector and variable.name.endswith("h"))
-    if role == "available":
-        return word == role or len(variable.shape) > 1
-    if role == "initial" and word != "initial":
-        # Whole numbers under a plural may be a list of states, and no distribution.
-        listing = word.endswith("states") and variable.dtype is not None
-        listing = listing and np.issubdtype(variable.dtype, np.integer)
-        single = re.search("(states?|s0)$|^s(init|start)", word)
-        return (vector and not listing) or (count == 1 and bool(single))
-    return True
+def with_stored(source: ModelSource, keys: Keys, options: LoadOptions) -> ModelSource:
+    """The source with the optional parts that a file holds, and with the file's leftovers."""
+    parts, (num_states, num_actions) = {}, source.outcomes.shape[-2:]
+    for role in keys.found.keys() & set(_OPTIONAL):
+        variable, pairs = keys.found[role], num_states * num_actions
+        skip = spell_option("ignore", [variable.name])
+        with naming(f"{variable.name} is read as the {role}, unless you pass {skip}"):
+            if role == "available":
+                parts[role] = entries(role, variable, pairs, source.horizon * pairs)
+            elif role == "terminal_rewards":
+                parts[role] = _terminal_rewards(variable, num_states, options)
+            elif role == "horizon":
+                parts[role] = number(role, variable)
+            else:
+                parts[role] = _states(role, variable, source, keys.first)
+    sizes = num_states, num_actions, source.horizon, int(source.outcomes.possible().sum())
+    leftovers = [key for key, x in keys.left.items() if _may_belong(x, sizes, keys.first)]
+    return source.with_file(keys.seen, leftovers, **parts)
 
 
-def holds_costs(variable: Variable, costs: bool) -> bool:
-    """Whether the name says costs. A neutral name, such as R or h, follows `costs`."""
-    word = variable.word
-    return bool(re.search("cost|penalt|loss", word)) or (costs and "reward" not in word)
+def _states(role: str, variable: Variable, source: ModelSource, first: int) -> np.ndarray:
+    """The start's distribution or the terminal states' mask, from a vector or from indices."""
+    num_states = len(source.states)
+    if role == "initial" and not variable.is_single:
+        return validation.start(entries(role, variable, 1, num_states).ravel(), num_states)
+    if variable.count > num_states or variable.count not in (0, *variable.shape, 1):
+        raise ValueError(f"It has shape {variable.shape}; expected a mask [S] or a list of states.")
+    listed = arrays.dense(role, variable.read()).ravel()
+    listed = validation.listed_states(listed if role == "terminal" else listed[0], num_states)
+    if listed.dtype != bool and source.states[0] != str(first):
+        raise ValueError(f"Its file counts from {first}, unlike the model. Save a vector [S].")
+    if role == "initial":
+        return labels.start(listed[0], source.states)
+    return labels.terminal(listed, source.states)
 
 
-def pop_misfits(found: Variables, names: dict[str, str], num_states: int) -> Variables:
-    """Take out a vector that has the wrong length and a vague name: p0, h or start_states."""
-    misfits = [
-        role
-        for role in ("initial", "terminal_rewards")
-        if role in found.keys() - names.keys()
-        and re.search("^.{,6}$|states$", found[role].word)
-        and found[role].count not in (1, num_states)
-    ]
-    return {variable.name: variable for variable in map(found.pop, misfits)}
+def _terminal_rewards(variable: Variable, num_states: int, options: LoadOptions) -> np.ndarray:
+    """In the sense of `costs`. A name that says neither cost nor reward, such as h, has it."""
+    paid = entries("terminal_rewards", variable, num_states).ravel()
+    if "cost" not in variable.word:
+        roles.check_no_costs(variable.name, options)
+    opposite = ("reward" if options.costs else "cost") in variable.word
+    return 0.0 - paid if opposite and paid.dtype != bool else paid
+
+
+def _may_belong(variable: Variable, sizes: tuple[int, ...], first: int) -> bool:
+    """Whether a leftover has an axis of states or pairs, lists states, or may be a discount.
+
+    `sizes` are S, A, H and the number of rows that have outcomes.
+    """
+    num_states, axes = sizes[0], {sizes[0], sizes[0] * sizes[1], sizes[3]} & set(variable.shape)
+    if variable.is_text or not variable.count or variable.word in roles.words(roles.COUNTERS):
+        return False
+    if variable.kind == "cell":
+        return any(getattr(x, "dtype", np.dtype(str)).kind in "biuf" for x in variable.read().flat)
+    if variable.kind == "pickle" or variable.count > max(num_states, *axes, 0):
+        return variable.kind == "pickle" or bool(axes)
+    with naming(f"To skip it, pass {spell_option('ignore', [variable.name])}"):
+        values = arrays.dense(variable.name, variable.read()).ravel()
+    if axes - {1}:  # a row index is harmless
+        return len(values) < 3 or not (values[0] in (0, 1) and (np.diff(values) == 1).all())
+    if variable.word in roles.words(roles.DISCOUNTS):
+        return bool((values != 1).any())
+    states = np.isin(values, first + np.arange(num_states)).all() and len({*values}) == len(values)
+    chance = len(values) == 1 and 0 < values[0] < 1
+    return bool(chance or (states and not np.isin(values, sizes).all()))
+
+
+def number(role: str, variable: Variable) -> Any:
+    """A stored number as a Python value. MATLAB keeps whole numbers as floats."""
+    item = entries(role, variable, 1).item()
+    return int(item) if isinstance(item, float) and item.is_integer() else item
+
+
+def entries(role: str, variable: Variable, *counts: int) -> np.ndarray:
+    """A variable's numbers, if its header shows one of these counts of them."""
+    if variable.count not in counts:
+        raise ValueError(
+            f"{variable.name} has shape {variable.shape}, but as the {role} it must have "
+            f"{' or '.join(f'{count:,}' for count in counts)} entries."
+        )
+    return arrays.dense(role, variable.read())
 
 
 def matrices(variable: Variable) -> Any:
@@ -163,22 +200,15 @@ def matrices(variable: Variable) -> Any:
     return cells.ravel()
 
 
-def reward_layout(variable: Variable, axes: Axes, given: str | None) -> str:
-    """The layout of rewards, from their header. A cell array has a matrix for each action."""
+def rewards(variable: Variable, axes: Axes, given: str | None) -> tuple[Callable[[], Any], str]:
+    """A function that unpacks the rewards, and their layout, which the header is enough to tell."""
     variable.check()
     if variable.kind == "cell":
-        return "ans" if (given or axes.layout) == "ans" else "ass"
-    return axes.reward_layout(_reward_shape(variable, axes), given)
-
-
-def rewards(variable: Variable, axes: Axes) -> Any:
-    if variable.kind == "cell":
-        return matrices(variable)
-    return arrays.dense("rewards", variable.read()).reshape(_reward_shape(variable, axes))
-
-
-def _reward_shape(variable: Variable, axes: Axes) -> tuple[int, ...]:
-    """The rewards' shape, with MATLAB's [S, 1] or [1, S] read as a vector [S]."""
+        layout = layout_of_matrices(given or ("ans" if axes.layout == "ans" else None))
+        return lambda: matrices(variable), layout
     num_states, num_actions = axes.shape("sa")
+    # MATLAB has no vectors [S], only [S, 1] and [1, S].
     thin = variable.shape in ((num_states, 1), (1, num_states)) and num_actions > 1
-    return (num_states,) if thin and variable.dtype is None else variable.shape
+    shape = (num_states,) if thin and variable.dtype is None else variable.shape
+    layout = axes.reward_layout(shape, given)
+    return lambda: arrays.dense("rewards", variable.read()).reshape(shape), layout

@@ -35,7 +35,7 @@ class Variable:
 
     name: str
     shape: tuple[int, ...]
-    kind: str  # "array", "sparse", "cell", "struct", or what else it holds
+    kind: str  # "array", "sparse", "cell", "struct", "char", or what else it holds
     size: int  # in bytes, unpacked
     load: Callable[[], Any]  # a struct loads as a dict of Variables
     dtype: Any = None  # this and `blocks` are known only in NumPy's files
@@ -47,12 +47,14 @@ class Variable:
         return math.prod(self.shape)
 
     @property
-    def is_vector(self) -> bool:
-        return self.count > 1 and self.count == max(self.shape)
+    def is_single(self) -> bool:
+        return self.count == 1 and len(self.shape) < 3 and self.kind != "cell"
 
     @property
-    def is_array(self) -> bool:
-        return self.count > 1 and self.kind in ("array", "sparse", "cell")
+    def is_text(self) -> bool:
+        """MATLAB's strings and dates are objects, so all of those count."""
+        numeric = self.dtype is None or self.dtype.kind in "biufO"
+        return not (numeric and self.kind in ("array", "sparse", "cell", "pickle"))
 
     @property
     def scope(self) -> str:
@@ -101,6 +103,11 @@ class Variable:
 
 
 Variables = dict[str, Variable]
+
+
+def first_index(path: Path) -> int:
+    """What the file's language counts states and actions from."""
+    return int(path.suffix.lower() == ".mat")
 
 
 @contextlib.contextmanager
@@ -189,11 +196,10 @@ def _mat_variables(file: BinaryIO) -> Iterator[Variable]:
             yield Variable(name, (1, 1), "object", 0, dict)
         else:
             name, shape, matlab_class = scipy.io.whosmat(io.BytesIO(header + head))[0]
-            holds = "array" if matlab_class == "char" else _kind(matlab_class)
             if name != "__function_workspace__":
                 unpacked = tag.unpack_from(head)[1]
                 read = functools.partial(load, name, matlab_class == "logical")
-                yield Variable(name, shape, holds, unpacked, read)
+                yield Variable(name, shape, _kind(matlab_class), unpacked, read)
         file.seek(end)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxopt_rl.mdp import validation
 
 _GROUPED = re.compile(r"\W?[1-9]\d{0,2}[.,]\d{3}")  # 1,250 or 1.250: a thousand, or about one?
-_FLAGS = {
+FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1,0"), True),
     **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "0,0", ""), False),
 }
@@ -108,6 +108,13 @@ def _check_decimal_mark(columns: Sequence[Column], separator: str) -> None:
 
 def flags(column: Column) -> np.ndarray:
     for code, text in enumerate(column.texts):
-        if text.lower() not in _FLAGS:
+        if text.lower() not in FLAGS:
             raise ValueError(f"The {column.cite(code)} must be true or false, or 1 or 0.")
-    return np.array([_FLAGS[text.lower()] for text in column.texts])[column.codes]
+    return np.array([FLAGS[text.lower()] for text in column.texts])[column.codes]
+
+
+def chances(column: Column) -> np.ndarray:
+    """Probabilities, of which 0 and 1 may be written as flags."""
+    values = np.array([FLAGS.get(text.lower(), number(text)) for text in column.texts], float)
+    refuse_numbers(column, np.isnan(values)[column.codes])
+    return values[column.codes]

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from jaxopt_rl.files.csv_cells import clean, number
-from jaxopt_rl.files.options import spell_option
-from jaxopt_rl.files.roles import COLUMNS, aliases, how_to_supply, plain
+from jaxopt_rl.files.options import LoadOptions, spell_option
+from jaxopt_rl.files.roles import COLUMNS, aliases, how_to_supply, plain, titled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,10 +29,10 @@ class ColumnSearch:
     """The columns that are looked for."""
 
     required: Sequence[str]
+    optional: Sequence[str]
     names: dict[str, str]  # the file's own title for a role
-    costs: bool | None
+    options: LoadOptions
     implied: Sequence[Sequence[str]] = ()  # the titles that a file with no header may have
-    constraint: str | None = None  # the title of a constraint's costs; it takes no other role
 
     def header(self, top: list[str]) -> Header:
         """The first line that names the required columns. It also settles the separator."""
@@ -62,21 +62,20 @@ class ColumnSearch:
                 )
         return {role: places[0] for role, places in found.items()}
 
+    def ignored(self, titles: list[str]) -> set[int]:
+        return {place for name in self.options.ignored for place in titled(titles, name)}
+
     def _candidates(self, titles: list[str]) -> dict[str, list[int]]:
-        reserved = [] if self.constraint is None else titled(titles, self.constraint)
-        if len(reserved) > 1:
-            raise ValueError(f"The constraint needs one column called {self.constraint!r}.")
-        titles = ["" if place in reserved else title for place, title in enumerate(titles)]
-        named = {role: titled(titles, self.names[role]) for role in COLUMNS if role in self.names}
-        taken = {place for places in named.values() for place in places}
+        named = {role: titled(titles, name) for role, name in self.names.items()}
+        taken = self.ignored(titles).union(*named.values())
         free = {place: plain(title) for place, title in enumerate(titles) if place not in taken}
         found = {}
-        for role in COLUMNS:
-            groups = aliases(role, self.costs)
+        for role in *self.required, *self.optional:
+            groups = aliases(COLUMNS, role, self.options.costs)
             usual = ([place for place, word in free.items() if word in group] for group in groups)
             if places := named.get(role) or next(filter(None, usual), None):
                 found[role] = places
-        return found | {"constraint": reserved} if reserved else found
+        return found
 
     def _missing(self, titles: list[str]) -> list[str]:
         found = self._candidates(titles)
@@ -130,12 +129,6 @@ class ColumnSearch:
             option = spell_option("names", list(self.required))
             text += f" With no header, list the columns, as in {option}."
         return text
-
-
-def titled(titles: list[str], name: str) -> list[int]:
-    """The places of a title: as it is written, or else in any case and punctuation."""
-    exact = [place for place, title in enumerate(titles) if title == clean(name)]
-    return exact or [place for place, x in enumerate(titles) if x and plain(x) == plain(name)]
 
 
 def _is_number(cell: str) -> bool:

@@ -1,15 +1,15 @@
 """The reader of transition tables, which have one row for each outcome."""
 
 import dataclasses
-import functools
 from pathlib import Path
 
 import numpy as np
 
+from jaxopt_rl.core import checks
 from jaxopt_rl.files import csv_cells, csv_text, labels, roles
 from jaxopt_rl.files.csv_cells import Column
 from jaxopt_rl.files.csv_headers import ColumnSearch
-from jaxopt_rl.files.options import LoadOptions
+from jaxopt_rl.files.options import LoadOptions, spell_option
 from jaxopt_rl.files.source import ModelSource, choose_horizon, from_listed
 from jaxopt_rl.mdp.build.outcomes import Outcomes
 
@@ -26,29 +26,26 @@ def read(path: Path, options: LoadOptions) -> ModelSource:
     table = csv_text.read(path, search, options.where, second=False)
     if search.implied and table.header.titles[-len(search.implied[0]) :] != search.implied[0]:
         raise ValueError(f"Line {table.header.above} is a header, so drop the list of names.")
-    shared = roles.REWARD_COLUMNS if second else ()  # their titles may be in the second file
-    table.check_names(search.names, *(role for role in roles.COLUMNS if role not in shared))
-    if options.constraint is not None:
-        table.check_names({"constraint": options.constraint}, "constraint")
+    if options.constraint is not None and "constraint" not in table.columns:
+        hint = checks.nearest(options.constraint, filter(None, table.header.titles))
+        raise ValueError(f"The table has no {options.constraint!r} for the constraint. {hint}")
     # Rewards with no header have the usual order, unless the transitions suggest another.
     usual_order = sorted(_KEYS, key=search.places(table.header.titles).__getitem__) == _KEYS
-    unused = ["reward"] if second and "reward" in table.columns else []
-    return dataclasses.replace(
-        _source(table, options),
-        names=search.names,
-        key_columns=_KEYS if usual_order else _KEYS[:1],
-        check=functools.partial(_check_chances, table.columns["probability"]),
-        notice=lambda _: table.notice_ignored(*unused),
-    )
+    key_columns = _KEYS if usual_order else _KEYS[:1]
+    return dataclasses.replace(_source(table, options), names=search.names, key_columns=key_columns)
 
 
 def _search(options: LoadOptions, arrays: bool) -> ColumnSearch:
     required = [*_KEYS, "probability"] if options.rewards else [*_KEYS, "probability", "reward"]
+    optional = [role for role in (*roles.COLUMNS, "constraint") if role not in required]
     if not isinstance(options.names, list | tuple):
-        names = roles.named(options, [*roles.COLUMNS, *(["rewards"] if arrays else [])])
-        return ColumnSearch(required, names, options.costs, constraint=options.constraint)
-    titles = [str(title) for title in options.names]
-    search = ColumnSearch(required, {}, options.costs, [titles], options.constraint)
+        known = roles.COLUMNS | (roles.ARRAYS if arrays else {})
+        return ColumnSearch(required, optional, roles.named(options, list(known)), options)
+    titles, names = (
+        list(map(str, options.names)),
+        roles.named(dataclasses.replace(options, names=None), []),
+    )
+    search = ColumnSearch(required, optional, names, options, [titles])
     if missing := [role for role in required if role not in search.places(titles)]:
         raise ValueError(f"names lacks {', '.join(missing)}. {roles.OTHER_REWARDS}")
     return search
@@ -64,10 +61,12 @@ def _source(table: csv_text.CsvTable, options: LoadOptions) -> ModelSource:
         columns["next_state"] = csv_cells.filled(columns["next_state"], columns["state"], forbidden)
     states, (sources, targets) = labels.index(columns["state"], columns["next_state"])
     actions, (moves,) = labels.index(columns["action"])
+    labels.check_twins(columns["state"], sources, moves, np.isin(sources, targets))
+    labels.check_twins(columns["action"], moves, sources, np.True_)
     stages, steps = _stages(columns["stage"]) if "stage" in columns else (None, [])
     numeric = [role for role in ("probability", "reward", "constraint") if role in columns]
     numbers = dict(zip(numeric, table.numbers(*numeric), strict=True))
-    done = csv_cells.flags(columns["done"]) if "done" in columns else np.zeros(len(moves), bool)
+    done = _done(columns, targets)
     outcomes = Outcomes(
         shape=tuple(len(axis) for axis in (stages, states, actions) if axis),
         rows=(*steps, sources, moves),
@@ -83,9 +82,36 @@ def _source(table: csv_text.CsvTable, options: LoadOptions) -> ModelSource:
         )
     horizon = len(stages) if stages else choose_horizon(options)
     costs = _means(outcomes, numbers["constraint"]) if "constraint" in numbers else None
-    fields = {"states": states, "actions": actions, "stages": stages, "initial": start}
+    fields = {"states": states, "actions": actions, "stages": stages, "first_state": start}
+
+    def check(outcomes: Outcomes, terminal: np.ndarray) -> None:
+        _check_chances(columns["probability"], outcomes)
+        rowless = ~(np.isin(targets, sources) | done | terminal[targets])
+        labels.check_slips(columns["next_state"], rowless, columns["state"])
+
     lines = columns["state"].lines
-    return from_listed(outcomes, horizon, lines, done=done, constraint_costs=costs, **fields)
+    source = from_listed(
+        outcomes, horizon, lines, done=done, constraint_costs=costs, check=check, **fields
+    )
+    parts = table.by_row(["initial"], sources, (len(states),))
+    parts |= table.by_row(["available"], outcomes.rows, outcomes.shape)
+    return source.with_file(table.header.titles, table.leftovers, **parts)
+
+
+def _done(columns: dict[str, Column], targets: np.ndarray) -> np.ndarray:
+    """Which outcomes end the episode. A column `terminal` must be about their next states."""
+    done = csv_cells.flags(columns["done"]) if "done" in columns else np.zeros(len(targets), bool)
+    if "terminal" not in columns:
+        return done
+    flags = csv_cells.flags(columns["terminal"])
+    if (clash := ~flags & np.isin(targets, targets[flags])).any():
+        raise ValueError(
+            f"The next state on line {columns['terminal'].lines[clash][0]} is terminal on other "
+            "lines. If the column marks the outcomes that end an episode, pass "
+            f"{spell_option('names', {'done': 'NAME'})}. If it marks each line's own state, name "
+            f"those states in {spell_option('terminal', None)}, which replaces the column."
+        )
+    return done | flags
 
 
 def _means(outcomes: Outcomes, values: np.ndarray) -> np.ndarray:

@@ -5,7 +5,6 @@ import csv
 import dataclasses
 import functools
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,16 +12,15 @@ from typing import Any
 import numpy as np
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.files import csv_cells
+from jaxopt_rl.files import csv_cells, roles
 from jaxopt_rl.files.csv_cells import Column, clean
-from jaxopt_rl.files.csv_headers import ColumnSearch, Header, titled
+from jaxopt_rl.files.csv_headers import ColumnSearch, Header
 from jaxopt_rl.files.options import spell_option
-from jaxopt_rl.files.roles import COLUMNS
+from jaxopt_rl.files.roles import titled
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 MAX_BYTES = 2**28
 _TITLE_LINES = 100  # the header is among this many lines
-_HOW_TO_USE = f"To give a column a role, pass {spell_option('names', {'ROLE': 'NAME'})}."
 
 Lines = Iterator[tuple[int, list[str]]]
 
@@ -33,39 +31,36 @@ class CsvTable:
 
     columns: dict[str, Column]
     header: Header
-    ignored: list[str]  # the other columns' titles
-    untested: list[str]  # the titles in `where` that a second file lacks
+    others: list[str]  # the titles of the columns that have no role
+    leftovers: list[str]  # those of them that may belong to the model
 
-    def numbers(self, *roles: str) -> list[np.ndarray]:
-        return csv_cells.numbers([self.columns[role] for role in roles], self.header.separator)
+    def numbers(self, *names: str) -> list[np.ndarray]:
+        return csv_cells.numbers([self.columns[role] for role in names], self.header.separator)
+
+    def by_row(self, names: list[str], index: Any, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+        """Tables of those of these roles that it has. Lines with one `index` must agree."""
+        parts = {}
+        for role in self.columns.keys() & set(names):
+            column = self.columns[role]
+            values = csv_cells.chances(column) if role == "initial" else csv_cells.flags(column)
+            parts[role] = np.zeros(shape, values.dtype)
+            parts[role][index] = values
+            if (clash := parts[role][index] != values).any():
+                raise ValueError(
+                    f"The {role} on line {column.lines[clash][0]} differs from that of a later "
+                    f"line for the same {'action' if len(shape) > 1 else 'state'}."
+                )
+        return parts
 
     @property
     def advice(self) -> str:
-        """For rows that conflict: an ignored column may be what tells them apart."""
-        if not self.ignored:
+        """For rows that conflict: another column may be what tells them apart."""
+        if not self.others:
             return ""
         return (
-            f"If a column ({', '.join(self.ignored)}) tells several models apart, keep one with "
-            f"{spell_option('where', {'NAME': 'VALUE'})}. {_HOW_TO_USE}"
+            f"If a column ({', '.join(self.others)}) tells several models apart, keep one with "
+            f"{spell_option('where', {'NAME': 'VALUE'})}."
         )
-
-    def check_names(self, names: dict[str, str], *roles: str) -> None:
-        """Refuse a title that the user gave for one of these roles, if the table lacks it."""
-        for role in roles:
-            if role in names and not titled(self.header.titles, names[role]):
-                hint = checks.nearest(names[role], filter(None, self.header.titles))
-                raise ValueError(f"The table has no {names[role]!r} for the {role}. {hint}")
-
-    def notice_ignored(self, *unused: str) -> None:
-        if not (ignored := ", ".join(map(repr, [*self.ignored, *unused]))):
-            return
-        notice = f"Ignored the column(s) {ignored}; a table has {', '.join(COLUMNS)}. {_HOW_TO_USE}"
-        if untested := ", ".join(map(repr, self.untested)):
-            notice += (
-                f" where was not applied to the rewards, which have no column {untested}: if one "
-                "of theirs tells the models apart, give it that title."
-            )
-        warnings.warn(notice, stacklevel=2)
 
 
 def is_table(path: Path | None) -> bool:
@@ -88,15 +83,34 @@ def read(
             for place, wanted in tests.items():
                 rows = _kept(rows, header.titles[place], place, wanted)
             places = search.places(header.titles)
-            columns = _collect(rows, places)
+            used = {*places.values(), *tests, *search.ignored(header.titles)}
+            others = {i: x for i, x in enumerate(header.titles) if x.strip("_") and i not in used}
+            columns = _collect(rows, {place: role for role, place in places.items()} | others)
     except UnicodeDecodeError:
         raise ValueError("The file is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
     except csv.Error as error:
         raise ValueError(f"The file is not a CSV or TSV table: {error}.") from None
-    used = {*places.values(), *tests}
-    ignored = [x for i, x in enumerate(header.titles) if x not in ("", "_") and i not in used]
-    untested = [str(x) for x in where or () if not titled(header.titles, str(x))]
-    return CsvTable(columns, header, ignored, untested)
+    if "reward" in search.required:
+        roles.check_no_costs(header.titles[places["reward"]], search.options)
+    # Any column, under another title, may be the one that `where` did not find in a second file.
+    untested = len(tests) < len(where or ())
+    leftovers = [x for place, x in others.items() if untested or _may_belong(columns[place])]
+    found = {role: columns[x] for role, x in places.items() if not search.options.replaces(role)}
+    return CsvTable(found, header, list(others.values()), leftovers)
+
+
+def _may_belong(column: Column) -> bool:
+    """Whether a leftover holds numbers or flags, other than a row index or a discount of 1."""
+    word, values = roles.plain(column.name), np.array([*map(csv_cells.number, column.texts)])
+    distinct = len(values) == len(column.codes)
+    counts = distinct and len(values) > 2 and values[0] in (0, 1) and (np.diff(values) == 1).all()
+    if counts or (distinct and word in roles.words(roles.COUNTERS)):
+        return False
+    if word in roles.words(roles.DISCOUNTS) and (values == 1).all():
+        return False
+    filled = np.array([bool(text) for text in column.texts])
+    plain = ~np.isnan(values) | [text.lower() in csv_cells.FLAGS for text in column.texts]
+    return bool(filled.any() and plain[column.codes][filled[column.codes]].mean() >= 0.5)
 
 
 def _rows(file: Iterable[str], header: Header) -> Lines:
@@ -161,17 +175,17 @@ def _kept(rows: Lines, title: str, place: int, wanted: Any) -> Lines:
         raise ValueError(f"No row has {title} = {wanted!r}; it is {', '.join(others) or 'empty'}.")
 
 
-def _collect(rows: Lines, places: dict[str, int]) -> dict[str, Column]:
-    seen: dict[str, dict[str, int]] = {name: {} for name in places}
-    codes = {name: array.array("i") for name in places}
+def _collect(rows: Lines, names: dict[int, str]) -> dict[int, Column]:
+    seen: dict[int, dict[str, int]] = {place: {} for place in names}
+    codes = {place: array.array("i") for place in names}
     lines = array.array("i")
     for line, row in rows:
         lines.append(line)
-        for name, place in places.items():
-            codes[name].append(seen[name].setdefault(row[place], len(seen[name])))
+        for place, texts in seen.items():
+            codes[place].append(texts.setdefault(row[place], len(texts)))
     if not lines:
         raise ValueError("The table has a header but no rows.")
     return {
-        name: Column(name, list(map(clean, seen[name])), np.array(codes[name]), np.array(lines))
-        for name in places
+        place: Column(name, list(map(clean, seen[place])), np.array(codes[place]), np.array(lines))
+        for place, name in names.items()
     }

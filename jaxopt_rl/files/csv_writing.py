@@ -10,6 +10,7 @@ import numpy as np
 from jaxopt_rl.files import csv_model, labels
 from jaxopt_rl.files.options import LoadOptions
 from jaxopt_rl.files.source import to_mdp
+from jaxopt_rl.mdp.detours import reward_table
 from jaxopt_rl.mdp.dynamics import Sparse
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
@@ -35,6 +36,14 @@ def write(path: Path, mdp: MDP, separator: str) -> list[str]:
         raise ValueError(f"A table cannot hold this MDP; save it as .npz. {error}") from None
     if copy.rewards.shape[-2] != mdp.num_states:
         raise ValueError("A table cannot tell this MDP's state names apart; save it as .npz.")
+    starts = [
+        [*_cells(x.state_names, x.num_states)[np.asarray(x.initial) > 0]] for x in (mdp, copy)
+    ]
+    if starts[0] != starts[1]:
+        raise ValueError(
+            f"A table would start in its first state, {starts[1][0]}, and so lose this MDP's "
+            "start; save it as .npz."
+        )
     return _losses(mdp, copy)
 
 
@@ -43,8 +52,18 @@ def _columns(mdp: MDP) -> dict[str, np.ndarray]:
     shape = (*((mdp.horizon,) if staged else ()), mdp.num_states, mdp.num_actions)
     width = dynamics.probabilities.shape[-1] if isinstance(dynamics, Sparse) else mdp.num_states
     check_size("Listing this MDP's outcomes", *shape, width)
-    chances = np.asarray(dynamics.probabilities)
-    kept = np.broadcast_to((chances > 0) & np.asarray(mdp.available)[..., None], (*shape, width))
+    chances, successors = np.asarray(dynamics.probabilities), dynamics.successors
+    paid: Any = mdp.rewards[..., None] if dynamics.payoffs is None else dynamics.payoffs
+    kept = chances > 0
+    if _lists_detours(mdp):  # with probability 0, where leaving them out would change their reward
+        chances, successors, paid = (
+            np.asarray(dynamics.dense()),
+            None,
+            np.asarray(reward_table(mdp)),
+        )
+        least = np.where(chances > 0, paid, np.inf).min(axis=-1, keepdims=True)
+        kept = (chances > 0) | ((paid != least) & ~np.asarray(mdp.terminal)[:, None, None])
+    kept = np.broadcast_to(kept & np.asarray(mdp.available)[..., None], (*shape, chances.shape[-1]))
     if kept.sum() > _MAX_ROWS:
         raise ValueError(
             f"The table would have {kept.sum():,} rows; the limit is {_MAX_ROWS:,}. Save as .npz."
@@ -55,14 +74,21 @@ def _columns(mdp: MDP) -> dict[str, np.ndarray]:
 
     *stages, sources, moves, slots = np.nonzero(kept)
     states = _cells(mdp.state_names, mdp.num_states)
+    targets = slots if successors is None else pick(successors)
     return {
         **({"stage": stages[0]} if staged else {}),
         "state": states[sources],
         "action": _cells(mdp.action_names, mdp.num_actions)[moves],
-        "next_state": states[slots if dynamics.successors is None else pick(dynamics.successors)],
+        "next_state": states[targets],
         "probability": pick(chances),
-        "reward": pick(mdp.rewards[..., None] if dynamics.payoffs is None else dynamics.payoffs),
+        "reward": pick(paid),
+        **({} if mdp.ends is None else {"done": np.asarray(mdp.ends)[targets]}),
     }
+
+
+def _lists_detours(mdp: MDP) -> bool:
+    stages = 1 if mdp.stationary and mdp.available.ndim == 2 else mdp.horizon
+    return mdp.detours is not None and stages * mdp.num_actions * mdp.num_states**2 <= _MAX_ROWS
 
 
 def _cells(names: tuple[str, ...] | None, count: int) -> np.ndarray:
@@ -73,13 +99,8 @@ def _losses(mdp: MDP, copy: MDP) -> list[str]:
     def differ(field: str) -> bool:
         return labels.names(getattr(mdp, field) or ()) != labels.names(getattr(copy, field) or ())
 
-    starts = np.flatnonzero(mdp.initial)
-    start = "the start distribution"
-    if len(starts) == 1:
-        label = mdp.state_names[starts[0]] if mdp.state_names else int(starts[0])
-        start = f"the start (load it with initial={label!r})"
     lost = {
-        start: not np.array_equal(mdp.initial, copy.initial) or differ("state_names"),
+        "the rewards of impossible outcomes": mdp.detours is not None and not _lists_detours(mdp),
         "the reward noise": mdp.reward_noise is not None,
         "the reward range": not np.allclose(mdp.reward_range, copy.reward_range),
         "the features": mdp.features is not None,

@@ -38,8 +38,8 @@ def from_gymnasium(env: Any, *, horizon: int | None = None, initial: Any = None)
     """The MDP of an environment that lists its outcomes, such as FrozenLake, CliffWalking or Taxi.
 
     `P[state][action]` is a list of `(probability, next_state, reward, terminated)`. Nothing is paid
-    after termination. If it leads to a state that would go on moving or paying, one terminal state
-    named "end" is added.
+    after termination: the state that it leads to becomes terminal or, if that would go on moving or
+    paying, one terminal state named "end" is added.
 
     Args:
         env: an environment or a wrapper that holds `P`, or `P` itself. Wrappers around the holder
@@ -82,11 +82,11 @@ def to_gymnasium(mdp: MDP) -> "Env[Any, Any]":
     """A Gymnasium environment that plays this MDP, for agents from other libraries.
 
     Observations are states and actions are indices, both `Discrete`. Rewards are in the MDP's own
-    units. An episode terminates after `horizon` steps, never before, and is not truncated, also
-    in `gymnasium.make(env.spec)`. `info` holds the `stage` and the `action_mask`; an unavailable
-    action acts as the first available one. If the MDP is the same at every stage, `P` lists its
-    outcomes with their mean rewards. A continuing MDP neither terminates nor truncates. Under a
-    constraint, `info["cost"]` is the cost of the step.
+    units. An episode terminates in a state of `mdp.terminal` or after `horizon` steps, and is not
+    truncated, also in `gymnasium.make(env.spec)`. `info` holds the `stage` and the `action_mask`;
+    an unavailable action acts as the first available one. If the MDP is the same at every stage,
+    `P` lists its outcomes with their mean rewards. A continuing MDP neither terminates nor
+    truncates. Under a constraint, `info["cost"]` is the cost of the step.
 
     Args:
         mdp: one MDP, not a stack.

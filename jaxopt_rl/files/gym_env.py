@@ -55,6 +55,7 @@ class MDPEnv(gymnasium.Env[Any, Any]):
         shape = mdp.horizon, mdp.num_states, mdp.num_actions
         self._available = np.broadcast_to(mdp.available, shape)
         self._costs = None if mdp.costs is None else np.broadcast_to(mdp.costs, shape)
+        self._ends = (np.asarray(mdp.terminal) & (not mdp.is_continuing)).tolist()
         self._stage, self._state = mdp.horizon, 0
 
     def reset(
@@ -78,11 +79,12 @@ class MDPEnv(gymnasium.Env[Any, Any]):
         if self._costs is not None:
             info["cost"] = float(self._costs[row])
         # The horizon is part of the task, so no value is left to bootstrap from.
-        return self._state, float(reward), self._stage == mdp.horizon, False, info
+        terminated = self._stage == mdp.horizon or self._ends[self._state]
+        return self._state, float(reward), terminated, False, info
 
     @functools.cached_property
     def P(self) -> dict[int, dict[int, list[tuple[float, int, float, bool]]]]:
-        """`P[state][action]` lists `(probability, next_state, mean reward, False)`."""
+        """`P[state][action]` lists `(probability, next_state, mean reward, terminated)`."""
         mdp, kernel = self.played_mdp, self.played_mdp.dynamics
         if not mdp.stationary or mdp.available.ndim > 2:
             raise AttributeError("This MDP depends on the stage, which P cannot show.")
@@ -96,7 +98,7 @@ class MDPEnv(gymnasium.Env[Any, Any]):
         def outcomes(state: int, action: int) -> list[tuple[float, int, float, bool]]:
             row = state, self._played(0, state, action)
             columns = (table[row][chances[row] > 0].tolist() for table in tables)
-            return [(p, s, r, False) for p, s, r in zip(*columns, strict=True)]
+            return [(p, s, r, self._ends[s]) for p, s, r in zip(*columns, strict=True)]
 
         actions = range(mdp.num_actions)
         return {s: {a: outcomes(s, a) for a in actions} for s in range(mdp.num_states)}

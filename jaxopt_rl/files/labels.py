@@ -3,7 +3,6 @@
 import decimal
 import re
 import unicodedata
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.files.csv_cells import Column, clean
+from jaxopt_rl.files.options import spell_option
 from jaxopt_rl.mdp import validation
 
 # A leading zero makes a name: the paths "1" and "01" in a tree are different states.
@@ -50,7 +50,6 @@ def index(*columns: Column) -> tuple[list[str], list[np.ndarray]]:
             )
     spelled: dict[str, Any] = {text: whole(text) for column in columns for text in column.texts}
     if None in spelled.values():
-        _check_lookalikes(columns)
         _check_number_formats(columns[0], columns[-1])
         spelled = {text: _unescape(text) for text in spelled}
         ordered = list(dict.fromkeys(spelled.values()))
@@ -67,24 +66,43 @@ def _normal_form(text: str) -> str | int:
     return " ".join(plain.split()) if number is None else number
 
 
-def _check_lookalikes(columns: Sequence[Column]) -> None:
-    """A slip such as "Worn" for "worn" would quietly make a new state, often a terminal one."""
-    everywhere = set.intersection(*(set(column.texts) for column in columns))
-    first: dict[str | int, tuple[Column, int]] = {}
-    pair = None
-    for column in columns:
-        for code, text in enumerate(column.texts):
-            other, place = first.setdefault(_normal_form(text), (column, code))
-            if other.texts[place] == text:
-                continue
-            if not {text, other.texts[place]} <= everywhere:
-                raise ValueError(
-                    f"The {column.cite(code)} looks like the {other.cite(place)}. Spell them "
-                    "alike, or give them clearly different names."
-                )
-            pair = pair or f"the {column.cite(code)} and the {other.cite(place)}"
-    if pair:
-        warnings.warn(f"Read {pair} as different, though they look alike.", stacklevel=2)
+def check_twins(column: Column, own: np.ndarray, beside: np.ndarray, usable: Any) -> None:
+    """Refuse labels that look alike, such as "Worn" and "worn", unless they are plainly two.
+
+    They are if `usable` rows give both the same label `beside` them, as two states have one action.
+    """
+    first: dict[str | int, int] = {}
+    for code, text in enumerate(column.texts):
+        if (twin := first.setdefault(_normal_form(text), code)) == code:
+            continue
+        rows, others = column.codes == code, column.codes == twin
+        meet = np.isin(beside[rows & usable], beside[others & usable]).any()
+        if own[rows][0] != own[others][0] and not meet:
+            raise ValueError(
+                f"The {column.cite(code)} looks like the {column.cite(twin)}. Spell them alike, "
+                "or give them clearly different names."
+            )
+
+
+def check_slips(targets: Column, rowless: np.ndarray, states: Column) -> None:
+    """Refuse a next state with no rows, which would be terminal, if it may be a misspelt state."""
+    codes = np.unique(targets.codes[rowless])
+    suspects = {form: code for code in codes for form in _slips(targets.texts[code])}
+    for code, text in enumerate(states.texts if suspects else ()):
+        if alike := suspects.keys() & _slips(text):
+            suspect = min(suspects[form] for form in alike)
+            raise ValueError(
+                f"The {targets.cite(suspect)} looks like the {states.cite(code)}, and has no rows. "
+                "Mend it or, if it ends the episode, name it in "
+                f"{spell_option('terminal', [targets.texts[suspect]])}."
+            )
+
+
+def _slips(text: str) -> set[str | int]:
+    """Two labels share one of these if they differ in case, or by one letter or swap of letters."""
+    if isinstance(word := _normal_form(text), int) or len(word) < 3:
+        return {word}
+    return {word, *(word[:i] + word[i + 1 :] for i, x in enumerate(word) if not x.isdigit())}
 
 
 def _check_number_formats(left: Column, right: Column) -> None:
@@ -125,6 +143,17 @@ def start(initial: Any, states: Sequence[str]) -> np.ndarray:
             f"initial[{label!r}]", chance, 0, 1
         )
     return validation.start(mass, len(states))
+
+
+def terminal(given: Any, states: Sequence[str]) -> np.ndarray:
+    """The mask of terminal states, from a mask or from labels."""
+    if (
+        listed := validation.listed_states([] if given is None else given, len(states))
+    ).dtype == bool:
+        return listed
+    places = {label: place for place, label in enumerate(states)}
+    found = [_find(str(label), places, f"terminal={str(label)!r}") for label in listed]
+    return np.isin(np.arange(len(states)), found)
 
 
 def by_state(values: Any, states: Sequence[str]) -> Any:

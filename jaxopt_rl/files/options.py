@@ -5,7 +5,7 @@ import dataclasses
 import json
 import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -38,6 +38,9 @@ class LoadOptions:
         Mapping[str, str] | Sequence[str] | None,
         Flag(list[str], "A file's own keys, as transitions=tx_mat, or its columns in order."),
     ] = None
+    ignore: Annotated[
+        str | Sequence[str] | None, Flag(list[str], "Keys or columns of a file to skip.")
+    ] = None
     rewards: Annotated[
         str | os.PathLike[str] | None, Flag(str, "A second file, with the rewards.", "FILE")
     ] = None
@@ -47,8 +50,9 @@ class LoadOptions:
         Flag(list[str], "Keep only these rows of a table, as idoutcome=1."),
     ] = None
     available: Annotated[Any, Flag(str, "nonzero: a row of zeros is an unavailable action.")] = None
+    terminal: Annotated[Any, Flag(list[str], "The states that end the episode, by label.")] = None
     terminal_rewards: Annotated[
-        Any, Flag(list[str], "Paid after the last step: 0,5,1 or by label, as sold=5.")
+        Any, Flag(list[str], "Paid where an episode ends: 0,5,1 or by label, as sold=5.")
     ] = None
     constraint: Annotated[
         str | None, Flag(str, "A file's column or key with a constraint's costs.", "NAME")
@@ -63,6 +67,19 @@ class LoadOptions:
     @property
     def second_file(self) -> Path | None:
         return None if self.rewards is None else Path(self.rewards).expanduser()
+
+    @property
+    def ignored(self) -> list[str]:
+        if isinstance(self.ignore, Mapping):
+            raise ValueError(f"ignore must list keys or columns, not be {self.ignore!r}.")
+        several = isinstance(self.ignore, Iterable) and not isinstance(self.ignore, str)
+        return [str(x) for x in (self.ignore if several else [self.ignore]) if x is not None]  # type: ignore[union-attr]
+
+    def replaces(self, role: str) -> bool:
+        """Whether an option takes the place of a file's own part. "nonzero" only narrows a mask."""
+        if role == "constraint" or (role == "available" and isinstance(self.available, str)):
+            return False
+        return getattr(self, role, None) is not None or bool(role == "horizon" and self.continuing)
 
     def refuse(self, what: str, *unused: str) -> None:
         """An option that does nothing for this kind of file is a misunderstanding."""

@@ -1,83 +1,88 @@
-"""Every name under which a column or a key is taken to play a role in the model.
+"""Every name under which a column or a key plays a role in the model. docs/your-mdp.md lists them.
 
-Each is a promise to files that exist, so none can go. Add none: `names=` covers any other.
 Case and punctuation do not count. A role's later groups count only if no earlier one is there.
 """
 
 import functools
-import itertools
 import re
 from collections.abc import Mapping, Sequence
 
 from jaxopt_rl.core import checks
+from jaxopt_rl.files.csv_cells import clean
 from jaxopt_rl.files.options import LoadOptions, spell_option
 
 COLUMNS = {
-    "state": ("state idstatefrom from_state", "s from source current_state state_from"),
-    "action": ("action idaction", "a act"),
-    "next_state": (
-        "next_state idstateto to_state",
-        "s_next next_s s' sp s_prime state' state_next next to target state_to",
-    ),
-    "probability": ("probability prob", "p pr probabilities transition_probability"),
+    "state": ("state from_state idstatefrom", "s from source current_state"),
+    "action": ("action idaction", "a"),
+    "next_state": ("next_state to_state idstateto", "s_next s' sp s_prime next to target"),
+    "probability": ("probability prob", "p"),
     "reward": ("reward", "r rewards"),
     "stage": ("stage",),
-    "done": ("done terminated",),
+    "done": ("done is_done terminated is_terminated",),
+    "terminal": ("terminal is_terminal",),
+    "initial": ("initial start",),
+    "available": ("available mask action_mask",),
 }
-REWARD_COLUMNS = ("stage", "state", "action", "next_state", "reward")  # of a second file
-_STARTS = itertools.product(
-    ("initial", "init", "start", "starting"),
-    ("", "state"),
-    ("", "p", "dist", "distrib", "distribution", "prob", "probs", "probability", "probabilities"),
-)
-KEYS = {
-    "transitions": (
-        "P T transitions",
-        "transition transition_matrix transition_probs transition_probabilities next_states",
-        "Q",
-    ),
+ARRAYS = {
+    "transitions": ("P T transitions", "transition_matrix transition_probs next_states", "Q"),
     "rewards": ("R rewards", "reward reward_matrix"),
-    "horizon": ("H horizon",),
+    "states": ("s_indices",),
+    "actions": ("a_indices",),
     "initial": (
-        "initial",
-        " ".join(map("".join, _STARTS)) + " isd d_0 mu_0 rho_0 nu_0 p_0 s_0 d_init mu_init p_init "
-        "p_start p_initial s_init s_start s_initial",
-        "initial_states init_states start_states starting_states",
+        "initial init start isd d_0 mu mu_0 rho rho_0 p_0 p_init p_start initial_probs start_probs "
+        "initial_dist initial_distribution start_distribution initial_state_dist "
+        "initial_state_distrib initial_state_distribution",
     ),
-    "available": ("available", "action_mask available_actions"),
+    "terminal": (
+        "terminal terminals is_terminal terminal_mask terminal_states done is_done terminated",
+    ),
+    "available": ("available mask action_mask available_actions",),
     "terminal_rewards": (
         "terminal_rewards terminal_reward final_rewards final_reward "
         "terminal_costs terminal_cost final_costs final_cost",
         "h",
     ),
-    "states": ("s_indices",),
-    "actions": ("a_indices",),
 }
-_WITH_COSTS = {
+NUMBERS = {
+    "horizon": ("H horizon",),
+    "initial": ("initial init start s_0 x_0 s_init s_start initial_state start_state",),
+    "terminal": ("terminal terminals terminal_state terminal_states",),
+    "rewards": ARRAYS["rewards"],
+}
+WITH_COSTS = {
     "reward": ("cost costs", "c reward r rewards"),
     "rewards": ("cost costs cost_matrix", "C G R rewards reward reward_matrix"),
 }
+# Leftovers under these names are skipped: a discount if it is 1, and the others always.
+DISCOUNTS = "gamma beta discount discount_factor"
+COUNTERS = "index id row Unnamed:0 seed version"
 OTHER_REWARDS = (
     f"For costs, pass {spell_option('costs', True)}; for rewards in another file, "
     f"{spell_option('rewards', 'FILE')}."
 )
 
 
+def aliases(table: Mapping[str, Sequence[str]], role: str, costs: bool | None) -> list[set[str]]:
+    """A role's groups of names in one of the tables."""
+    groups = WITH_COSTS.get(role) if costs else None
+    return [words(group) for group in groups or table.get(role, ())]
+
+
 @functools.cache
-def aliases(role: str, costs: bool | None) -> list[set[str]]:
-    """A role's groups of names, as `plain` spells them. A constraint has none."""
-    groups = (COLUMNS | KEYS | (_WITH_COSTS if costs else {})).get(role, ())
-    return [set(map(plain, group.split())) for group in groups]
+def words(names: str) -> set[str]:
+    return set(map(plain, names.split()))
 
 
 def plain(name: str) -> str:
-    """A name without case and punctuation, except for the prime of s' and state'."""
-    primed = re.sub("(?<=^s)['\u2019\u2032]$|(?<=^state)['\u2019\u2032]$", "prime", name.lower())
-    return re.sub(r"[\W_]", "", primed)
+    """A name without case and punctuation, except for the prime of s'."""
+    return re.sub(r"[\W_]", "", re.sub("^s['\u2019\u2032]$", "sprime", name.lower()))
 
 
 def named(options: LoadOptions, roles: Sequence[str]) -> dict[str, str]:
-    """The names that the user gave to some of these roles. "reward" and "rewards" are one role."""
+    """The user's names for some of these roles, and for the constraint's costs.
+
+    "reward" and "rewards" are one role.
+    """
     names = {} if options.names is None else options.names
     if not isinstance(names, Mapping):
         raise ValueError(
@@ -88,7 +93,7 @@ def named(options: LoadOptions, roles: Sequence[str]) -> dict[str, str]:
         raise ValueError(f"names gives one name two roles: {dict(names)}.")
     if options.constraint in [str(name) for name in names.values()]:
         raise ValueError(f"names gives {options.constraint!r} a role, but it is the constraint.")
-    found = {}
+    found = {} if options.constraint is None else {"constraint": options.constraint}
     for key, name in names.items():
         same = {"reward", "rewards"} if key in ("reward", "rewards") else {key}
         for role in sorted(same & set(roles)) or [checks.choice("names", key, roles)]:
@@ -96,7 +101,22 @@ def named(options: LoadOptions, roles: Sequence[str]) -> dict[str, str]:
     return found
 
 
+def titled(titles: Sequence[str], name: str) -> list[int]:
+    """The places of a title or a key: as it is written, or else in any case and punctuation."""
+    exact = [place for place, title in enumerate(titles) if title == clean(name)]
+    return exact or [place for place, x in enumerate(titles) if x and plain(x) == plain(name)]
+
+
 def how_to_supply(role: str) -> str:
     """The cure for a role that no column or key plays."""
     cure = f"If the file has its own name for it, pass {spell_option('names', {role: 'NAME'})}."
     return f"{cure} {OTHER_REWARDS}" if role in ("reward", "rewards") else cure
+
+
+def check_no_costs(name: str, options: LoadOptions) -> None:
+    """Refuse to maximize something that is called a cost, unless the user insists."""
+    if options.costs is None and re.search("cost|penalt|loss", name.lower()):
+        raise ValueError(
+            f"{name} would be read as rewards, to be maximized. If it holds costs, pass "
+            f"{spell_option('costs', True)}; if not, costs=False (FILE:costs=false)."
+        )

@@ -1,17 +1,16 @@
 """What every reader gives, and the steps from there to an MDP."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from jaxopt_rl.files import labels
+from jaxopt_rl.core import checks
+from jaxopt_rl.files import labels, roles
 from jaxopt_rl.files.options import LoadOptions, spell_option
-from jaxopt_rl.mdp import validation
-from jaxopt_rl.mdp.build import conventions
-from jaxopt_rl.mdp.build.outcomes import END, Outcomes
+from jaxopt_rl.mdp.build import conventions, ends
+from jaxopt_rl.mdp.build.outcomes import Outcomes
 from jaxopt_rl.mdp.limits import check_horizon
 from jaxopt_rl.mdp.model import MDP, from_outcomes
 
@@ -27,19 +26,33 @@ class ModelSource:
     states: Sequence[str]
     actions: Sequence[str]
     stages: Sequence[str] | None = None
-    initial: Any = None  # a label or a distribution; by default the first state
+    first_state: str | None = None  # the start if nothing gives one; by default that of index 0
+    initial: np.ndarray | None = None
+    terminal: np.ndarray | None = None
     available: np.ndarray | None = None
     terminal_rewards: np.ndarray | None = None
     constraint_costs: np.ndarray | None = None  # [S, A] or [H, S, A]
     done: np.ndarray | None = None  # for each outcome, whether it ends the episode
+    seen: Sequence[str] = ()  # every key and title
+    leftovers: Sequence[str] = ()  # those that have no role, but may belong to the model
 
     # For rewards in a second file:
     joined: bool = False  # whether the reader has already read the second file
     names: dict[str, str] = dataclasses.field(default_factory=dict)  # the user's names, by role
     key_columns: Sequence[str] = ()  # of a table, in the order that rewards with no header have
 
-    check: Callable[[Outcomes], None] = lambda outcomes: None  # run once rewards are joined
-    notice: Callable[[MDP], None] = lambda mdp: None  # warns, once the MDP is built
+    check: Callable[[Outcomes, np.ndarray], None] | None = None  # gets the terminal states too
+    check_layout: Callable[[np.ndarray, bool], None] | None = None  # for `from_outcomes`
+
+    def with_file(self, seen: Sequence[str], leftovers: Sequence[str], **parts: Any) -> Self:
+        """With the names and the optional parts of one more file."""
+        for role, part in parts.items():
+            if not (getattr(self, role) is None or np.array_equal(getattr(self, role), part)):
+                raise ValueError(
+                    f"The two files differ in the {role}: pass {spell_option(role, None)}."
+                )
+        seen, leftovers = [*self.seen, *filter(None, seen)], [*self.leftovers, *leftovers]
+        return dataclasses.replace(self, seen=seen, leftovers=leftovers, **parts)
 
 
 def choose_horizon(options: LoadOptions, stages: int | None = None) -> int:
@@ -75,29 +88,56 @@ def from_listed(
 
 def to_mdp(source: ModelSource, options: LoadOptions) -> MDP:
     """The MDP, in which the user's options replace what the file stored."""
-    source.check(source.outcomes)
-    starts = options.initial, source.initial, source.states[0]
+    starts = options.initial, source.initial, source.first_state, source.states[0]
     initial = labels.start(next(x for x in starts if x is not None), source.states)
-    final = source.terminal_rewards
+    named = source.terminal if options.terminal is None else options.terminal
+    terminal, final = labels.terminal(named, source.states), source.terminal_rewards
     if options.terminal_rewards is not None:
         final = labels.by_state(options.terminal_rewards, source.states)
-    outcomes = source.outcomes if source.done is None else _with_ends(source, initial, final)
-    available = options.available if source.available is None else source.available
-    if source.available is not None and conventions.is_nonzero(options.available):
-        outcomes, available = _without_zeros(outcomes, available, source.horizon, options)
+    outcomes = source.outcomes.replace(spell=spell_option)
+    if source.check is not None:
+        source.check(outcomes, terminal)
+    if source.done is not None:
+        if source.stages:
+            ends.check_stages(outcomes, source.done, terminal, initial > 0)
+        outcomes, terminal = ends.after_done(
+            outcomes, source.done, terminal, final, source.constraint_costs
+        )
+    nonzero = conventions.is_nonzero(options.available)
     mdp = from_outcomes(
-        outcomes.replace(spell=spell_option),
+        outcomes,
         horizon=source.horizon,
         initial=initial,
-        available=available,
+        available=options.available if options.replaces("available") else source.available,
+        nonzero=nonzero,
         costs=bool(options.costs),
+        terminal=terminal,
         terminal_rewards=final,
+        check_layout=source.check_layout,
         state_names=labels.names(source.states),
         action_names=labels.names(source.actions),
     )
-    mdp = with_setting(mdp, source.constraint_costs, options)
-    source.notice(mdp)
-    return mdp
+    _check_names(source, options)
+    if (costs := source.constraint_costs) is not None and mdp.action_names:
+        costs = costs[..., np.isin(source.actions, mdp.action_names)]
+    return with_setting(mdp, costs, options)
+
+
+def _check_names(source: ModelSource, options: LoadOptions) -> None:
+    """Refuse a name that no file holds, and anything left over that may belong to the model."""
+    fields = [*source.seen, *(name.rpartition(".")[2] for name in source.seen)]
+    for name, use in (
+        *((x, "ignore") for x in options.ignored),
+        *((x, f"the {role}") for role, x in source.names.items()),
+    ):
+        if not roles.titled(fields, name):
+            raise ValueError(f"There is no {name!r} for {use}. {checks.nearest(name, source.seen)}")
+    if leftovers := list(dict.fromkeys(source.leftovers)):
+        raise ValueError(
+            f"No role was found for {', '.join(leftovers)}, which may belong to the model. To give "
+            f"one a role, pass {spell_option('names', {'ROLE': 'NAME'})}. To skip them, pass "
+            f"{spell_option('ignore', options.ignored + leftovers)}. No discount is ever applied."
+        )
 
 
 def with_setting(mdp: MDP, costs: np.ndarray | None, options: LoadOptions) -> MDP:
@@ -111,54 +151,3 @@ def with_setting(mdp: MDP, costs: np.ndarray | None, options: LoadOptions) -> MD
         added = [(0, 0)] * (costs.ndim - 2) + [(0, mdp.num_states - costs.shape[-2]), (0, 0)]
         mdp = mdp.with_constraint(np.pad(costs, added), options.limit)  # type: ignore[arg-type]
     return mdp.continuing() if options.continuing else mdp
-
-
-def _without_zeros(
-    outcomes: Outcomes, mask: np.ndarray, horizon: int, options: LoadOptions
-) -> tuple[Outcomes, np.ndarray]:
-    """available="nonzero" on top of the file's mask, which has no say in terminal states."""
-    allowed = mask != 0
-    if mask.shape[-2:] == outcomes.shape[-2:]:  # `validation.mask` refuses other shapes
-        mask = np.where(outcomes.possible().any(axis=-1, keepdims=True), mask, 1)
-    mask = validation.mask(mask, horizon, *outcomes.shape[-2:])
-    listed = conventions.nonzero_rows(outcomes, horizon, bool(options.costs), allowed)
-    return outcomes.replace(listed=listed), mask
-
-
-def _with_ends(source: ModelSource, initial: np.ndarray, final: Any) -> Outcomes:
-    """`done` leads to an added terminal state, unless it leads to a terminal one already."""
-    outcomes, following = source.outcomes, source.outcomes.next_states
-    states, possible = outcomes.rows[-2], outcomes.probabilities != 0
-    if source.stages:
-        _check_stages(source, np.flatnonzero(possible & ~np.asarray(source.done)), initial > 0)
-    live = np.zeros(len(source.states), bool)
-    live[states[possible & ((following != states) | (outcomes.rewards != 0))]] = True
-    if np.shape(final) == live.shape:
-        paying = np.asarray(final) != 0
-        live |= paying
-        if (unpaid := following[source.done & possible & paying[following]]).size:
-            warnings.warn(
-                f"The terminal reward of state {source.states[unpaid[0]]!r} is not paid where a "
-                "row marked done leads to it, since nothing is paid after done. Add it to the "
-                "reward of those rows, or do not mark them done.",
-                stacklevel=2,
-            )
-    return outcomes.replace(next_states=np.where(source.done & live[following], END, following))
-
-
-def _check_stages(source: ModelSource, onward: np.ndarray, reached: np.ndarray) -> None:
-    """A state may skip a stage only if the `onward` outcomes cannot lead there then."""
-    stages, states, _ = source.outcomes.rows
-    listed = np.asarray(source.outcomes.listed).sum(axis=-1) > 0  # [H, S]: states with rows
-    onward = onward[np.argsort(stages[onward])]
-    groups = np.split(onward, np.searchsorted(stages[onward], np.arange(1, len(listed))))
-    skipped = listed.any(axis=0) & ~listed
-    for stage, gaps, group in zip(source.stages or (), skipped, groups, strict=True):
-        if (reached & gaps).any():
-            state = source.states[int(np.argmax(reached & gaps))]
-            raise ValueError(
-                f"State {state!r} can be reached at stage {stage}, but has rows only for other "
-                "stages. Add its rows, or mark the rows that lead to it as done."
-            )
-        following = source.outcomes.next_states[group[reached[states[group]]]]
-        reached = np.bincount(following, minlength=len(reached)) > 0

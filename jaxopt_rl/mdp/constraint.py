@@ -1,6 +1,5 @@
 """Checks of a constraint: its costs, and that some policy meets its limit."""
 
-import warnings
 from typing import Any
 
 import jax
@@ -11,6 +10,8 @@ from jax import Array, lax
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.tables import at_stage
 from jaxopt_rl.mdp.dynamics import Factored, Sparse
+from jaxopt_rl.mdp.limits import MAX_STEPS
+from jaxopt_rl.mdp.validation import check_precision
 
 _CLOSEST = 2**17  # roundings of their offset that the costs must span: 1/64 of it in float32
 
@@ -28,6 +29,29 @@ def constraint_tables(costs: Any, limit: Any, shape: tuple[int, int, int]) -> tu
     if limit.ndim:
         raise ValueError(f"limit must be one number, not an array of shape {limit.shape}.")
     return jnp.asarray(table, float), jnp.asarray(limit, float)
+
+
+def check_costs(costs: Any, horizon: int, used: Any = True) -> None:
+    """Refuse costs that float32 cannot hold, among the `used` rows."""
+    if checks.traced(costs, used):
+        return
+    table = checks.numbers("costs", costs)
+    table, playable = np.broadcast_arrays(table, used)
+    table, floats = table[playable != 0], np.finfo(jnp.result_type(float))
+    low, high = (table.min(), table.max()) if table.size else (0, 0)
+    size, offset = max(-low, high), np.clip(0, low, high)
+    if size > float(floats.max) / MAX_STEPS or 0 < size < float(floats.tiny / floats.eps):
+        raise ValueError(
+            f"Costs from {low:.7g} to {high:.7g} are too {'large' if size > 1 else 'small'} to sum "
+            f"in {floats.dtype}. Give the costs and the limit in another unit."
+        )
+    if 0 < high - low < _CLOSEST * floats.eps * abs(offset) and high - low > 1e-12 * size:
+        raise ValueError(
+            f"Costs from {low:.12g} to {high:.12g} are too close for their size: {floats.dtype} "
+            f"would blur values and violations. Subtract {offset:.12g} from the costs, and "
+            f"{horizon} times that from the limit, or set JAX_ENABLE_X64=1."
+        )
+    check_precision(table, "cost")
 
 
 def check_limit(
@@ -52,14 +76,6 @@ def check_limit(
         raise ValueError(
             f"No policy meets the limit {float(limit):.7g}: the least expected cost that one can "
             f"have is {least:.7g}."
-        )
-    offset = np.clip(0, used.min(), used.max())
-    if 0 < np.ptp(used) < _CLOSEST * eps * abs(offset):
-        warnings.warn(
-            f"Costs from {used.min():.7g} to {used.max():.7g} are too close for their size, so "
-            f"rounding blurs values and violations. Subtract {offset:.7g} from the costs, and "
-            f"{horizon} times that from the limit.",
-            stacklevel=2,
         )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxopt_rl.core.tables import at_stage, einsum, inverse_cdf, take
 
@@ -92,6 +92,25 @@ class Sparse(struct.PyTreeNode):
     def dense(self) -> Float[Array, "... S A S"]:
         return to_states(self.probabilities, self.successors, self.probabilities.shape[-3])
 
+    def absorbing(self, terminal: Bool[Array, " S"]) -> Self:
+        """With every row of these states staying put and paying 0."""
+        num_states, _, width = self.probabilities.shape[-3:]
+        states = jnp.arange(num_states, dtype=jnp.int32)[:, None, None]
+        slots = jnp.minimum(states, num_states - width) + jnp.arange(width)[None, None]
+
+        def changed(old: Any, new: Any) -> Any:
+            if old is None:
+                return None
+            rows = jnp.broadcast_to(terminal[:, None, None], old.shape)
+            return jnp.where(rows, jnp.broadcast_to(new, old.shape).astype(old.dtype), old)
+
+        return self.replace(
+            successors=changed(self.successors, slots),
+            probabilities=changed(self.probabilities, slots == states),
+            edges=changed(self.edges, slots >= states),
+            payoffs=changed(self.payoffs, 0),
+        )
+
 
 class Factored(struct.PyTreeNode):
     """`P(.|s, a) = (1 - mixing) features[s, a] @ factors[a] + mixing other(.|s, a)`.
@@ -167,3 +186,23 @@ class Factored(struct.PyTreeNode):
         if self.other is None:
             return linear
         return self._mix(*jnp.broadcast_arrays(linear, self.other.dense()))
+
+
+def at_rest(mdp: Any) -> np.ndarray:
+    """Which of an MDP's states are never left and never pay."""
+    still = (_staying(mdp.dynamics) >= 1) & (np.asarray(mdp.rewards) == 0)
+    rows = still | ~np.asarray(mdp.available)
+    return rows.reshape(-1, mdp.num_states, mdp.num_actions).all(axis=(0, 2))
+
+
+def _staying(kernel: Sparse | Factored) -> np.ndarray:
+    """P(s | s, a)."""
+    if isinstance(kernel, Factored):
+        linear = np.einsum("sad,...ads->...sa", kernel.features, kernel.factors)
+        if kernel.other is None:
+            return linear
+        return linear + np.asarray(kernel.mixing) * (_staying(kernel.other) - linear)
+    chances = np.asarray(kernel.probabilities)
+    states = np.arange(chances.shape[-3])
+    slots = states if kernel.successors is None else np.asarray(kernel.successors)
+    return np.sum(chances, axis=-1, where=slots == states[:, None, None])

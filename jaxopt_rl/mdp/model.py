@@ -1,7 +1,7 @@
 """The MDP: a pytree of tables, built and checked once on the host."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, Self, TypeVar
 
@@ -9,27 +9,35 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
 from jaxopt_rl.core import checks, threefry
 from jaxopt_rl.core.tables import inverse_cdf, take
 from jaxopt_rl.mdp import validation
-from jaxopt_rl.mdp.build import arrays, conventions
-from jaxopt_rl.mdp.build.factors import read_factors
+from jaxopt_rl.mdp.build import arrays, conventions, doubts, traced
+from jaxopt_rl.mdp.build.factors import read_factors, sound_rows
 from jaxopt_rl.mdp.build.outcomes import Outcomes
 from jaxopt_rl.mdp.build.successors import tabulate
-from jaxopt_rl.mdp.constraint import check_limit, constraint_tables
+from jaxopt_rl.mdp.changes import (
+    OUTWARD,
+    changed,
+    free_at_ends,
+    paid_extremes,
+    sound_start,
+    unless_sound,
+)
+from jaxopt_rl.mdp.constraint import check_costs, check_limit, constraint_tables
 from jaxopt_rl.mdp.continuing import bias_gaps
+from jaxopt_rl.mdp.detours import Detours
 from jaxopt_rl.mdp.dynamics import Factored, Sparse, cumulate
 from jaxopt_rl.mdp.interface import Spec
 from jaxopt_rl.mdp.limits import check_horizon, check_size
+from jaxopt_rl.mdp.soundness import sound_parts
 from jaxopt_rl.mdp.validation import validate
 
-_PAYING = {"rewards", "available", "reward_range", "reward_noise", "reward_std"}  # set what is paid
-_OUTWARD = ("features", "observations", "state_names", "action_names")  # change no value
-_DEFAULT_PARTS = {"available": None, "initial": 0, "reward_noise": None} | dict.fromkeys(_OUTWARD)
+_DEFAULT_PARTS = {"available": None, "initial": 0, "reward_noise": None} | dict.fromkeys(OUTWARD)
 M = TypeVar("M", bound="MDP")
 
 
@@ -65,9 +73,8 @@ class MDP(struct.PyTreeNode):
     action_names: tuple[str, ...] | None = struct.field(pytree_node=False)
     costs: Float[Array, "... S A"] | None = None
     limit: Float[Array, ""] | None = None
-    ends: Bool[Array, " S"] | None = (
-        None  # `terminal`, or None, so that it costs other MDPs nothing
-    )
+    ends: Bool[Array, " S"] | None = None  # `terminal`, or None so that other MDPs pay nothing
+    detours: Detours | None = None  # rewards of impossible outcomes, for `worst_case`
     bias_gaps: Float[Array, "S A"] | None = None  # if it is continuing; they follow from the rest
 
     @classmethod
@@ -81,6 +88,7 @@ class MDP(struct.PyTreeNode):
         layout: str | None = None,
         reward_layout: str | None = None,
         costs: bool = False,
+        terminal: Any = None,
         terminal_rewards: Any = None,
         reward_range: tuple[float, float] | None = None,
         reward_noise: str | float | None = None,
@@ -94,12 +102,12 @@ class MDP(struct.PyTreeNode):
 
         A row of n probabilities may miss 1 by what three decimals explain, 0.0005 n and at most
         0.02, and is then renormalized with a notice. Rewards so close for their size that rounding
-        would merge them are refused, as are those whose sums would overflow. A penalty that dwarfs
-        all others earns a notice.
+        would distort them are refused, as are those whose sums would overflow. An action that no
+        state offers is dropped, and `action_names` then gives the indices of the others.
 
-        The arrays may be traced, under `jit`, `vmap` or `grad`. Checks that need their entries are
-        then skipped, such as that rows sum to 1, and transitions must be probabilities, which are
-        stored densely.
+        The arrays may be traced, under `jit`, `vmap` or `grad`. Transitions must then be
+        probabilities, which are stored densely. Traced entries that would have been refused make
+        all values and regret NaN, and a traced mask drops no action.
 
         Args:
             transitions: probabilities with the axes that `layout` spells; or a matrix [S, S] for
@@ -111,14 +119,16 @@ class MDP(struct.PyTreeNode):
             initial: the start state's index, or a distribution.
             layout: "sas" by default, or "ass" or "ssa", whose first "s" is the current state. An
                 "n" marks the next state's axis, as in "nas" and "ans". A leading "h" is the stage.
-                "sa" and "as" are tables of next states. Leaving it out earns a notice if S = A, or
+                "sa" and "as" are tables of next states. It is needed if S = A, or
                 if the sums would also let the next state come first.
             reward_layout: the axes of `rewards`: "sa", "as", "hsa", "s" or a layout. It is needed
                 for "as", and where two readings fit the shape.
             costs: whether `rewards`, `terminal_rewards` and `reward_range` are costs. They are
                 negated, and so are all values. A cost of inf forbids the action.
-            terminal_rewards: [S], paid with the last step, by the state that it reaches. The MDP
-                then depends on the stage.
+            terminal: the states that end the episode, as a mask [S], indices or `state_names`. They
+                stay put and pay 0, whatever their rows and rewards hold.
+            terminal_rewards: [S], paid with an episode's last step, by the state that it reaches.
+                If a state that is not terminal has one, the MDP depends on the stage.
             reward_range: bounds on the mean rewards. By default (0, 1) if they fit in it, else
                 their extremes.
             reward_noise: None, "bernoulli" (a reward is one of the two bounds), or the standard
@@ -126,7 +136,7 @@ class MDP(struct.PyTreeNode):
             available: a mask [S, A] or [H, S, A], or "nonzero" if a row of zeros is an unavailable
                 action; a state with only such rows is then terminal. Rows and rewards of
                 unavailable actions are ignored, whatever they hold, but a row of zeros whose
-                reward may be that of an exit earns a notice.
+                reward may be that of an exit is refused.
             features: [S, D] or [S, A, D] with norms of at most 1, for linear agents.
             observations: an array for each state, for neural agents.
             state_names: labels for output.
@@ -145,7 +155,10 @@ class MDP(struct.PyTreeNode):
         options = {
             "horizon": horizon,
             "initial": initial,
-            "costs": costs,
+            "costs": checks.flag("costs", costs),
+            "available": available,
+            "terminal": terminal,
+            "terminal_rewards": terminal_rewards,
             "reward_range": reward_range,
             "reward_noise": reward_noise,
             "features": features,
@@ -153,23 +166,23 @@ class MDP(struct.PyTreeNode):
             "state_names": state_names,
             "action_names": action_names,
         }
-        table, axes = arrays.with_axes(transitions, layout, horizon)
-        if checks.traced(table, rewards, available, terminal_rewards):
-            table, paid = arrays.read_traced(table, rewards, axes, reward_layout)
-            dynamics, means, mask = conventions.resolve_traced(
-                table, paid, horizon, available, costs, terminal_rewards
-            )
-            outcomes, mdp = None, from_dynamics(dynamics, means, available=mask, **options)
-        else:
-            if layout is None:
-                arrays.check_not_chances(table, rewards, axes)
-            options |= {"available": available, "terminal_rewards": terminal_rewards}
-            outcomes = arrays.read_arrays(table, rewards, axes, reward_layout)
-            mdp = from_outcomes(outcomes, **options)
-        if layout is None and not arrays.notice_square(transitions) and outcomes is not None:
-            used = None if conventions.is_nonzero(available) else np.asarray(mdp.available)
-            arrays.notice_transposed(outcomes, axes, used, reward_layout)
-        return mdp
+        with jax.ensure_compile_time_eval():  # so that concrete arrays stay so, and can be refused
+            table, axes = arrays.with_axes(transitions, layout, horizon)
+            if checks.traced(table, rewards, available, terminal, terminal_rewards):
+                given = table, rewards, axes, reward_layout
+                parts = traced.resolve(*given, assumed=layout is None, **options)
+                if layout is None:
+                    doubts.check_square(transitions, rewards, axes, reward_layout)
+                return from_dynamics(**parts)
+        if layout is None and len(table.shape) == 2:
+            doubts.check_not_chances(table, arrays.shape_of(rewards), axes.spell)
+        outcomes = arrays.read_arrays(table, rewards, axes, reward_layout)
+
+        def check_layout(allowed: np.ndarray, nonzero: bool) -> None:
+            doubts.check_square(transitions, rewards, axes, reward_layout)
+            doubts.check_transposed(outcomes, axes, reward_layout, allowed, nonzero)
+
+        return from_outcomes(outcomes, check_layout=None if layout else check_layout, **options)
 
     @classmethod
     def from_pairs(
@@ -185,9 +198,9 @@ class MDP(struct.PyTreeNode):
         """An MDP from one row for each available pair of a state and an action, as in QuantEcon.
 
         Args:
-            states: each of the L rows' state, counted from 0. Every state needs a row.
+            states: each of the L rows' state, counted from 0. Only a terminal state needs none.
             actions: each row's action, counted from 0. A pair that is not listed is unavailable.
-                Gaps between the numbers count in A, and earn a notice.
+                Gaps between the numbers are closed, and `action_names` then gives the numbers.
             transitions: probabilities [L, S], dense or sparse.
             rewards: means [L].
             horizon: the number of steps in an episode.
@@ -202,7 +215,12 @@ class MDP(struct.PyTreeNode):
             >>> float(rl.solve(mdp).value)
             9.5
         """
+        untraceable = (options.get(x) for x in ("available", "terminal", "terminal_rewards"))
+        if checks.traced(states, actions, transitions, rewards, *untraceable):
+            raise ValueError("from_pairs cannot take traced arrays; from_arrays can.")
         outcomes = arrays.read_pairs(states, actions, transitions, rewards)
+        named = options.get("terminal"), outcomes.shape[0], options.get("state_names")
+        arrays.check_paired(outcomes, validation.terminal_states(*named))
         return from_outcomes(outcomes, horizon=horizon, **options)
 
     @classmethod
@@ -211,8 +229,8 @@ class MDP(struct.PyTreeNode):
     ) -> "MDP":
         """A factored linear MDP: `P = features @ factors`, `r = features @ reward_weights`.
 
-        No S x S table is stored. If the arrays are traced, only their shapes are checked. This is
-        the linear MDP of Jin, Yang, Wang and Jordan (2020).
+        No S x S table is stored. Traced arrays that are no model make all values NaN. This is the
+        linear MDP of Jin, Yang, Wang and Jordan (2020).
 
         Args:
             features: of states [S, D], or of pairs [S, A, D], with norms of at most 1.
@@ -231,10 +249,14 @@ class MDP(struct.PyTreeNode):
             2.0
         """
         horizon = check_horizon(horizon)
-        dynamics, means = read_factors(features, factors, reward_weights, horizon)
+        with jax.ensure_compile_time_eval():
+            dynamics, means = read_factors(features, factors, reward_weights, horizon)
         if not checks.traced(means):
             validation.check_scale(means)
-        return from_dynamics(dynamics, means, horizon=horizon, initial=initial, features=features)
+        sound = sound_rows(dynamics) if checks.traced(dynamics) else True
+        return from_dynamics(
+            dynamics, means, horizon=horizon, sound=sound, initial=initial, features=features
+        )
 
     @property
     def num_states(self) -> int:
@@ -265,6 +287,7 @@ class MDP(struct.PyTreeNode):
         """The same MDP, in which an episode's expected cost must be at most `limit`.
 
         A limit that no policy meets is refused. If it is traced, values and regret are then NaN.
+        An MDP has at most one constraint, and a terminal state costs 0.
 
         Args:
             costs: of each step, [S, A] or [H, S, A], in any unit. Agents know them.
@@ -280,6 +303,11 @@ class MDP(struct.PyTreeNode):
             0.325 0.4 0.25
         """
         check_single(self, "with_constraint")
+        if self.costs is not None:
+            raise ValueError(
+                "This MDP has a constraint already, and can have only one. To swap it for another, "
+                "call mdp.replace(costs=, limit=)."
+            )
         return self.replace(costs=checks.numbers("costs", costs), limit=limit)
 
     def continuing(self) -> Self:
@@ -410,10 +438,12 @@ def draw_rewards(
         mean = take(mdp.dynamics.payoffs, stage, state, action, slot)
     if mdp.reward_noise == "bernoulli":
         won = threefry.uniform(key, mean.shape, 1) < mdp.to_unit(mean)
-        return jnp.where(won, mdp.reward_range[1], mdp.reward_range[0])
-    if mdp.reward_noise == "gaussian":
-        return mean + mdp.reward_std * threefry.normal(key, mean.shape, 1)
-    return mean
+        drawn = jnp.where(won, mdp.reward_range[1], mdp.reward_range[0])
+    elif mdp.reward_noise == "gaussian":
+        drawn = mean + mdp.reward_std * threefry.normal(key, mean.shape, 1)
+    else:
+        return mean
+    return drawn if mdp.ends is None else jnp.where(take(mdp.ends, state), mean, drawn)
 
 
 @jax.ensure_compile_time_eval()
@@ -422,24 +452,41 @@ def from_outcomes(
     *,
     horizon: int,
     available: Any = None,
+    nonzero: bool = False,
     costs: bool = False,
+    terminal: Any = None,
     terminal_rewards: Any = None,
+    check_layout: Callable[[np.ndarray, bool], None] | None = None,
     **options: Any,
 ) -> MDP:
-    """An MDP from a list of outcomes, with the options of `from_arrays`."""
+    """An MDP from a list of outcomes, with the options of `from_arrays`.
+
+    `nonzero` applies `available="nonzero"` on top of a mask. Once the rows are known to sum to 1,
+    `check_layout` gets those that count, and whether any of them may be zeros.
+    """
     num_states, num_actions = outcomes.shape[-2:]
     horizon = check_horizon(horizon, num_states, num_actions)
-    outcomes, mask, offered = conventions.resolve(
-        outcomes, horizon, available, costs, terminal_rewards
+    if conventions.is_nonzero(available):
+        available, nonzero = None, True
+    model = conventions.resolve(
+        outcomes,
+        horizon,
+        available=available,
+        nonzero=nonzero,
+        costs=checks.flag("costs", costs),
+        terminal=validation.terminal_states(terminal, num_states, options.get("state_names")),
+        terminal_rewards=terminal_rewards,
     )
-    if outcomes.shape[-2] > num_states:
+    options = conventions.parts_with_actions(options, model.actions)
+    if len(model.terminal) > num_states:
         options = conventions.parts_with_end(options, num_states)
     with np.errstate(over="ignore"):  # `check_scale` refuses such rewards
-        dynamics, means = tabulate(outcomes, mask)
-    validation.check_scale(outcomes.paid(mask)[0], options.get("reward_range"))
-    mdp = from_dynamics(dynamics, means, horizon=horizon, available=mask, costs=costs, **options)
-    conventions.notice_unused(offered, mdp.action_names)
-    return mdp
+        dynamics, means = tabulate(model.outcomes, model.available)
+    if check_layout is not None:
+        check_layout(model.allowed, nonzero)
+    validation.check_scale(model.outcomes.paid(model.available)[0], options.get("reward_range"))
+    options |= {"available": model.available, "terminal": model.terminal, "detours": model.detours}
+    return from_dynamics(dynamics, means, horizon=horizon, costs=costs, **options)
 
 
 @jax.ensure_compile_time_eval()
@@ -450,32 +497,32 @@ def from_dynamics(
     horizon: int,
     costs: bool = False,
     reward_range: Any = None,
+    detours: Detours | None = None,
+    sound: Any = True,
     **parts: Any,
 ) -> MDP:
-    """An MDP from its dynamics and mean rewards. With `costs`, `reward_range` is still of costs."""
-    if checks.flag("costs", costs) and reward_range is not None:
+    """An MDP from its dynamics and mean rewards, in which any terminal states stay put already.
+
+    With `costs`, `reward_range` is still of costs. `sound` says whether traced dynamics are valid.
+    """
+    if costs and reward_range is not None:
         reward_range = 0 - checks.numbers("reward_range", reward_range).ravel()[::-1]
     num_states, num_actions = rewards.shape[-2:]
     check_horizon(horizon, num_states, num_actions)
     fields = validate(horizon, num_states, num_actions, **_DEFAULT_PARTS | parts)
-    low, high = validation.bounds(reward_range, *_extremes(dynamics, rewards, fields["available"]))
-    validation.check_range(low, high, fields["reward_std"])
+    ends, std = fields.get("ends"), fields["reward_std"]
+    least, most = paid_extremes(dynamics, rewards, fields["available"])
+    low, high = validation.bounds(reward_range, least, most)
+    validation.check_range(low, high, std)
+    sound &= sound_parts(num_states, rewards=rewards, **parts)
+    sound &= validation.sound_range(low, high, std, least, most, ends)
+    sound &= sound_start(fields["initial"], ends, detours)
     if not checks.traced(rewards, low):
         rewards = np.clip(rewards, low, high)
     fields |= {"rewards": rewards, "reward_range": [low, high]}
-    return MDP(dynamics=dynamics, horizon=horizon, **_stored(fields))
-
-
-def _stored(fields: dict[str, Any]) -> dict[str, Any]:
-    edges = {"initial_edges": cumulate(fields["initial"])} if "initial" in fields else {}
-    return validation.on_device(fields | edges)
-
-
-def _extremes(dynamics: Sparse | Factored, rewards: Any, available: Any) -> tuple[Any, Any]:
-    if dynamics.payoffs is None:
-        return validation.extremes(rewards, available)
-    possible = jnp.logical_and(*jnp.broadcast_arrays(available[..., None], dynamics.probabilities))
-    return validation.extremes(dynamics.payoffs, possible)
+    fields = validation.on_device(fields | {"initial_edges": cumulate(fields["initial"])})
+    mdp = MDP(dynamics=dynamics, horizon=horizon, detours=detours and detours.stored(), **fields)
+    return unless_sound(mdp, sound)
 
 
 def check_single(mdp: Any, caller: str) -> None:
@@ -499,6 +546,7 @@ def _with_setting(mdp: M, continuing: bool) -> M:
     if constrained:
         shape = mdp.horizon, mdp.num_states, mdp.num_actions
         costs, limit = constraint_tables(mdp.costs, mdp.limit, shape)
+        costs = jnp.asarray(free_at_ends(costs, mdp.ends))
         check_limit(mdp.dynamics, mdp.initial, mdp.available, mdp.horizon, costs, limit)
         return dataclasses.replace(mdp, costs=costs, limit=limit)
     return mdp
@@ -509,9 +557,9 @@ def _replace(self: MDP, **changes: Any) -> MDP:
     """A copy with other parts, which the planner and the simulator both follow.
 
     Args:
-        **changes: fields, as `from_arrays` takes them. New `rewards` are means [S, A] or
-            [H, S, A]. They replace any that depended on the next state, and widen `reward_range`
-            if they must.
+        **changes: fields, as `from_arrays` takes them, and `terminal`. New `rewards` are means
+            [S, A] or [H, S, A]. They replace any that depended on the next state, and widen
+            `reward_range` if they must. Terminal states go on paying 0.
 
     Returns:
         The new MDP.
@@ -521,47 +569,32 @@ def _replace(self: MDP, **changes: Any) -> MDP:
     # The caller may go on editing these arrays.
     changes = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, changes)
     if self.initial.ndim > 1:
-        tables = {name: x for name, x in changes.items() if hasattr(x, "shape")}
-        stack = jax.vmap(lambda one, part: one.replace(**changes | part))(self, tables)
-        if changes.keys() & _PAYING and not checks.traced(stack.reward_range, stack.reward_std):
-            ranges, stds = np.reshape(stack.reward_range, (-1, 2)), np.ravel(stack.reward_std)
-            for low, high, std in np.unique(np.column_stack([ranges, stds]), axis=0):
-                validation.check_range(low, high, std)
-        if stack.is_continuing and stack.initial.ndim == 2 and not checks.traced(stack):
-            # Under vmap the gaps were found in float32, and nothing could be refused.
-            members = (jax.tree.map(itemgetter(i), stack) for i in range(len(stack.initial)))
-            gaps = [_with_setting(one, continuing=True).bias_gaps for one in members]
-            return dataclasses.replace(stack, bias_gaps=jnp.array(gaps))
-        return stack
-    mdp = dataclasses.replace(self, **changes)
-    horizon = check_horizon(mdp.horizon)
-    if horizon != self.horizon and not (self.stationary and self.available.ndim == 2):
-        raise ValueError(f"This MDP's tables have {self.horizon} stages, so its horizon is fixed.")
-    checked = [name for name in ("initial", "rewards", "features") if name in changes]
-    if "reward_noise" in changes and mdp.reward_noise != "gaussian":
-        checked.append("reward_noise")
-    if changes.keys() & {"rewards", "available", "reward_range"}:
-        checked.append("available")
-    parts = {name: getattr(mdp, name) for name in checked}
-    new = validate(horizon, self.num_states, self.num_actions, **parts)
-    if "rewards" in new:
-        if mdp.dynamics.payoffs is not None:
-            mdp = dataclasses.replace(mdp, dynamics=mdp.dynamics.replace(payoffs=None))
-        if not checks.traced(new["rewards"], new["available"]):
-            paid, used = np.broadcast_arrays(new["rewards"], new["available"])
-            validation.check_scale(paid[used], changes.get("reward_range"))
-    if "available" in new:
-        least, most = _extremes(mdp.dynamics, new.get("rewards", mdp.rewards), new["available"])
-        if "reward_range" in changes:
-            new["reward_range"] = validation.bounds(mdp.reward_range, least, most)
-        else:
-            low, high = mdp.reward_range
-            new["reward_range"] = lax.stop_gradient((jnp.fmin(low, least), jnp.fmax(high, most)))
-    if changes.keys() & _PAYING:
-        low, high = new.get("reward_range", mdp.reward_range)
-        validation.check_range(low, high, new.get("reward_std", mdp.reward_std))
-    mdp = dataclasses.replace(mdp, **_stored(new))
-    return _with_setting(mdp, mdp.is_continuing) if changes.keys() - _OUTWARD else mdp
+        return _replace_in_stack(self, changes)
+    mdp = changed(self, changes)
+    if changes.get("costs") is not None:  # before they are rounded
+        constraint_tables(mdp.costs, mdp.limit, (mdp.horizon, mdp.num_states, mdp.num_actions))
+        check_costs(mdp.costs, mdp.horizon, free_at_ends(mdp.available, mdp.ends))
+    return _with_setting(mdp, mdp.is_continuing) if changes.keys() - OUTWARD else mdp
+
+
+def _replace_in_stack(stack: MDP, changes: dict[str, Any]) -> MDP:
+    """Arrays have an entry for each member, and all members share any other change."""
+    tables = {name: x for name, x in changes.items() if hasattr(x, "shape")}
+    new = jax.vmap(lambda one, part: one.replace(**changes | part))(stack, tables)
+    if checks.traced(new):
+        return new
+
+    def on_the_host(index: int) -> MDP:
+        one, part = jax.tree.map(itemgetter(index), (stack, tables))
+        return one.replace(**changes | part)
+
+    # Under vmap nothing could be refused, and bias gaps were found in float32.
+    if new.is_continuing:
+        gaps = [on_the_host(i).bias_gaps for i in range(len(new.initial))]
+        return dataclasses.replace(new, bias_gaps=jnp.array(gaps))
+    for index, *_ in np.argwhere(np.isnan(new.initial))[:1]:
+        on_the_host(index)
+    return new
 
 
 MDP.replace = _replace  # type: ignore[method-assign,assignment]  # flax overwrites a class's own

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_rl.mdp.build.successors import pad
+from jaxopt_rl.mdp.detours import SPARE, Detours, varies_by_outcome
 from jaxopt_rl.mdp.dynamics import Sparse
 from jaxopt_rl.mdp.limits import check_size
-from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.mdp.model import MDP, check_single
 
 
 def stack_mdps(mdps: Sequence[MDP]) -> MDP:
@@ -44,10 +45,46 @@ def stack_mdps(mdps: Sequence[MDP]) -> MDP:
         width = max(kernel.probabilities.shape[-1] for kernel in kernels)
         check_size("Stacking these MDPs", len(mdps), *kernels[0].probabilities.shape[:-1], width)
         payoffs = any(kernel.payoffs is not None for kernel in kernels)
-        mdps = [widen(mdp, width, payoffs) for mdp in mdps]
+        mdps = [widen(mdp, width, payoffs) for mdp in _with_like_detours(mdps)]
+    if any(mdp.ends is not None for mdp in mdps):
+        mdps = [dataclasses.replace(mdp, ends=mdp.terminal) for mdp in mdps]
     if len({(mdp.state_names, mdp.action_names) for mdp in mdps}) > 1:
         mdps = [mdp.replace(state_names=None, action_names=None) for mdp in mdps]
     return jax.tree.map(lambda *tables: jnp.asarray(np.stack(tables)), *mdps)
+
+
+def _with_like_detours(mdps: list[MDP]) -> list[MDP]:
+    """The same MDPs, with blanks for the detours that only some of them have."""
+    if all(mdp.detours is None for mdp in mdps):
+        return mdps
+    given = [mdp.detours or Detours() for mdp in mdps]
+    *_, num_states, num_actions = mdps[0].rewards.shape
+    if any(x.terminal_rewards is not None for x in given):
+        nothing = np.zeros(num_states)
+        given = [
+            x.replace(terminal_rewards=nothing) if x.terminal_rewards is None else x for x in given
+        ]
+    if any(varies_by_outcome(mdp.dynamics, mdp.detours) for mdp in mdps):
+        unknown = np.full((num_states, num_actions, 1), np.nan)
+        blank = {
+            "states": np.full(unknown.shape, SPARE),
+            "rewards": unknown,
+            "others": unknown[..., 0],
+        }
+        given = [x.replace(**blank) if x.others is None else x for x in given]
+        shapes = [np.shape(x.states) for x in given]  # type: ignore[arg-type]
+        rows, width = max((x[:-1] for x in shapes), key=len), max(x[-1] for x in shapes)
+        check_size("Stacking these MDPs", len(mdps), *rows, width)
+
+        def padded(table: Any, fill: Any) -> np.ndarray:
+            wide = np.full((*rows, width), fill)
+            wide[..., : table.shape[-1]] = table
+            return wide
+
+        given = [x.with_rows(padded) for x in given]
+    return [
+        dataclasses.replace(mdp, detours=x.stored()) for mdp, x in zip(mdps, given, strict=True)
+    ]
 
 
 def _traits(mdp: MDP) -> dict[str, Any]:
@@ -85,8 +122,8 @@ def align_mdps(mdps: Sequence[MDP]) -> list[MDP]:
         [[0 1 1 0 0]]
     """
     mdps = list(mdps)
-    if not all(isinstance(mdp, MDP) and mdp.initial.ndim == 1 for mdp in mdps):
-        raise ValueError("align_mdps takes a list of single MDPs.")
+    for mdp in mdps:
+        check_single(mdp, "align_mdps")
     sizes = list(dict.fromkeys((x.num_states, x.num_actions, x.horizon) for x in mdps))
     if len(sizes) != 1:
         raise ValueError(f"align_mdps needs one size (states, actions, horizon), not {sizes}.")

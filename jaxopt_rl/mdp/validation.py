@@ -1,8 +1,8 @@
-"""Checks of the parts of an MDP other than its transitions. Of traced ones, only the shapes."""
+"""Checks of the parts of an MDP other than its transitions."""
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,19 +12,22 @@ from jax import lax
 from jaxopt_rl.core import checks
 from jaxopt_rl.mdp.build.outcomes import EXACT, name_row
 from jaxopt_rl.mdp.limits import MAX_STEPS
+from jaxopt_rl.mdp.soundness import nan_unless, require, sound_parts
 
 _NOISE = 1e-12  # a relative difference that float64's own rounding explains
+_SLACK = 1e-6  # by which, for their size, rewards may leave their range
 _PENALTY, _SQUEEZE = -100, 300  # a penalty this low, and this many times the rest, earns a notice
 DEVIATIONS = 7  # noise passes so many standard deviations less than once in 10^10 draws
 _FEW_STEPS = 2**24  # longer than any horizon, but reached by a run of a few seconds
 _WORDS = "reward_noise", "state_names", "action_names"
-_TYPES = {"available": bool, "successors": jnp.int32}
+_TYPES = {"available": bool, "ends": bool, "successors": jnp.int32}
 
 
 def validate(horizon: int, num_states: int, num_actions: int, **parts: Any) -> dict[str, Any]:
     """Check these parts of an MDP or a spec, and return them as its fields, still in float64.
 
-    Building, `replace`, saved files and `Spec.create` all come through here.
+    Building, `replace`, saved files and `Spec.create` all come through here. `terminal` becomes
+    the field `ends`. If a traced part is invalid, every table of numbers is returned as NaN.
     """
     fields: dict[str, Any] = {}
     for name, given in parts.items():
@@ -40,6 +43,9 @@ def validate(horizon: int, num_states: int, num_actions: int, **parts: Any) -> d
                 fields |= {name: checks.choice(name, given, (None, "bernoulli")), "reward_std": 0.0}
             case "reward_noise":
                 fields |= {name: "gaussian", "reward_std": checks.number(name, given, 0)}
+            case "terminal":
+                ends = terminal_states(given, num_states, parts.get("state_names"))
+                fields["ends"] = ends if checks.traced(ends) or ends.any() else None
             case _ if given is None:
                 fields[name] = None
             case "features":
@@ -52,7 +58,11 @@ def validate(horizon: int, num_states: int, num_actions: int, **parts: Any) -> d
                 fields[name] = labels(name, given, num_actions)
             case _:
                 raise TypeError(f"An MDP has no option {name!r}.")
-    return fields
+    sound = sound_parts(num_states, **parts)
+    return {
+        name: x if x is None or name in _WORDS or name in _TYPES else nan_unless(sound, x)
+        for name, x in fields.items()
+    }
 
 
 def on_device(fields: dict[str, Any]) -> dict[str, Any]:
@@ -83,8 +93,57 @@ def start(initial: Any, num_states: int) -> np.ndarray:
     return mass / mass.sum()
 
 
-def mask(available: Any, horizon: int, num_states: int, num_actions: int) -> np.ndarray:
-    """Which actions may be taken: [S, A] or [H, S, A]."""
+def terminal_states(given: Any, num_states: int, state_names: Any = None) -> Any:
+    """The mask [S] of terminal states, from a mask, indices or names."""
+    if given is None:
+        return np.zeros(num_states, bool)
+    if checks.traced(given):
+        listed, states = jnp.asarray(given).ravel(), jnp.arange(num_states)
+        if jnp.asarray(given).shape == (num_states,):
+            return jnp.where(is_mask(listed, num_states), listed != 0, jnp.isin(states, listed))
+        if listed.dtype == bool:
+            raise ValueError(f"terminal has {listed.size} flags, for {num_states} states.")
+        return jnp.isin(states, listed)
+    entries = listed_states(given, num_states)
+    if entries.dtype == bool:
+        return entries
+    names = labels("state_names", state_names, num_states) or map(str, range(num_states))
+    places, ends = {name: place for place, name in enumerate(names)}, np.zeros(num_states, bool)
+    for entry in entries:
+        if isinstance(entry, str):
+            ends[places[checks.choice("terminal", str(entry), places)]] = True
+        else:
+            ends[checks.integer("An index in terminal", entry, 0, num_states - 1)] = True
+    return ends
+
+
+def listed_states(given: Any, num_states: int) -> np.ndarray:
+    """The option `terminal` as a boolean mask [S], or else as a list of indices or labels."""
+    given = sorted(given, key=str) if isinstance(given, Set) else given
+    entries = np.array(np.asarray(given) if hasattr(given, "shape") else given, object)
+    if entries.ndim > 1:
+        raise ValueError(f"terminal has shape {entries.shape}; expected a mask [S] or some states.")
+    if entries.ndim and is_mask(entries, num_states):
+        return entries.astype(bool)
+    if any(isinstance(x, bool | np.bool_) for x in entries.flat):
+        raise ValueError(f"terminal has {entries.size} flags, for {num_states} states.")
+    whole = [int(x) if isinstance(x, float) and x.is_integer() else x for x in entries.flat]
+    if len(set(map(str, whole))) < len(whole):
+        raise ValueError(
+            f"terminal lists a state twice. A mask holds {num_states} booleans, or 0 and 1."
+        )
+    return np.array(whole, object)
+
+
+def is_mask(entries: Any, num_states: int) -> Any:
+    """S zeros and ones are a mask: as indices they would repeat, or would leave no other state."""
+    return len(entries) == num_states and ((entries == 0) | (entries == 1)).all()
+
+
+def mask(
+    available: Any, horizon: int, num_states: int, num_actions: int, idle: Any = False
+) -> np.ndarray:
+    """Which actions may be taken: [S, A] or [H, S, A]. The `idle` states need none."""
     shape = num_states, num_actions
     if available is None:
         return np.ones(shape, bool)
@@ -94,7 +153,7 @@ def mask(available: Any, horizon: int, num_states: int, num_actions: int) -> np.
     check_shape("available", given, shape, "S, A", horizon)
     if not (traced or flags or np.isin(given, (0, 1)).all()):
         raise ValueError("available must hold booleans, or 0 and 1.")
-    if not (traced or (acting := given.any(axis=-1)).all()):
+    if not (checks.traced(given, idle) or (acting := given.any(-1) | np.asarray(idle)).all()):
         stuck = map(int, np.unravel_index(acting.argmin(), acting.shape))
         place = name_row(*stuck, 0).removesuffix(", action 0")
         raise ValueError(f"available leaves no action in {place}; every state needs one.")
@@ -115,22 +174,26 @@ def finite(values: np.ndarray) -> np.ndarray:
     return np.abs(values) <= np.finfo(np.float32).max
 
 
-def check_scale(paid: np.ndarray, reward_range: Any = None) -> None:
-    """Refuse or flag rewards whose differences float32, or scaling to [0, 1], would erase."""
+def check_precision(paid: np.ndarray, what: str = "reward") -> None:
+    """Refuse numbers whose differences float32 would distort."""
+    if not paid.size:
+        return
     dtype = jnp.result_type(float)
-    _check_sums(paid.min(), paid.max())
     lost = np.ptp(paid.astype(dtype) - paid)
     # Terminal states pay 0, however far from 0 the other rewards are.
     real = paid[paid != 0]
     if lost > max(_NOISE * np.abs(paid).max(), 1e-6) and lost > 1e-3 * (np.ptp(real) or np.inf):
-        problem = (
-            f"Rewards from {real.min():.12g} to {real.max():.12g} are too close for their size: "
-            f"{dtype} changes their differences by up to {lost:.3g}. Subtract a constant from "
-            "every reward, which changes no regret, or set JAX_ENABLE_X64=1."
+        raise ValueError(
+            f"{what.capitalize()}s from {real.min():.12g} to {real.max():.12g} are too close for "
+            f"their size: {dtype} changes their differences by up to {lost:.3g}. Subtract a "
+            f"constant from every {what} if all episodes are equally long, or set JAX_ENABLE_X64=1."
         )
-        if lost > 0.1 * np.ptp(paid):
-            raise ValueError(problem)
-        warnings.warn(problem, stacklevel=2)
+
+
+def check_scale(paid: np.ndarray, reward_range: Any = None) -> None:
+    """Refuse rewards that float32 cannot hold, and mention a penalty that dwarfs the others."""
+    _check_sums(paid.min(), paid.max())
+    check_precision(paid)
     if reward_range is None and paid.min() <= _PENALTY:
         levels = np.unique(paid)
         below, above, top = levels[:-2], levels[1:-1], levels[-1]
@@ -172,6 +235,20 @@ def check_range(low: Any, high: Any, std: Any) -> None:
         )
     if steps < MAX_STEPS:
         warnings.warn(_overflow(low, high, std, steps), stacklevel=2)
+
+
+def sound_range(low: Any, high: Any, std: Any, least: Any, most: Any, ends: Any) -> Any:
+    """Whether a traced range would pass `bounds` and `check_range`, and any range holds an end."""
+    sound: Any = True
+    if ends is not None:
+        problem = "A terminal state pays 0, so reward_range must hold 0."
+        sound = require(~ends.any() | ((low <= 0) & (high >= 0)), problem)
+    if not checks.traced(low, high, std, least, most):
+        return sound
+    floats, slack = np.finfo(jnp.result_type(float)), _SLACK * jnp.maximum(abs(low), abs(high))
+    size = jnp.maximum(high, 0) - jnp.minimum(low, 0) + DEVIATIONS * std
+    covers = (low - slack <= least) & (most <= high + slack)
+    return sound & covers & (high - low >= floats.tiny) & (size <= floats.max / _FEW_STEPS)
 
 
 def _rewards(low: float, high: float, std: float) -> str:
@@ -216,10 +293,12 @@ def bounds(reward_range: Any, least: Any, most: Any) -> tuple[Any, Any]:
     low, high = given
     if traced:
         return low, high
-    slack = 1e-6 * max(abs(low), abs(high))
+    slack = _SLACK * max(abs(low), abs(high))
     if least < low - slack or most > high + slack:
+        hint = " A terminal state pays 0." * (0 in (least, most) and not low <= 0 <= high)
         raise ValueError(
             f"rewards run from {least:g} to {most:g}, outside reward_range=({low:g}, {high:g})."
+            + hint
         )
     return low, high
 

@@ -13,8 +13,8 @@ from jaxopt_rl.core import checks
 from jaxopt_rl.core.tables import at_stage
 from jaxopt_rl.mdp import long_run
 from jaxopt_rl.mdp.continuing import UNSETTLED
-from jaxopt_rl.mdp.dynamics import Factored, Sparse
-from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.mdp.dynamics import Sparse, at_rest
+from jaxopt_rl.mdp.model import MDP, check_single
 from jaxopt_rl.planning.exact import Solution, action_gaps
 from jaxopt_rl.planning.solutions import evaluate, solve
 
@@ -50,7 +50,7 @@ class Description:
         horizon: H.
         stationary: whether transitions and rewards are the same at every stage.
         start: the probability of each start state.
-        terminal_states: those that are never left and never pay.
+        terminal_states: those that are never left and never pay, marked in `mdp.terminal` or not.
         reward_range: the rewards that agents see as 0 and 1.
         reward_noise: None, "bernoulli" or "gaussian".
         optimal_value: V* at the start.
@@ -119,8 +119,9 @@ def describe(mdp: MDP) -> Description:
         >>> found.optimal_value, found.terminal_states, found.smallest_gap.gap
         (1.0, ['3'], 0.9)
     """
-    if not isinstance(mdp, MDP) or checks.traced(mdp) or mdp.initial.ndim != 1:
-        raise ValueError("describe takes one MDP, outside jit and vmap.")
+    check_single(mdp, "describe")
+    if checks.traced(mdp):
+        raise ValueError("describe works on the host, outside jit and vmap.")
     states = list(mdp.state_names or map(str, range(mdp.num_states)))
     actions = list(mdp.action_names or map(str, range(mdp.num_actions)))
     reached, start = _reachable(mdp), np.asarray(mdp.initial)
@@ -150,7 +151,7 @@ def describe(mdp: MDP) -> Description:
         horizon=mdp.horizon,
         stationary=mdp.stationary,
         start={states[i]: _number(start[i]) for i in np.flatnonzero(start)},
-        terminal_states=[states[i] for i in np.flatnonzero(_terminal(mdp))],
+        terminal_states=[states[i] for i in np.flatnonzero(at_rest(mdp))],
         reward_range=(_number(low), _number(high)),
         reward_noise=mdp.reward_noise,
         optimal_value=_number(best.value),
@@ -228,26 +229,6 @@ def _reachable(mdp: MDP) -> np.ndarray:
         return mdp.dynamics.push(pairs.astype(float), index) > 0, reached
 
     return np.asarray(lax.scan(stage, mdp.initial > 0, jnp.arange(mdp.horizon))[1])
-
-
-def _staying(kernel: Sparse | Factored) -> np.ndarray:
-    """P(s | s, a)."""
-    if isinstance(kernel, Factored):
-        linear = np.einsum("sad,...ads->...sa", kernel.features, kernel.factors)
-        if kernel.other is None:
-            return linear
-        return linear + np.asarray(kernel.mixing) * (_staying(kernel.other) - linear)
-    chances = np.asarray(kernel.probabilities)
-    states = np.arange(chances.shape[-3])
-    slots = states if kernel.successors is None else np.asarray(kernel.successors)
-    return np.sum(chances, axis=-1, where=slots == states[:, None, None])
-
-
-def _terminal(mdp: MDP) -> np.ndarray:
-    """The states that are never left and never pay."""
-    still = (_staying(mdp.dynamics) >= 1) & (np.asarray(mdp.rewards) == 0)
-    rows = still | ~np.asarray(mdp.available)
-    return rows.reshape(-1, mdp.num_states, mdp.num_actions).all(axis=(0, 2))
 
 
 def _smallest_gap(

@@ -213,10 +213,8 @@ class EveryStep(rl.Agent):
 
 def test_an_agent_may_act_at_every_step_and_its_faults_are_found():
     mask = np.array([[True, True, False]])
-    with pytest.warns(UserWarning, match="available in no state"):
-        mdp = rl.MDP.from_arrays(
-            [[0, 0, 0]], [[0.25, 1, 0]], horizon=1, available=mask
-        ).continuing()
+    mdp = rl.MDP.from_arrays([[0, 0, 0]], [[0.25, 1, 0]], horizon=1)
+    mdp = mdp.replace(available=mask).continuing()
     with pytest.warns(UserWarning, match="is broken") as caught:
         data = rl.sweep(
             {str(x): EveryStep(x) for x in range(4)}, {"e": mdp}, seeds=1, num_episodes=4

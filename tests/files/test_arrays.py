@@ -76,8 +76,7 @@ def test_horizon_start_and_mask_come_from_the_file(path):
     first = int(path.suffix == ".mat")
     mask = np.arange(10).reshape(5, 2) != 3
     save(path, P=P, R=R, T=30, H=8.0, initial=2, available=mask)
-    with pytest.warns(UserWarning, match="Ignored T"):
-        mdp = rl.load_mdp(path)
+    mdp = rl.load_mdp(path)
     assert (mdp.horizon, mdp.initial.argmax()) == (8, 2 - first)
     np.testing.assert_array_equal(mdp.available, mask)
     save(path, transitions=np.stack([P] * 8), R=R, initial=np.full(5, 0.2))
@@ -105,6 +104,15 @@ def test_matlab_cells_of_sparse_and_dense_matrices(tmp_path):
         rl.load_mdp(save(path, P=cell(["left", "right"]), R=R), horizon=8)
 
 
+def test_matrices_side_by_side_are_read_as_advised(tmp_path):
+    wide = np.hstack(P.swapaxes(1, 2))
+    with pytest.raises(ValueError, match=r"P.reshape\(5, -1, 5\).*reshape\(P, 5, 5, \[\]\)"):
+        rl.load_mdp(save(tmp_path / "m.mat", P=scipy.sparse.csc_array(wide), R=R), horizon=8)
+    assert_is_forest(rl.MDP.from_arrays(wide.reshape(5, -1, 5), R, horizon=8, layout="nas"))
+    as_in_matlab = wide.reshape(5, 5, -1, order="F")
+    assert_is_forest(rl.MDP.from_arrays(as_in_matlab, R, horizon=8, layout="nsa"))
+
+
 def test_matlab_sparse_logical_mask(tmp_path):
     # MATLAB files list these as logical, not as sparse.
     mask = np.ones((5, 2), bool)
@@ -119,6 +127,8 @@ def test_matlab_sparse_logical_mask(tmp_path):
         ({"P": P, "costs": R}, {}, "R or rewards, but the file holds P, costs"),
         ({"P": P, "T": P, "R": R}, {}, "Both P and T"),
         ({"P": P[0], "R": R}, {}, r"shape \(5, 5\)"),
+        ({"P": np.hstack(P.swapaxes(1, 2)), "R": R}, {}, r"columns that sum to 1.*\[P1 P2"),
+        ({"P": np.vstack(P), "R": R}, {}, "rows that sum to 1, but no axis for the action"),
         ({"P": P, "R": R}, {"layout": "sas"}, "layout='sas' means .* It fits ass"),
         ({"P": P, "R": R}, {"horizon": None}, "does not give a horizon"),
         ({"P": P, "R": R}, {"initial": 9}, "not a state"),

@@ -123,21 +123,16 @@ def test_a_continuing_file_needs_no_horizon(table, arrays):
         table("stage,s,a,sp,p,r\n0,0,0,0,1,1\n1,0,0,0,1,2\n", continuing=True)
 
 
-def test_only_a_saved_setting_raises_the_format_version(table, tmp_path):
+def test_options_on_a_saved_setting(table, tmp_path):
     path, plain = tmp_path / "saved.npz", table(LOOP, horizon=2)
 
-    def version(mdp):
-        rl.save_mdp(path, mdp)
-        with np.load(path) as file:
-            return file["jaxopt_rl_format"]
-
-    assert version(plain) == 1
+    rl.save_mdp(path, plain)
     assert rl.load_mdp(path, continuing=True).is_continuing
     with pytest.raises(ValueError, match="--constraint NAME"):
         rl.load_mdp(path, limit=1)
-    assert version(table(TRIP, **LIMITED)) == 2
+    rl.save_mdp(path, table(TRIP, **LIMITED))
     assert rl.solve(rl.load_mdp(path, limit=0.25)).value == pytest.approx(0.25)
-    assert version(plain.continuing()) == 2
+    rl.save_mdp(path, plain.continuing())
     for options, message in ({"horizon": 2}, "no horizon"), ({"continuing": False}, "no episodes"):
         with pytest.raises(ValueError, match=message):
             rl.load_mdp(path, **options)

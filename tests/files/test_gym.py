@@ -107,7 +107,6 @@ def test_without_gymnasium_the_message_says_how_to_install_it(monkeypatch):
         gymnasium(id="FrozenLake-v1")
 
 
-@pytest.mark.filterwarnings("ignore:.*available in no state")
 def test_a_bare_table():
     table = {0: {0: [(0.5, 0, 2, False), (0.5, -1, 4, True)], 1: [(1.0, 0, -np.inf, False)]}}
     assert rl.solve(rl.from_gymnasium(table, horizon=2, initial=0)).value == 3 + 0.5 * 3

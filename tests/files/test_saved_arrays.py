@@ -45,9 +45,8 @@ def test_own_keys_are_advised_and_then_read(save):
     with pytest.raises(ValueError, match=advice):
         load(path)
     names = {"transitions": "tx_mat", "rewards": "r_mat"}
-    with pytest.warns(UserWarning, match="Ignored Q in"):
-        assert load(path, names=names) == optimum(P, PAID, start=START)
-    with pytest.raises(ValueError, match="no 'tx' for the transitions"):
+    assert load(path, names=names, ignore=["Q"]) == optimum(P, PAID, start=START)
+    with pytest.raises(ValueError, match="transitions must be saved as tx, but"):
         load(path, names=names | {"transitions": "tx"})
     with pytest.raises(ValueError, match="Did you mean 'transitions'"):
         load(path, names={"transition": "tx_mat"})
@@ -59,12 +58,13 @@ def test_the_start_is_read_under_its_usual_names(save, key):
 
 
 def test_what_only_looks_like_a_start(save):
-    with pytest.warns(UserWarning, match=r'Ignored .*w.*names={"initial": "NAME"}'):
-        assert load(save(P=P, R=R, w=START, P0=P[:, 0], d0=np.ones(7), h=np.ones(9))) == optimum()
+    with pytest.raises(ValueError, match=r"P0 is read as the initial, unless .*--ignore P0"):
+        load(path := save(P=P, R=R, P0=P[:, 0]))
+    assert load(path, ignore="P0") == optimum()
     with pytest.raises(ValueError, match=r"Both .* could be the initial"):
         load(path := save(P=P, R=R, d0=START, p0=START[::-1]))
     assert load(path, initial=save.first) == optimum()
-    with pytest.raises(ValueError, match=r"p0 is read as the start.*sums to 11.5"):
+    with pytest.raises(ValueError, match=r"p0 is read as the initial.*sums to 11.5"):
         load(save(P=P, R=R, p0=FINAL))
 
 
@@ -102,10 +102,12 @@ def test_costs_in_a_second_file(save):
     assert load(path, rewards=costs, costs=True) == optimum(mask=MASK)
 
 
-def test_costs_that_are_named_as_rewards_earn_a_notice(save):
+def test_costs_that_are_named_as_rewards_are_refused(save):
     path, names = save(P=P, step_cost=R), {"rewards": "step_cost"}
-    with pytest.warns(UserWarning, match="step_cost is read as rewards"):
-        assert load(path, names=names) == optimum()
+    with pytest.raises(ValueError, match=r"step_cost would be read as rewards.*--costs"):
+        load(path, names=names)
+    with pytest.raises(ValueError, match=r"costs\.\w+ would be read as rewards"):
+        load(save("chances", P=P), rewards=save("costs", R=R))
     assert load(path, names=names, costs=False) == optimum()
     assert load(path, names=names, costs=True) == optimum(P, -R)
 
@@ -132,8 +134,9 @@ def test_two_npy_files(tmp_path):
 def test_state_action_pairs(save):
     rows = scipy.sparse.csc_array(P[MASK]) if save.first else P[MASK]
     pairs = {"s_indices": STATES + save.first, "a_indices": ACTIONS + save.first}
-    with pytest.warns(UserWarning, match="Ignored beta"):
-        assert load(save(**pairs, R=R[MASK], Q=rows, beta=0.95)) == optimum(mask=MASK)
+    with pytest.raises(ValueError, match="No role was found for fuel,"):
+        load(save(**pairs, R=R[MASK], Q=rows, fuel=R[MASK]))
+    assert load(save(**pairs, R=R[MASK], Q=rows, beta=1.0)) == optimum(mask=MASK)
     with pytest.raises(ValueError, match="also needs its actions"):
         load(save(s_indices=STATES, R=R[MASK], Q=rows))
     with pytest.raises(ValueError, match="states must be whole numbers"):
@@ -153,13 +156,11 @@ def test_matlab_objects_are_skipped(tmp_path):
     arrays = {"P": P.transpose(0, 2, 1), "R": R, "initial": 2}
     scipy.io.savemat(tmp_path / "old.mat", arrays)
     expected = optimum(start=np.eye(S)[1])
-    with pytest.warns(UserWarning, match="Ignored date, title in"):
-        assert load(append_object(append_object(tmp_path / "old.mat", "title"), "date")) == expected
+    assert load(append_object(append_object(tmp_path / "old.mat", "title"), "date")) == expected
     scipy.io.savemat(tmp_path / "old.mat", {"P": P, "R": R})
     with pytest.raises(ValueError, match="initial is a MATLAB object"):
         load(append_object(tmp_path / "old.mat", "initial"))
-    with pytest.warns(UserWarning, match="Ignored title"):
-        assert load(save_v73(tmp_path / "new.mat", **arrays, title="A model")) == expected
+    assert load(save_v73(tmp_path / "new.mat", **arrays, title="A model")) == expected
 
 
 @matlab_only
@@ -170,11 +171,10 @@ def test_structs_and_cells(save):
     path = save(one=model, two={"P": P, "R": -R})
     with pytest.raises(ValueError, match=r"Both one.P and two.P .*--names transitions=NAME"):
         load(path)
-    with pytest.warns(UserWarning, match="Ignored one"):
-        assert load(path, names={"transitions": "two.P"}) == optimum(P, -R)
+    assert load(path, ignore=["one"]) == optimum(P, -R)
     path = save(P=P, R=R, settings={"d0": START})
-    with pytest.warns(UserWarning, match="Ignored settings"):
-        assert load(path) == optimum()
+    with pytest.raises(ValueError, match=r"No role was found for settings\.d0"):
+        load(path)
     assert load(path, names={"initial": "settings.d0"}) == optimum(start=START)
 
 
@@ -249,7 +249,9 @@ def test_a_terminal_key_has_the_sign_of_its_name(save):
     assert load(save(P=P, R=-R, h=-FINAL), costs=True) == optimum(final=FINAL)
     assert load(save(P=P, R=R, terminal_cost=-FINAL)) == optimum(final=FINAL)
     path, names = save(P=P, R=R, end_penalty=-FINAL), {"terminal_rewards": "end_penalty"}
-    assert load(path, names=names) == optimum(final=FINAL)
+    with pytest.raises(ValueError, match="end_penalty would be read as rewards"):
+        load(path, names=names)
+    assert load(path, names=names, costs=False) == optimum(final=-FINAL)
 
 
 def test_rewards_are_not_taken_for_costs(save):
@@ -261,36 +263,18 @@ def test_rewards_are_not_taken_for_costs(save):
 
 
 @matlab_only
-def test_a_cube_of_rewards_beside_a_cell_array_earns_a_notice(save):
+def test_a_cube_of_rewards_beside_a_cell_array_is_refused(save):
     chances, paid = np.full((A, A, A), 1 / A), PAID[:A, :, :A]
     path = save(P=np.fromiter(chances, object), R=paid.transpose(0, 2, 1))
-    with pytest.warns(UserWarning, match="reward_layout='ssa'"):
+    with pytest.raises(ValueError, match="reward_layout='ssa'"):
         load(path, layout="ass")
     assert load(path, reward_layout="ssa") == optimum(chances, paid)
 
 
-@pytest.mark.filterwarnings("ignore:.*of zeros are read as unavailable")
 def test_a_mask_in_the_file_is_not_lost(save):
     even = np.arange(S)[:, None] % 2 == 0
-    path = save(P=P * (MASK | even)[..., None], R=R, available=MASK | ~even)
+    path = save(P=P * (MASK | even)[..., None], R=R * MASK, available=MASK | ~even)
     np.testing.assert_array_equal(rl.load_mdp(path, horizon=H, available="nonzero").available, MASK)
-    assert load(save(P=P, R=R, action_mask=MASK)) == optimum(mask=MASK)
-    with pytest.warns(UserWarning, match="Ignored ok in"):
-        assert load(save(P=P, R=R, ok=MASK)) == optimum()
-
-
-def test_more_names_of_the_start(save):
-    for key in "initial_states", "start_states", "p_start", "start_p", "init_p":
-        assert load(save(P=P, R=R, **{key: START})) == optimum(start=START)
-    for key in "s_init", "s_start":
-        assert load(save(P=P, R=R, **{key: 2 + save.first})) == optimum(start=np.eye(S)[2])
-    for key, start in {"x0": 2, "start": 2, "init": 2, "mu": START, "rho": START}.items():
-        with pytest.warns(
-            UserWarning, match=f"Ignored .*{key}.* in the file.*--names initial=NAME"
-        ):
-            assert load(save(P=P, R=R, a=FINAL, **{key: start})) == optimum()
-    with pytest.warns(UserWarning, match="Ignored start_states in"):
-        load(save(P=P, R=R, start_states=np.array([1, 2])))
 
 
 @pytest.mark.parametrize("junk", [99, np.nan, 0])

@@ -82,9 +82,10 @@ def test_short_headers(load, header):
 
 
 def test_a_long_title_wins_over_a_short_one(load):
-    with pytest.warns(UserWarning, match="Ignored the column.*'p'"):
-        text = sheet([["p", *COLUMNS, "reward"], *((7, *row) for row in OUTCOMES)])
-        assert load(text) == optimum(P, PAID)
+    text = sheet([["p", *COLUMNS, "reward"], *((7, *row) for row in OUTCOMES)])
+    with pytest.raises(ValueError, match="No role was found for p,"):
+        load(text)
+    assert load(text, ignore="p") == optimum(P, PAID)
 
 
 def test_own_headers_are_advised_and_then_read(load):
@@ -109,8 +110,7 @@ def test_one_of_several_models(load, spelling):
     assert load(text, where={"idoutcome": 1}) == optimum(P, PAID)
     by_state = [(i, name, paid * i) for i in (0, 1) for name, paid in REWARDS["state"][0]]
     rewards = sheet([["idoutcome", "state", "reward"], *by_state])
-    with pytest.warns(UserWarning, match="Ignored the column.*'reward'"):
-        assert load(text, rewards, where={"idoutcome": 1}) == optimum(P, R[:, :1])
+    assert load(text, rewards, where={"idoutcome": 1}) == optimum(P, R[:, :1])
 
 
 def test_costs_and_forbidden_actions(load):
@@ -123,11 +123,10 @@ def test_costs_and_forbidden_actions(load):
     assert load(text, costs=True, terminal_rewards=final) == optimum(mask=MASK, final=FINAL)
 
 
-@pytest.mark.filterwarnings("ignore:.*available in no state")
 def test_rows_of_zeros_and_terminal_rewards_after_done(load):
     text = "state,action,next_state,probability,reward,done\na,go,b,1,1,yes\na,bad,b,0,0,no\n"
-    with pytest.warns(UserWarning, match="terminal reward of state 'b' is not paid"):
-        assert load(text, available="nonzero", terminal_rewards={"b": 5}) == 1
+    with pytest.raises(ValueError, match=r"line 2.* marked done.*terminal reward.*--terminal"):
+        load(text, available="nonzero", terminal_rewards={"b": 5})
     assert load(text.replace("yes", "no"), available="nonzero", terminal_rewards={"b": 5}) == 6
 
 
@@ -149,6 +148,7 @@ LISTED = {"names": [*COLUMNS, "reward"]}
     [
         (TWO, None, {}, "--rewards FILE"),
         (TWO, "state,value\na,1\nb,2\n", {}, r'rewards.csv: .*names={"reward": "NAME"}'),
+        (TWO, "state,cost\na,1\nb,2\n", {"names": {"reward": "cost"}}, "maximized.*--costs"),
         (TWO, "a,1\n", {}, "no reward for state 'b'"),
         (TWO, "a,1\nb,2\nB,3\n", {}, "state 'B' on line 3 is not a state"),
         (TWO, "a,1\nb,2\na,3\n", {}, "Lines 1 and 3 differ only"),
@@ -251,18 +251,15 @@ def test_a_reward_column_beside_a_cost_column_is_not_the_cost(load):
     text = "s,a,s_next,p,r,c\n0,0,0,1,1,3\n"
     with pytest.raises(ValueError, match=r"'r', 'c'.*--names reward=NAME"):
         load(text, costs=True)
-    with pytest.warns(UserWarning, match="Ignored the column.*'r'"):
-        assert load(text, costs=True, names={"reward": "c"}) == -3 * H
+    assert load(text, costs=True, ignore=["r"]) == -3 * H
 
 
 @pytest.mark.parametrize("row", ["0,1,0,", "0,1,0,NaN", "0,1,,", "0,1,NaN,NaN"])
-@pytest.mark.filterwarnings("ignore:.*available in no state")
 def test_a_forbidden_action_needs_no_outcome(load, row):
     assert load(f"s,a,s_next,p,r\n0,0,0,1,1\n{row},-inf\n") == H
     assert load(f"{row},Inf\n0,0,0,1,1\n", costs=True, **LISTED) == -H
 
 
-@pytest.mark.filterwarnings("ignore:.*available in no state")
 def test_only_a_forbidden_action_may_lack_its_probability(load):
     text = "s,a,s_next,p\n0,0,0,1\n0,1,0,\n"
     assert load(text, "s,a,r\n0,0,1\n0,1,-inf\n") == H
@@ -270,15 +267,16 @@ def test_only_a_forbidden_action_may_lack_its_probability(load):
         load(text, "s,a,r\n0,0,-inf\n0,1,1\n")
 
 
-def test_rewards_that_may_be_a_matrix_earn_a_notice(load):
+def test_rewards_that_may_be_a_matrix_are_refused(load):
     text = "s,a,s_next,p\n0,0,0,1\n0,1,1,1\n1,0,0,1\n1,1,1,1\n"
-    with pytest.warns(UserWarning, match="no header, as the columns state, reward"):
-        assert load(text, "0,5\n1,2\n") == 5 * H
+    with pytest.raises(ValueError, match=r"may be a matrix.*add the header state,reward"):
+        load(text, "0,5\n1,2\n")
     assert load(text, "state,reward\n0,5\n1,2\n") == 5 * H
 
 
-def test_a_where_that_misses_the_rewards_earns_a_notice(load):
+def test_a_where_that_misses_the_rewards_is_refused(load):
     text, where = "s,a,s_next,p,model\n0,0,0,1,1\n0,0,0,1,2\n", {"model": 1}
-    with pytest.warns(UserWarning, match="'model_id'.*where was not applied.*'model'"):
-        load(text, "s,a,r,model_id\n0,0,3,2\n", where=where)
+    for other in "2", "second":
+        with pytest.raises(ValueError, match="No role was found for model_id"):
+            load(text, f"s,a,r,model_id\n0,0,3,{other}\n", where=where)
     assert load(text, "s,a,r\n0,0,3\n", where=where) == 3 * H

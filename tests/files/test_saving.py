@@ -60,6 +60,7 @@ KINDS = {
     "factored by state": lambda: factored(by_state=True),
     "mixed": mixed,
     "constrained": lambda: tabular().with_constraint(np.arange(H * S * A).reshape(H, S, A) / 7, 9),
+    "ended": lambda: tabular(terminal=[2], terminal_rewards=np.arange(S), reward_noise=0.5),
     "continuing": lambda: rl.envs.river_swim(3).continuing(),
 }
 
@@ -89,6 +90,29 @@ def test_a_stored_version_1_file_still_loads():
     assert rl.solve(mdp).value == pytest.approx(10 + 0.7 * 10 + 0.3 * 2.9)
 
 
+def test_the_end_of_a_stored_model_is_terminal():
+    mdp = rl.load_mdp(STORED.with_name("ended.npz"))
+    assert mdp.terminal.tolist() == [False, False, True]
+    assert_identical(
+        mdp, rl.MDP.from_arrays([[0, 1], [0, -1]], [[3, 1], [3, 2]], horizon=5, costs=True)
+    )
+    assert rl.load_mdp(STORED).ends is None
+    assert rl.load_mdp(STORED, terminal="sold").terminal.tolist() == [False, False, False, True]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"rewards": np.float32([[-3, -1], [-3, -2], [0, -1]])}, {"costs": 1000 + np.eye(3, 2)}],
+)
+def test_a_stored_end_that_pays_or_costs_opens_as_it_was(tmp_path, change):
+    with np.load(STORED.with_name("ended.npz")) as file:
+        arrays = dict(file) | change | ({"limit": 6000.0} if "costs" in change else {})
+    np.savez(tmp_path / "old.npz", **arrays)
+    mdp = rl.load_mdp(tmp_path / "old.npz")
+    ((name, table),) = change.items()
+    assert mdp.ends is None and (getattr(mdp, name) == table).all()
+
+
 def test_horizon_and_start_can_be_replaced(tmp_path):
     mdp = rl.load_mdp(STORED, horizon=1, initial="broken")
     assert (mdp.horizon, rl.solve(mdp).value, mdp.reset(jax.random.key(0))) == (1, 15, 2)
@@ -103,7 +127,7 @@ def test_horizon_and_start_can_be_replaced(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "key", "change", "message"),
     [
-        ("everything", "jaxopt_rl_format", lambda _: 3, "format version 3.*Upgrade"),
+        ("everything", "jaxopt_rl_format", lambda _: 4, "format version 4.*Upgrade"),
         ("everything", "rewards", None, "rewards is missing"),
         ("everything", "horizon", lambda _: 4, "available has shape"),
         ("everything", "successors", lambda x: x + 1, "successors must"),
@@ -119,6 +143,9 @@ def test_horizon_and_start_can_be_replaced(tmp_path):
         ("everything", "available", lambda x: x & False, "leaves no action"),
         ("everything", "state_names", lambda x: x[1:], "state_names has shape"),
         ("everything", "features", lambda x: x * 9, "norm"),
+        ("ended", "terminal", lambda x: ~x, "does not stay put and pay 0"),
+        ("ended", "detour_states", lambda x: x + 1, "detour_states must be in -1..5"),
+        ("ended", "other_rewards", None, "other_rewards is missing"),
         ("constrained", "limit", None, "limit is missing"),
         ("constrained", "limit", lambda x: x / 9, "No policy meets the limit 1"),
         ("constrained", "costs", lambda x: x[1:], "costs has shape"),
@@ -155,11 +182,9 @@ def test_a_table_keeps_a_plain_mdp_without_a_notice(tmp_path, name, staged):
 
 def test_a_table_says_what_it_cannot_hold(tmp_path):
     path = tmp_path / "model.csv"
-    lost = "start distribution; the reward noise; the reward range; the features; the observations"
+    lost = "the reward noise; the reward range; the features; the observations"
     with pytest.warns(UserWarning, match=lost):
-        rl.save_mdp(path, everything().replace(state_names=None))
-    with pytest.warns(UserWarning, match="load it with initial=4"):
-        rl.save_mdp(path, tabular(initial=4))
+        rl.save_mdp(path, everything().replace(state_names=None, initial=0))
     with pytest.warns(UserWarning, match="order or spelling of the actions"):
         rl.save_mdp(path, tabular(action_names=[2, 1]))
     with pytest.warns(UserWarning, match="the features; the factors"):
@@ -183,6 +208,8 @@ def test_names_survive_a_table_and_are_never_formulas(tmp_path_factory, stems):
     ("name", "make", "message"),
     [
         ("model.csv", everything, "A table cannot hold this MDP"),
+        ("model.csv", lambda: tabular(initial=4), "lose this MDP's start; save it as .npz"),
+        ("model.csv", lambda: tabular(initial=np.ones(S) / S), "lose this MDP's start"),
         ("model.npz", lambda: rl.stack_mdps([tabular()] * 2), "one at a time"),
         (
             "model.npz",

@@ -111,11 +111,22 @@ def test_rounded_probabilities_are_renormalized_with_a_notice(load):
     assert mdp.rewards[0, 0] == pytest.approx(1)
 
 
-def test_notices_of_what_may_be_a_slip(load):
-    with pytest.warns(UserWarning, match="Ignored the column.*'is_final'"):
-        load(HEADER.replace("\n", ",is_final\n") + "a,go,a,1,1,yes\n")
-    with pytest.warns(UserWarning, match="look alike"):
-        assert load(HEADER + "a,go,A,1,1\nA,go,a,1,0\n").num_states == 2
+def test_names_that_look_alike_are_two_if_they_meet(load):
+    assert load(HEADER + "a,go,A,1,1\nA,go,a,1,0\n").num_states == 2
+    assert load(HEADER + "a,go,a,1,1\na,Go,a,1,0\n").num_actions == 2
+
+
+@pytest.mark.parametrize("slip", ["wron", "wor", "worm", "wornn", "Worn"])
+def test_a_misspelt_next_state_is_refused_unless_it_is_named_as_terminal(load, slip):
+    text = MACHINE.replace("run,worn,0.3", f"run,{slip},0.3")
+    with pytest.raises(ValueError, match=f"'{slip}' on line 3 looks like .*--terminal {slip}"):
+        load(text)
+    assert rl.solve(load(text, terminal=slip)).value == pytest.approx(10 + 0.7 * 10)
+
+
+@pytest.mark.parametrize(("state", "end"), [("s1", "s2"), ("(1 10)", "(1 1)"), ("a", "b"), (1, 11)])
+def test_numbered_and_short_names_are_no_slips(load, state, end):
+    assert load(HEADER + f"{state},go,{end},1,1\n").terminal.tolist() == [False, True]
 
 
 SEMICOLONS = HEADER.replace(",", ";")
@@ -132,6 +143,8 @@ REFUSED = [
     (MACHINE.replace("6.5", "6,5"), "Line 4 has more cells"),
     (MACHINE.replace("6.5", '"6.5'), "Line 4 .* quotes"),
     (MACHINE.replace("run,worn,0.3", "run,Worn,0.3"), "'Worn' on line 3 looks like"),
+    (HEADER + "a,go,A,1,0\nA,stay,a,1,0\n", "state 'A' on line 3 looks like"),
+    (HEADER + "a,go,b,1,0\nb,Go,a,1,0\n", "action 'Go' on line 3 looks like"),
     (HEADER + "#0,0,1,1,9\n0,0,1,1,0\n", "looks like the state '#0' on line 2"),
     (HEADER + "01,0,2,1,0\n02,0,1,1,1\n", "same number format"),
     (MACHINE + "Total,,,5,7\n", "Line 11 has no next_state"),
@@ -142,7 +155,7 @@ REFUSED = [
     ("stage," + HEADER + "0,a,go,a,1,0\n2,a,go,a,1,0\n", "stage 2 where stage 1"),
     ("stage," + HEADER + "1000000000000,a,go,a,1,0\n", "without gaps"),
     ("stage," + HEADER + "last,a,go,a,1,0\n", "'last' on line 2 is not a whole"),
-    ("stage," + HEADER + "1,a,go,a,1,0\n2,b,go,b,1,0\n", "'a' can be reached at stage 2"),
+    ("stage," + HEADER + "1,a,go,a,1,0\n2,b,go,b,1,0\n", "can reach stage 2, state 'a', but"),
     ("prob," + MACHINE, "Two columns hold the probability"),
     (MACHINE.replace("reward", "cost"), "line 1 lacks reward"),
     (HEADER, "no rows"),

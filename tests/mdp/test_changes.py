@@ -33,10 +33,19 @@ def test_replace_equals_building_anew(change, noise):
         assert 0 <= new.spec(1).rewards.min() <= new.spec(1).rewards.max() <= 1
 
 
+def test_a_deviation_makes_the_noise_gaussian():
+    mdp = rl.envs.river_swim().replace(reward_std=2)
+    assert (mdp.reward_noise, mdp.reward_std) == ("gaussian", 2)
+    assert mdp.replace(reward_noise="gaussian").reward_std == 2
+    assert mdp.replace(reward_noise=None).reward_std == 0
+
+
 def test_replace_in_a_stack_and_in_a_tree_of_axes():
     mdp = rl.envs.river_swim(3, 4)
     stack = rl.stack_mdps([mdp, mdp]).replace(initial=jnp.eye(3)[1:])
     assert jax.vmap(rl.MDP.reset)(stack, keys(2)).tolist() == [1, 2]
+    with pytest.raises(ValueError, match="sums to 2"):
+        stack.replace(initial=np.array([[1, 0, 0], [1, 1, 0]]))
     assert jax.tree.map(lambda _: None, mdp).replace(rewards=0).rewards == 0
 
 
@@ -50,6 +59,13 @@ def test_replace_in_a_stack_and_in_a_tree_of_axes():
         ({"available": np.zeros((4, 2))}, "leaves no action"),
         ({"features": 2 * np.eye(4)}, "norms must be at most 1"),
         ({"horizon": 4}, "have 3 stages"),
+        ({"observations": np.ones((2, 2))}, "each of the 4 states"),
+        ({"state_names": ["a", "b"]}, "4 different names"),
+        ({"action_names": ["a", "a"]}, "2 different names"),
+        ({"reward_std": -1}, "reward_std must be a finite number of at least 0"),
+        ({"reward_noise": "bernoulli", "reward_std": 1}, "that of Gaussian noise"),
+        ({"terminal": [4]}, "from 0 to 3"),
+        ({"initial_edges": np.ones(4)}, "Did you mean 'initial'"),
     ],
 )
 def test_replace_checks_as_building_does(change, message):

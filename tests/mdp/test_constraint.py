@@ -136,9 +136,32 @@ def test_a_large_negative_cost_neither_breaks_the_limit_nor_hides_a_violation(re
     assert rl.learner(rl.agents.ucrl2(), mdp, budget=1).excess(jnp.array([[1]])) == 1
 
 
-def test_costs_with_a_large_offset_get_a_warning():
-    with pytest.warns(UserWarning, match="Subtract 1000 from the costs, and 1 times"):
-        ONE_STEP.with_constraint([[1000, 1001]], 1000.5)
+@pytest.mark.parametrize(
+    ("costs", "message"),
+    [
+        ([1000, 1001, 1000], "Subtract 1000 from the costs, and 1 times"),
+        ([1e8, 1e8 + 1, 1e8], "Subtract 100000000 from the costs"),  # equal once they are rounded
+        ([0, 1e8, 1e8 + 1], "too close for their size"),
+        ([0, 0, 1e38], "too large to sum"),
+        ([0, 0, 1e-42], "too small to sum"),
+    ],
+)
+def test_costs_that_float32_cannot_hold_are_refused(costs, message):
+    def limited():
+        mdp = rl.MDP.from_arrays([[0, 0, 0]], [[0, 0.5, 1]], horizon=1)
+        return mdp.with_constraint([costs], max(costs))
+
+    with pytest.raises(ValueError, match=message):
+        limited()
+    with jax.enable_x64():
+        assert limited().costs.tolist() == [costs]
+
+
+def test_a_second_constraint_is_refused():
+    mdp = ONE_STEP.with_constraint(COSTS, 0.4)
+    with pytest.raises(ValueError, match=r"has a constraint already.*replace\(costs=, limit=\)"):
+        mdp.with_constraint([[0, 0]], 1)
+    assert rl.solve(mdp.replace(costs=[[0, 1]], limit=0.5)).value == pytest.approx(0.55)
 
 
 def test_a_limit_of_zero_that_can_be_met_is_accepted():

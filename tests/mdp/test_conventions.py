@@ -1,4 +1,4 @@
-"""Arrays in memory as people write them, and the notices for models that are not what was meant."""
+"""Arrays in memory as people write them, and the refusals of models that are not what was meant."""
 
 import jax
 import mdptoolbox.example
@@ -24,8 +24,6 @@ def boxed(matrices):
     return np.fromiter(matrices, object)
 
 
-@pytest.mark.filterwarnings("ignore:.*available in no state")
-@pytest.mark.filterwarnings("ignore:.*of zeros are read as unavailable")
 @given(
     seed=st.integers(0, 999),
     layout=st.sampled_from(["sas", "ass", "ssa", "nas", "ans", "nsa", "asn"]),
@@ -40,7 +38,7 @@ def test_conventions_combine(seed, layout, marked, junk, by_outcome, costs, fina
     paid, sign = PAID if by_outcome else paid, -1 if costs else 1
     axes = layout if "n" in layout else "n".join(layout.rsplit("s", 1))
     transitions = np.where(mask[..., None], chances, 0 if marked == "zeros" else junk)
-    marker = -np.inf if marked == "infinity" else junk
+    marker = {"infinity": -np.inf, "zeros": 99 * junk}.get(marked, junk)
     rewards = sign * np.where(mask[..., None] if by_outcome else mask, paid, marker)
     mdp = build(
         np.einsum(f"san->{axes}", transitions),
@@ -51,14 +49,14 @@ def test_conventions_combine(seed, layout, marked, junk, by_outcome, costs, fina
         terminal_rewards=sign * FINAL if final else None,
     )
     assert value(mdp) == optimum(chances, paid, mask, FINAL * final)
-    np.testing.assert_array_equal(mdp.available, mask)
+    np.testing.assert_array_equal(mdp.available, mask[:, mask.any(0)])
 
 
 @pytest.mark.parametrize(
     ("rewards", "options", "expected"),
     [
         (np.where(MASK, -R, np.inf), {"costs": True}, optimum(mask=MASK)),
-        (PAID, {"available": "nonzero"}, optimum(P, PAID, MASK)),
+        (PAID * MASK[..., None], {"available": "nonzero"}, optimum(P, PAID, MASK)),
         (R, {"available": MASK, "terminal_rewards": FINAL}, optimum(mask=MASK, final=FINAL)),
     ],
 )
@@ -94,8 +92,8 @@ def test_a_range_of_costs_is_negated_too():
 def test_a_state_with_only_zero_rows_is_terminal():
     dead, loops, paid = P.copy(), P.copy(), R.copy()
     dead[2], loops[2], paid[2] = 0, np.eye(S)[2], 0
-    with pytest.warns(UserWarning, match=r"only rows of zeros.*state 2"):
-        assert value(build(dead, paid, available="nonzero")) == optimum(loops, paid)
+    mdp = build(dead, paid, available="nonzero")
+    assert (value(mdp), mdp.terminal.tolist()) == (optimum(loops, paid), [0, 0, 1, 0])
 
 
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_matrix, scipy.sparse.lil_array])
@@ -164,6 +162,10 @@ def test_matrices_in_any_container():
         ({"rewards": scipy.sparse.csr_matrix((10**6, 10**6))}, "the limit is"),
         ({"terminal_rewards": [1, 2]}, r"terminal_rewards has shape \(2,\)"),
         ({"rewards": boxed(R.T)}, "by action or by state"),
+        ({"transitions": [scipy.sparse.eye(S)] * A, "layout": "sas"}, "ass or ans, not sas"),
+        ({"transitions": P.reshape(S, -1)[:, :S].T, "rewards": R}, "columns that sum to 1"),
+        ({"transitions": P.transpose(2, 1, 0).reshape(S, -1)}, r"columns.*\[P1 P2 .*'nas'"),
+        ({"terminal_rewards": FINAL > 0}, "holds booleans.*terminal="),
         ({"available": "zeros"}, "Choose from: nonzero"),
         ({"costs": "no"}, "costs must be true or false"),
     ],
@@ -182,14 +184,20 @@ def test_terminal_rewards_are_refused_before_every_stage_is_listed():
 
 def test_a_square_shape_does_not_tell_the_layout():
     transitions, rewards = mdptoolbox.example.forest(S=2)
-    with pytest.warns(UserWarning, match="layout='ass'"):
-        assert value(build(transitions, rewards)) == optimum(transitions, rewards)
-    with pytest.warns(UserWarning, match="layout='ass'"):
-        jax.eval_shape(lambda x: build(x, rewards), transitions)
+    for make in (
+        lambda: build(transitions, rewards),
+        lambda: build(boxed(transitions), rewards),
+        lambda: jax.eval_shape(lambda x: build(x, rewards), transitions),
+        lambda: build(np.full((2, 2, 2), 0.5), transitions),  # only the rewards can tell
+    ):
+        with pytest.raises(ValueError, match=r"since S = A.*layout='ass'"):
+            make()
+    assert value(build(np.full((2, 2, 2), 0.5), rewards)) == optimum(
+        np.full((2, 2, 2), 0.5), rewards
+    )
     meant = optimum(transitions.swapaxes(0, 1), rewards)
-    with pytest.warns(UserWarning, match=r"as \[A, S, S\], though"):
-        assert value(build(boxed(transitions), rewards)) == meant
     assert value(build(transitions, rewards, layout="ass")) == meant
+    assert value(build(list(map(scipy.sparse.csr_array, transitions)), rewards)) == meant
 
 
 @pytest.mark.filterwarnings("ignore:Rewards from -1e.30 .* are too large")
@@ -203,18 +211,18 @@ def test_a_penalty_that_squeezes_the_rest_earns_a_notice(penalty):
     build(P, np.where(MASK, R, -100))  # a cliff is no marker
 
 
-def test_rewards_that_rounding_would_merge_are_refused():
+def test_rewards_that_rounding_would_distort_are_refused():
     close = 1e8 + MASK
     for make in (
         lambda: build(P, close),
         lambda: build(P, 1e8 + PAID),
+        lambda: build(np.full((S, A), -1), close),  # the end's 0 widens the range
+        lambda: jax.eval_shape(lambda x: build(x, close), P),
         lambda: build().replace(rewards=close),
         lambda: rl.MDP.from_factors(np.eye(S), P.swapaxes(0, 1), close.T, horizon=H),
     ):
         with pytest.raises(ValueError, match=r"too close for their size.*Subtract a constant"):
             make()
-    with pytest.warns(UserWarning, match="too close"):
-        build(np.full((S, A), -1), close)  # the end's 0 widens the range
     with jax.enable_x64():
         assert np.ptp(build(P, close).rewards) == 1
 

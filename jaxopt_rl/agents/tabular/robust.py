@@ -6,20 +6,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
+from jaxtyping import Float
 
 from jaxopt_rl.agents.tabular.sets import BUILT_IN
+from jaxopt_rl.confidence import L1, ChiSquared, ForwardKL, ReverseKL
 from jaxopt_rl.confidence.base import ConfidenceSet, defines
 from jaxopt_rl.confidence.rows import Rows
 from jaxopt_rl.core import checks
-from jaxopt_rl.core.tables import at_stage, dot
-from jaxopt_rl.mdp.dynamics import Factored, at_slots, to_states
+from jaxopt_rl.core.sums import LONG, Sum
+from jaxopt_rl.core.tables import at_stage
+from jaxopt_rl.mdp.detours import SPARE, Payments, on_arrival, payments, scatter, varies_by_outcome
+from jaxopt_rl.mdp.dynamics import Factored, at_slots
 from jaxopt_rl.mdp.limits import check_size
-from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.mdp.model import MDP, check_single
 from jaxopt_rl.mdp.simulation import as_policy
 from jaxopt_rl.planning.exact import Solution, solution_of
-from jaxopt_rl.planning.induction import backward_induction
+from jaxopt_rl.planning.induction import backward_induction, greedy_plan, policy_values
+
+_ON_SUPPORT = ForwardKL(), ChiSquared()  # they move no mass to a state that a row cannot reach
+_TO_THE_WORST = L1(), ReverseKL()  # they move mass to only one such state, the worst
+_BLOCK = 2**22  # entries of dense rows that are held at once
 
 
 def worst_case(
@@ -27,10 +35,12 @@ def worst_case(
 ) -> Solution:
     """The values if every row may move, at every stage, within a ball around the true one.
 
-    The backup is `Q = r + p.V - conjugate(-V)`. Mean rewards stay as they are, even those that
-    depended on the next state. `L1`, `Bernstein` and `ReverseKL` let mass leave a row's support,
-    for any state of the MDP. `ForwardKL` and `ChiSquared` do not. An absorbing state's rows move
-    too, unless their radius is 0. It composes with `jit` and `vmap`.
+    The backup is `Q = p.W - conjugate(-W)`, where `W(next) = r(state, action, next) + V(next)`, so
+    terminal rewards and rewards by outcome move with the mass. `L1`, `Bernstein` and `ReverseKL`
+    let mass leave a row's support, for any state of the MDP; `ForwardKL` and `ChiSquared` do not.
+    An outcome that was impossible pays the reward that the model gave it or, if it gave none, the
+    least of the row's own. Nothing leaves a state in `mdp.terminal`, but any other absorbing
+    state's rows move too. It composes with `jit` and `vmap`.
 
     Args:
         mdp: one MDP.
@@ -46,8 +56,7 @@ def worst_case(
         >>> print(f"{rl.worst_case(mdp, rl.confidence.L1(), 0.2).value:.2f}")
         0.50
     """
-    if not isinstance(mdp, MDP) or mdp.initial.ndim != 1:
-        raise ValueError("worst_case takes one rl.MDP. Map it over a stack with jax.vmap.")
+    check_single(mdp, "worst_case")
     if mdp.costs is not None:
         raise ValueError(
             "worst_case knows no constraint. To drop it, pass mdp.replace(costs=None, limit=None)."
@@ -71,20 +80,100 @@ def worst_case(
 def _worst_case(
     mdp: MDP, confidence: ConfidenceSet, radii: Array, policy: Array | None
 ) -> Solution:
-    chances, successors = mdp.dynamics.probabilities, mdp.dynamics.successors
+    chances = mdp.dynamics.probabilities  # a factored MDP's are built once, outside the loop
+
+    def net_rewards(next_values: Array, stage: Array) -> Array:
+        mass, radius = at_stage(chances, stage, 3), at_stage(radii, stage, 2)
+        loss = _losses(mdp, confidence, mass, radius, next_values, stage)
+        loss = jnp.where(mdp.terminal[:, None], 0, loss)
+        # A traced radius went unchecked.
+        return jnp.where(radius >= 0, at_stage(mdp.rewards, stage, 2) - loss, jnp.nan)
 
     def backup(_: None, next_values: Array, stage: Array) -> Array:
-        mass, radius = at_stage(chances, stage, 3), at_stage(radii, stage, 2)
-        listed = at_slots(-next_values, successors, stage)
-        if confidence in BUILT_IN:
-            loss = confidence.conjugate_rows(Rows(listed, mass, -next_values), radius)
-        else:
-            check_size("worst_case, in a set of your own,", *radius.shape, mdp.num_states)
-            states = None if successors is None else at_stage(successors, stage, 3)
-            one_row = jnp.vectorize(confidence.conjugate, excluded={0}, signature="(s),()->()")
-            loss = one_row(-next_values, to_states(mass, states, mdp.num_states), radius)
-        nominal = at_stage(mdp.rewards, stage, 2) - dot(mass, listed)
-        return jnp.where(radius >= 0, nominal - loss, jnp.nan)  # a traced radius went unchecked
+        return net_rewards(next_values, stage) + mdp.dynamics.expect(next_values, stage)
 
+    if mdp.horizon > LONG:
+        return _compensated(mdp, net_rewards, policy)
     plan = backward_induction(None, mdp.spec(1), backup, None, policy=policy)
     return solution_of(mdp, plan, greedy=policy is None)
+
+
+def _compensated(mdp: MDP, net_rewards: Any, policy: Array | None) -> Solution:
+    """Over a long horizon, V is a compensated sum of its small changes from stage to stage."""
+
+    def stage(ahead: Sum, index: Array) -> tuple[Sum, tuple[Array, Array, Array]]:
+        # A conjugate depends only on the differences of values, which large values would round.
+        relative = (ahead.total - ahead.total[mdp.initial.argmax()]) - ahead.excess
+        drift = mdp.dynamics.drift(ahead.total, index) - mdp.dynamics.drift(ahead.excess, index)
+        available = at_stage(mdp.available, index, 2)
+        changes = jnp.where(available, net_rewards(relative, index) + drift, -jnp.inf)
+        if policy is None:
+            change = changes.max(-1)
+        else:
+            change = policy_values(changes, at_stage(policy, index, policy.ndim - 1), available)
+        values, q_values = (
+            ahead.add(change),
+            ahead.total[:, None] + (changes - ahead.excess[:, None]),
+        )
+        return values, (values.total, q_values, changes)
+
+    stages, start = jnp.arange(mdp.horizon, dtype=jnp.int32), Sum.zeros((mdp.num_states,))
+    values, q_values, changes = lax.scan(stage, start, stages, reverse=True)[1]
+    policy = greedy_plan(None, mdp.spec(1), changes).policy if policy is None else policy
+    values = jnp.pad(values, ((0, 1), (0, 0)))
+    return Solution((mdp.initial * values[0]).sum(), values, q_values, policy)
+
+
+def _losses(
+    mdp: MDP, confidence: ConfidenceSet, mass: Array, radius: Array, values: Array, stage: Array
+) -> Float[Array, "S A"]:
+    """By how much each row's worst model lowers `reward + values(next)`."""
+    arrival = on_arrival(mdp.detours, mdp.terminal, stage, mdp.horizon)
+    ahead, num_states = values + arrival, mdp.num_states
+    if confidence in BUILT_IN and not varies_by_outcome(mdp.dynamics, mdp.detours):
+        # All rows rank the next states alike.
+        listed = at_slots(-ahead, mdp.dynamics.successors, stage)
+        return confidence.conjugate_rows(Rows(listed, mass, -ahead), radius)
+
+    paid = payments(mdp.dynamics, mass, mdp.rewards, mdp.detours, arrival, stage)
+    width = mass.shape[-1] + paid.detours.shape[-1] + 1
+    if confidence in _ON_SUPPORT:
+        entries, row_problem = width, functools.partial(_on_support, ahead)
+    elif confidence in _TO_THE_WORST and width < num_states and width**2 < 8 * num_states:
+        worst_states = lax.top_k(-ahead, width)[1]
+        entries, row_problem = width**2, functools.partial(_with_worst_detour, ahead, worst_states)
+    else:
+        entries, row_problem = num_states, functools.partial(_over_all_states, ahead)
+
+    def loss(row: tuple[Payments, Array, Array]) -> Array:
+        worth, center = row_problem(*row[:2])
+        return confidence.conjugate(-worth, center, row[2])
+
+    rows = jax.tree.map(lambda x: x.reshape(radius.size, *x.shape[2:]), (paid, mass, radius))
+    losses = lax.map(loss, rows, batch_size=min(max(_BLOCK // entries, 1), radius.size))
+    return losses.reshape(radius.shape)
+
+
+def _on_support(ahead: Array, paid: Payments, mass: Array) -> tuple[Array, Array]:
+    """A row's worths and center, in which impossible slots copy a possible one."""
+    worth = paid.payoffs + ahead[paid.successors]
+    return jnp.where(mass > 0, worth, worth[mass.argmax()]), mass
+
+
+def _with_worst_detour(
+    ahead: Array, worst_states: Array, paid: Payments, mass: Array
+) -> tuple[Array, Array]:
+    """The support and one more entry. Not all of `worst_states` can have rewards of their own."""
+    named = jnp.concatenate([paid.successors, paid.detours])
+    unnamed = (worst_states[:, None] != named[None]).all(axis=-1)
+    apart = (paid.detours != SPARE) & (paid.detours[:, None] != paid.successors[None]).all(axis=-1)
+    worst = jnp.minimum(
+        (paid.others + ahead[worst_states]).min(where=unnamed, initial=jnp.inf),
+        (paid.detour_payoffs + ahead[paid.detours]).min(where=apart, initial=jnp.inf),
+    )
+    worth, center = _on_support(ahead, paid, mass)
+    return jnp.append(worth, worst), jnp.append(center, 0)
+
+
+def _over_all_states(ahead: Array, paid: Payments, mass: Array) -> tuple[Array, Array]:
+    return paid.spread(len(ahead)) + ahead, scatter(jnp.zeros_like(ahead), paid.successors, mass)

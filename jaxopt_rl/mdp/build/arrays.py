@@ -1,17 +1,22 @@
 """From arrays of transitions and rewards to outcomes, whatever their axes and their storage."""
 
 import dataclasses
-import math
-import warnings
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.mdp.build.axes import BY_OUTCOME, Axes, brackets, layout_of_matrices, order
-from jaxopt_rl.mdp.build.outcomes import END, EXACT, Outcomes
+from jaxopt_rl.mdp.build import impossible
+from jaxopt_rl.mdp.build.axes import (
+    BY_OUTCOME,
+    Axes,
+    brackets,
+    layout_of_matrices,
+    order,
+    transposed,
+)
+from jaxopt_rl.mdp.build.outcomes import END, Outcomes
 from jaxopt_rl.mdp.limits import check_outcomes, check_size
 
 
@@ -28,9 +33,9 @@ def with_axes(transitions: Any, layout: str | None, horizon: int) -> tuple[Any, 
     """Transitions in any form that `MDP.from_arrays` takes as one array, and its axes."""
     if checks.traced(transitions):
         transitions = jnp.asarray(transitions, float)
-    elif _is_matrices(transitions, layout):
+    elif is_matrices(transitions, layout):
         transitions, layout = stack("transitions", transitions), layout_of_matrices(layout)
-    elif not _is_sparse(transitions):
+    elif not is_sparse(transitions):
         transitions = _real("transitions", transitions)
     layout = layout or ("sa" if len(transitions.shape) == 2 else "sas")
     if 0 in transitions.shape:
@@ -49,7 +54,7 @@ def read_arrays(
     shape = axes.shape("hsa" if "h" in axes.layout else "sa")
     outcomes = Outcomes(shape, tuple(rows), next_states, entries.data, np.zeros(shape[-2:]))
     if "n" not in axes.layout:
-        option = axes.spell("layout", _transposed(axes.layout))
+        option = axes.spell("layout", transposed(axes.layout))
         outcomes = outcomes.replace(advice=f"If the next state's axis comes first, pass {option}.")
     return with_rewards(outcomes, rewards, axes, reward_layout)
 
@@ -74,10 +79,10 @@ def _next_states(
 
 def with_rewards(outcomes: Outcomes, rewards: Any, axes: Axes, layout: str | None) -> Outcomes:
     """The outcomes, paid by an array in this layout. Impossible ones may be added after them."""
-    if _is_matrices(rewards, layout or axes.layout):
+    if is_matrices(rewards, layout or axes.layout):
         layout = layout_of_matrices(layout or ("ans" if axes.layout == "ans" else None))
         # Dense matrices need not fit the limit on outcomes.
-        rewards = stack("rewards", rewards) if any(map(_is_sparse, rewards)) else list(rewards)
+        rewards = stack("rewards", rewards) if any(map(is_sparse, rewards)) else list(rewards)
     boxed = getattr(rewards, "dtype", None) == np.dtype(object) and rewards.ndim == 1
     if not isinstance(rewards, _Entries):
         rewards = dense("rewards", rewards)
@@ -85,7 +90,8 @@ def with_rewards(outcomes: Outcomes, rewards: Any, axes: Axes, layout: str | Non
         raise ValueError("The rewards' members may be by action or by state: pass reward_layout.")
     layout = axes.reward_layout(rewards.shape, layout)
     if layout not in BY_OUTCOME:
-        return outcomes.replace(rewards=_by_pair(rewards.astype(np.float64), layout, axes))
+        means = by_pair(rewards.astype(np.float64), layout, axes)
+        return outcomes.replace(rewards=means, by_state=layout == "s")
     if (outcomes.next_states == END).any():
         raise ValueError("Where -1 ends the episode, rewards cannot depend on the next state.")
     # An empty row gets an impossible outcome, whose reward may forbid the action.
@@ -94,16 +100,21 @@ def with_rewards(outcomes: Outcomes, rewards: Any, axes: Axes, layout: str | Non
         outcomes = outcomes.by_stage(axes.sizes["h"])
     index = (*outcomes.rows, outcomes.next_states)[-len(layout) :]
     coords = tuple(index[axis] for axis in np.argsort(order(layout)))
-    paid = _look_up(rewards, coords) if _is_sparse(rewards) else rewards[coords]
-    return outcomes.replace(rewards=paid.astype(np.float64))
+    if is_sparse(rewards):
+        paid, places = _look_up(rewards, coords), tuple(rewards.coords[i] for i in order(layout))
+        given = _look_up(rewards, rewards.coords)  # with repeated entries added up
+        rows = "hsa" if "h" in layout else "sa"
+        detours = impossible.from_entries(places, given, np.zeros(axes.shape(rows)), outcomes)
+    else:
+        paid = rewards[coords]
+        detours = impossible.from_table(rewards.transpose(order(layout)), outcomes)
+    return outcomes.replace(rewards=paid.astype(np.float64), detours=detours)
 
 
 def read_pairs(
     states: Any, actions: Any, transitions: Any, rewards: Any, first: int = 0
 ) -> Outcomes:
     """The outcomes of one row for each available pair, whose indices count from `first`."""
-    if checks.traced(states, actions, transitions, rewards):
-        raise ValueError("from_pairs cannot take traced arrays; from_arrays can.")
     entries = _entries("transitions", transitions)
     if len(entries.shape) != 2 or 0 in entries.shape:
         raise ValueError(f"transitions has shape {entries.shape}; expected [pairs, S].")
@@ -126,36 +137,22 @@ def read_pairs(
     if repeats.max() > 1:
         state, action = np.argwhere(repeats > 1)[0] + first
         raise ValueError(f"The pair of state {state} and action {action} is listed twice.")
-    if not repeats.any(axis=1).all():
-        state = repeats.any(axis=1).argmin() + first
-        raise ValueError(f"State {state} is in no pair; every state needs an action.")
     pairs, next_states = entries.coords
     rows = states[pairs], actions[pairs]
     return Outcomes(shape, rows, next_states, entries.data, means, listed=repeats > 0)
 
 
-def read_traced(
-    transitions: Any, rewards: Any, axes: Axes, reward_layout: str | None
-) -> tuple[Array, Array]:
-    """Transitions [(H,) S, A, S], and rewards [(H,) S, A, S or 1], of traced arrays."""
-    table, rewards = (
-        jnp.asarray(x if checks.traced(x) else dense(name, x), float)
-        for name, x in (("transitions", transitions), ("rewards", rewards))
-    )
-    check_size("transitions", *table.shape)
-    if axes.layout not in BY_OUTCOME:
+def check_paired(outcomes: Outcomes, terminal: np.ndarray, first: int = 0) -> None:
+    """Refuse a state that is in no pair, unless it was named as terminal."""
+    if not (paired := np.asarray(outcomes.listed).any(axis=1) | terminal).all():
         raise ValueError(
-            f"transitions has shape {table.shape}, but beside traced arrays they must be "
-            "probabilities, such as [S, A, S]."
+            f"State {paired.argmin() + first} is in no pair. Give it an action or, if the episode "
+            f"ends there, name it in {outcomes.spell('terminal', None)}."
         )
-    table = table.transpose(order(axes.layout))
-    layout = axes.reward_layout(rewards.shape, reward_layout)
-    if layout in BY_OUTCOME:
-        return table, rewards.transpose(order(layout))
-    return table, _by_pair(rewards, layout, axes)[..., None]
 
 
-def _by_pair(rewards: Any, layout: str, axes: Axes) -> Any:
+def by_pair(rewards: Any, layout: str, axes: Axes) -> Any:
+    """Rewards that do not depend on the next state as [(H,) S, A]."""
     if layout == "s":
         return rewards[:, None].repeat(axes.sizes["a"], axis=1)
     return rewards.T if layout == "as" else rewards
@@ -171,13 +168,20 @@ def _indices(name: str, values: np.ndarray, low: int, high: int, also: str = "")
     return values.astype(np.int64)
 
 
-def _is_sparse(array: Any) -> bool:
+def is_sparse(array: Any) -> bool:
     return hasattr(array, "tocoo") or isinstance(array, _Entries)
+
+
+def shape_of(rewards: Any) -> tuple[int, ...]:
+    """The shape of rewards in any form."""
+    if is_matrices(rewards, None):
+        return len(rewards), *np.shape(rewards[0])
+    return rewards.shape if is_sparse(rewards) else dense("rewards", rewards).shape
 
 
 def dense(name: str, array: Any) -> np.ndarray:
     """A NumPy array of real numbers, which need not be finite."""
-    if not _is_sparse(array):
+    if not is_sparse(array):
         return _real(name, array)
     check_size(name, *array.shape)
     entries, table = _entries(name, array), np.zeros(array.shape)
@@ -201,7 +205,7 @@ def _real(name: str, value: Any) -> np.ndarray:
 def _entries(name: str, array: Any) -> _Entries:
     if isinstance(array, _Entries):
         return array
-    if _is_sparse(array):
+    if is_sparse(array):
         check_outcomes("The sparse entries", array.nnz)
         listed = array.tocoo()
         coords, data = listed.coords, _real("A sparse matrix", listed.data)
@@ -213,24 +217,24 @@ def _entries(name: str, array: Any) -> _Entries:
     return _Entries(array.shape, coords, data.astype(np.float64))
 
 
-def _is_matrices(value: Any, layout: str | None) -> bool:
+def is_matrices(value: Any, layout: str | None) -> bool:
     """Whether this is pymdptoolbox's form, a matrix for each action. Nested lists are not."""
     boxed = isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
     if not (boxed or isinstance(value, list | tuple)) or not len(value):
         return False
     by_action = boxed and (layout or "a")[0] == "a" and np.ndim(value[0]) == 2
-    return by_action or any(map(_is_sparse, value))
+    return by_action or any(map(is_sparse, value))
 
 
 def stack(name: str, matrices: Any) -> _Entries:
     """A matrix for each action as one array [A, S, S], which is never made dense."""
-    matrices = [x if _is_sparse(x) else _real(name, x) for x in matrices]
+    matrices = [x if is_sparse(x) else _real(name, x) for x in matrices]
     shapes = [matrix.shape for matrix in matrices]
     if set(shapes) != {shapes[0][:1] * 2} or not shapes[0]:
         raise ValueError(
             f"{name} must be matrices [S, S], one for each action; their shapes are {shapes}."
         )
-    count = sum(x.nnz if _is_sparse(x) else np.count_nonzero(x) for x in matrices)
+    count = sum(x.nnz if is_sparse(x) else np.count_nonzero(x) for x in matrices)
     check_outcomes(f"The {name}", count)
     parts = [_entries(name, matrix) for matrix in matrices]
     actions = np.repeat(np.arange(len(parts)), [len(part.data) for part in parts])
@@ -243,89 +247,3 @@ def _look_up(entries: _Entries, coords: tuple[np.ndarray, ...]) -> np.ndarray:
     held, wanted = (np.ravel_multi_index(x, entries.shape) for x in (entries.coords, coords))
     _, cells = np.unique(np.concatenate([wanted, held]), return_inverse=True)
     return np.bincount(cells[len(wanted) :], entries.data, len(cells))[cells[: len(wanted)]]
-
-
-def notice_square(transitions: Any) -> bool:
-    """Whether the shape would have allowed another layout than the default. If so, say so."""
-    read, table = "sas", jnp.asarray(transitions) if checks.traced(transitions) else transitions
-    if not checks.traced(table) and _is_matrices(table, None):
-        if any(map(_is_sparse, table)):
-            return False
-        read, table = "ass", np.array(list(table))
-    shape = np.shape(table)
-    if len(shape) != 3 or shape[0] != shape[1] or shape[0] == 1:
-        return False
-    known = not (checks.traced(table) or _is_sparse(table))
-    if known and np.array_equal(table, np.swapaxes(table, 0, 1)):
-        return False
-    warnings.warn(
-        f"Read transitions of shape {shape} as {brackets(read)}, though with S = A the shape "
-        "cannot tell. Pass layout='sas' for [S, A, S], layout='ass' for [A, S, S], as in "
-        f"pymdptoolbox, or layout='{_transposed(read)}' if the next state comes first.",
-        stacklevel=3,
-    )
-    return True
-
-
-def notice_transposed(
-    outcomes: Outcomes, axes: Axes, available: np.ndarray | None, reward_layout: str | None
-) -> None:
-    """Say so if the sums also allow the two state axes to swap, and that is another model.
-
-    Without a mask, any row may be all zeros, as under `available="nonzero"`. Rewards by
-    outcome swap too, unless they have a layout of their own.
-    """
-    if axes.layout not in BY_OUTCOME:
-        return
-    *stages, states, actions = outcomes.rows
-    size, chances = math.prod(outcomes.shape), outcomes.probabilities
-    rows = np.ravel_multi_index(outcomes.rows, outcomes.shape)
-    columns = np.ravel_multi_index((*stages, outcomes.next_states, actions), outcomes.shape)
-
-    def reading(places: np.ndarray) -> tuple[float, np.ndarray]:
-        """By how much the sums miss 1, and which outcomes count."""
-        totals = np.bincount(places, chances, size)
-        used = totals != 0 if available is None else outcomes.ever(available).ravel()
-        return np.abs(totals[used] - 1).max(initial=0), used[places]
-
-    (error, kept), (other_error, moved) = reading(rows), reading(columns)
-    if not other_error <= 2 * error + EXACT:  # rounded probabilities may miss 1 either way
-        return
-    cells = np.concatenate([rows[kept], columns[moved]]) * outcomes.shape[-2]
-    cells += np.concatenate([outcomes.next_states[kept], states[moved]])
-    _, cells = np.unique(cells, return_inverse=True)
-
-    def differs(weights: np.ndarray) -> bool:
-        signed = np.concatenate([weights[kept], -weights[moved]])
-        return (np.abs(np.bincount(cells, signed)) > EXACT * np.abs(signed).max(initial=0)).any()
-
-    swapped = not (reward_layout or outcomes.has_means)
-    with np.errstate(invalid="ignore"):  # rows of unavailable actions may hold anything
-        paying = swapped and differs(chances * outcomes.rewards)
-    if paying or differs(chances):
-        read, other = axes.layout, _transposed(axes.layout)
-        warnings.warn(
-            f"Read the transitions as {brackets(read)}, whose first S is the current state. They "
-            f"also sum to 1 as {brackets(other)}, where N is the next state, and that is another "
-            f"model. For it, pass {axes.spell('layout', other)}; {read!r} silences this.",
-            stacklevel=3,
-        )
-
-
-def _transposed(layout: str) -> str:
-    return layout.replace("s", "n", 1)
-
-
-def check_not_chances(table: Any, rewards: Any, axes: Axes) -> None:
-    """Refuse to read a matrix whose rows are distributions as a table of next states."""
-    if axes.layout in BY_OUTCOME:
-        return
-    values = dense("transitions", table)
-    stochastic = values.size and values.min() >= 0 and np.allclose(values.sum(axis=1), 1, atol=0.02)
-    typed = values.dtype.kind in "iu" and values.shape == np.shape(rewards)
-    if stochastic and not typed:
-        raise ValueError(
-            f"transitions has shape {values.shape} and rows that sum to 1, but no axis for the "
-            "action. Give it one, or list its rows' states and actions as MDP.from_pairs does. "
-            f"If it holds next states [S, A], pass {axes.spell('layout', 'sa')}."
-        )

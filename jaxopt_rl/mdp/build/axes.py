@@ -33,12 +33,10 @@ def infer_layout(shape: tuple[int, ...], spell: Spell) -> str:
 
 
 def layout_of_matrices(layout: str | None) -> str:
-    """A matrix for each action overrides any layout that puts the current state first."""
-    if layout is None or layout in CURRENT_FIRST:
-        return "ass"
-    if layout not in BY_ACTION:
+    """The layout of a matrix for each action, which the user's must not contradict."""
+    if layout not in (None, *BY_ACTION):
         raise ValueError(f"A matrix for each action has the layout ass or ans, not {layout}.")
-    return layout
+    return layout or "ass"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +95,11 @@ def order(layout: str) -> list[int]:
     """Where the stage, the state, the action and the next state stand in a layout."""
     following = layout.index("n") if "n" in layout else layout.rindex("s")
     return [*(layout.index(axis) for axis in "hsa" if axis in layout), following]
+
+
+def transposed(layout: str) -> str:
+    """The layout in which the first state axis is the next state's."""
+    return layout.replace("s", "n", 1)
 
 
 def brackets(layout: str) -> str:

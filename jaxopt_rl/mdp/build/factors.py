@@ -4,6 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.tables import einsum
@@ -42,13 +43,28 @@ def read_factors(
     else:
         factors, weights = factors[..., None, :, :], weights[..., None, :]
     check_size("The rewards", *weights.shape[:-2], num_states, num_actions)
-    traced = checks.traced(features, factors, weights)
-    if not traced:
+    if not checks.traced(features, factors):
         check_rows(features, factors)
     edges = jnp.asarray(factors.cumsum(axis=-1), float)
     kernel = Factored(jnp.asarray(features, float), jnp.asarray(factors, float), edges)
-    contract: Any = einsum if traced else np.einsum
+    contract: Any = einsum if checks.traced(features, weights) else np.einsum
     return kernel, contract("sad,...ad->...sa", features, weights)
+
+
+def sound_rows(kernel: Factored) -> Array:
+    """Whether traced factors would pass `check_rows`."""
+    features, factors = lax.stop_gradient((kernel.features, kernel.factors))
+    totals = einsum("sad,...ad->...sa", features, factors.sum(axis=-1))
+
+    def visit(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        state, least = carry
+        rows = einsum("ad,...adt->...at", features[state], factors)
+        return state + 1, jnp.minimum(least, rows.min())
+
+    # Only signed factors can give a negative probability, so others skip the pass over all rows.
+    first = jnp.where((features.min() >= 0) & (factors.min() >= 0), len(features), 0)
+    _, least = lax.while_loop(lambda x: x[0] < len(features), visit, (first, jnp.zeros(())))
+    return (abs(totals - 1) <= 10 * EXACT).all() & (least >= -10 * EXACT)
 
 
 def check_rows(features: np.ndarray, factors: np.ndarray) -> None:

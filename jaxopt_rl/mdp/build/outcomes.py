@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxopt_rl.mdp.detours import Detours
 from jaxopt_rl.mdp.limits import check_outcomes
 
 END = -1  # the next state of an outcome that ends the episode
@@ -14,7 +15,8 @@ Spell = Callable[[str, Any], str]  # writes an option and its value, for a messa
 
 
 def keyword(name: str, value: Any) -> str:
-    return f"{name}={value!r}"
+    """None leaves the option's value open."""
+    return f"{name}=" if value is None else f"{name}={value!r}"
 
 
 def name_row(*index: int) -> str:
@@ -39,6 +41,8 @@ class Outcomes:
     describe: Callable[..., str] = name_row  # names a row in messages, given its index
     advice: str = ""  # added to the error if a row does not sum to 1
     spell: Spell = keyword
+    by_state: bool = False  # whether the rewards were given for states, whatever the action
+    detours: Detours | None = None  # from an array of rewards that covers impossible outcomes
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -81,6 +85,45 @@ class Outcomes:
             return means[chosen], lambda i: self.name(*np.argwhere(chosen)[i])
         chosen = self.ever(mask)[self.rows] & ((self.probabilities != 0) == possible)
         return self.rewards[chosen], lambda i: self.name(*(axis[chosen][i] for axis in self.rows))
+
+    def negated(self) -> Self:
+        """With costs as rewards. Unlike -x, 0 - x is never -0.0."""
+        given: Any = self.detours
+        detours = given and given.replace(rewards=0 - given.rewards, others=0 - given.others)
+        return self.replace(rewards=0 - self.rewards, detours=detours)
+
+    def with_rows(self, rows: np.ndarray, actions: np.ndarray) -> Self:
+        """With only the outcomes of these rows, and only these actions, which are renumbered."""
+        if rows.all() and actions.all():
+            return self
+        kept = np.broadcast_to(rows & actions, self.shape)[self.rows]
+        *leading, moves = (axis[kept] for axis in self.rows)
+        originals = np.flatnonzero(actions)
+        return self.replace(
+            shape=(*self.shape[:-1], len(originals)),
+            rows=(*leading, np.searchsorted(originals, moves)),
+            next_states=self.next_states[kept],
+            probabilities=self.probabilities[kept],
+            rewards=self.rewards[..., actions] if self.has_means else self.rewards[kept],
+            listed=None,
+            describe=lambda *index: self.describe(*index[:-1], int(originals[index[-1]])),
+            detours=self.detours and self.detours.with_actions(actions),
+        )
+
+    def with_end(self) -> Self:
+        """With one more state, which has no outcomes, in place of `END`."""
+        *stages, num_states, num_actions = self.shape
+
+        def padded(table: np.ndarray, blank: Any, axis: int = -3) -> np.ndarray:
+            return np.insert(table, num_states, blank, axis=axis)
+
+        return self.replace(
+            shape=(*stages, num_states + 1, num_actions),
+            next_states=np.where(self.next_states == END, num_states, self.next_states),
+            rewards=padded(self.rewards, 0, -2) if self.has_means else self.rewards,
+            listed=None,
+            detours=self.detours and self.detours.with_rows(padded),
+        )
 
     def with_loops(self, chosen: np.ndarray, probability: float = 1) -> Self:
         """With one more outcome in each of these rows, which stays put and pays 0."""

@@ -1,6 +1,7 @@
 """From a list of outcomes to successor lists, whose rows are checked to be distributions."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +19,8 @@ def tabulate(outcomes: Outcomes, available: np.ndarray) -> tuple[Sparse, np.ndar
     num_states, num_rows = outcomes.shape[-2], available.size
     rows = np.ravel_multi_index(outcomes.rows, outcomes.shape)
     used = available.ravel()[rows] & (outcomes.probabilities != 0)
-    rows, masses = rows[used], outcomes.probabilities[used].astype(np.float64)
-    masses = masses / _totals(outcomes, rows, masses, available.ravel())[rows]
+    rows = rows[used]
+    masses = outcomes.probabilities[used] / row_totals(outcomes, available)[rows]
     rewards = np.zeros(len(rows)) if outcomes.has_means else outcomes.rewards[used]
 
     idle = np.flatnonzero(~available)
@@ -55,9 +56,16 @@ def _check_padding(outcomes: Outcomes, lengths: np.ndarray) -> None:
         )
 
 
-def _totals(
-    outcomes: Outcomes, rows: np.ndarray, masses: np.ndarray, available: np.ndarray
-) -> np.ndarray:
+def tolerance(lengths: Any) -> Any:
+    """By how much rows of so many rounded probabilities may miss 1."""
+    return (_PER_ENTRY * lengths).clip(max=_ROUNDED) + EXACT
+
+
+def row_totals(outcomes: Outcomes, available: np.ndarray) -> np.ndarray:
+    """The sum of each row, flattened. An available row that is no distribution is refused."""
+    rows, available = np.ravel_multi_index(outcomes.rows, outcomes.shape), available.ravel()
+    used = available[rows] & (outcomes.probabilities != 0)
+    rows, masses = rows[used], outcomes.probabilities[used].astype(np.float64)
     if (masses < 0).any():
         first = np.argmax(masses < 0)
         raise ValueError(
@@ -67,7 +75,7 @@ def _totals(
     totals = np.bincount(rows, masses, len(available))
     errors = np.where(available, np.abs(totals - 1), 0)
     lengths = np.bincount(rows, minlength=len(available))
-    wrong = ~(errors <= np.minimum(_PER_ENTRY * lengths, _ROUNDED) + EXACT)
+    wrong = ~(errors <= tolerance(lengths))
     if wrong.any():
         row = wrong.argmax()
         nonzero = outcomes.spell("available", "nonzero")

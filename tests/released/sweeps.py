@@ -1,6 +1,8 @@
 """The sweeps and models that releases stored beside this file.
 
-Never store them again: later releases must open and resume these very bytes.
+Never store them again: later releases must open these very bytes. `numbers.npz` holds what the
+release that wrote a folder read from it: each variable of its results under "FOLDER VARIABLE", and
+each checkpoint's regret under "FOLDER checkpoint ENV AGENT SEED".
 
 | From 0.1.0, in format 1 | Holds |
 |---|---|
@@ -8,6 +10,7 @@ Never store them again: later releases must open and resume these very bytes.
 | `finished` | `mixed()`, whole |
 | `interrupted` | `mixed()` after Ctrl-C: some tiles at episode 17, others not begun, no results |
 | `shards` | shards 0 and 2 of 3 of `sharded()` |
+| `shards_1` | all 3 shards of `sharded()` |
 | `every_agent` | `every_agent(6)`, with a checkpoint |
 
 | From 0.2.0, in format 2 | Holds |
@@ -23,6 +26,8 @@ Never store them again: later releases must open and resume these very bytes.
 | `settings_3` | `settings()`: an episodic, a constrained and a continuing MDP |
 | `killed_3` | `growing(1)`, whole; then `growing(3)`, killed with SIGKILL after a checkpoint |
 | `outdated_3` | `refreshed(1.0, "short", "long")`, and then `refreshed(0.1, "short")` |
+| `replaced_3` | `replaced(0.35, "ucbvi", "ucrl2")`, and then `replaced(0.6, "ucbvi")` |
+| `refreshing_3` | `refreshed(1.0, "short")` to episode 20; then 0.1, on both, killed at 30 |
 | `shards_3` | all 3 shards of `sharded()` |
 | `constrained.npz`, `continuing.npz` | `models()`, in version 2 of MDP files |
 | `ended.npz` | `models()`, in version 1, with the state `end` that loading added |
@@ -171,6 +176,17 @@ def refreshed(scale, *names, out=None):
     agents = {"mine": rl.agents.ucbvi(scale=scale), "psrl": rl.agents.psrl()}
     sizes = {"seeds": 4, "num_episodes": 40, "records": 4}
     return rl.sweep(agents, {x: envs[x] for x in names}, out=out, refresh=True, **sizes)
+
+
+def misnamed(state, mdp):
+    return {"random_value": state.visits.sum(), "violation": 1.0}
+
+
+def replaced(on, *names, out=None):
+    envs = {"river": rl.envs.river_swim(3, 4, on=on), "ended": models()["ended.npz"]}
+    agents = {name: getattr(rl.agents, name)(scale=0.1) for name in names}
+    sizes = {"seeds": 4, "num_episodes": 40, "records": 4, "measure": misnamed}
+    return rl.sweep(agents, envs, out=out, refresh=True, **sizes)
 
 
 def models():

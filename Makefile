@@ -7,7 +7,7 @@ NEWEST_PYTHON ?= python3.12
 
 # The talk's tabular algorithms on RiverSwim.
 demo: .venv/.run
-	$(BIN)/jaxopt-rl run river_swim --seeds 1024 --episodes 2000 --out runs/demo --overwrite \
+	$(BIN)/jaxopt-rl run river_swim --seeds 1024 --episodes 2000 --out runs/demo --refresh \
 		--agent ucbvi:scale=0.1 --agent ucrl2:scale=0.1 --agent ucrl2b:scale=0.1 \
 		--agent chi2_ucrl:scale=0.1 --agent kl_ucrl:scale=0.1 --agent forward_kl_ucrl:scale=0.1
 

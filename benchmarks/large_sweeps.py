@@ -1,6 +1,7 @@
 """Sweeps at scale: peak memory, the cost of checkpoints, and what a second core gives.
 
     python -m benchmarks.large_sweeps [memory] [overhead] [cores] [models] [host] [cache] [resume]
+        [stack]
 
 Memory and cores are measured in a fresh process for each case. Linux only.
 """
@@ -109,12 +110,22 @@ def resuming(seeds: int = 2**16) -> float:
     return seconds[0] / seconds[1]
 
 
+def stacked(size: int = 2048, rounds: int = 5) -> list[float]:
+    """CPU-seconds of a sweep over a stack of MDPs: with one episode, and with 1,000."""
+    stack = rl.stack_mdps([rl.envs.garnet(6, 2, 3, 20, seed=seed) for seed in range(size)])
+    players = {"psrl": rl.agents.psrl()}, {"garnets": stack}
+    job = functools.partial(rl.sweep, *players, seeds=size, budget=1000)
+    job(num_episodes=1)
+    calls = (functools.partial(job, num_episodes=episodes) for episodes in (1, 1000))
+    return [min(timed(call) for _ in range(rounds)) for call in calls]
+
+
 def _median(ratios: list[float]) -> str:
     return f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
 
 
 def main() -> None:
-    parts = sys.argv[1:] or ["memory", "overhead", "cores", "models", "host", "cache", "resume"]
+    parts = sys.argv[1:] or "memory overhead cores models host cache resume stack".split()  # noqa: SIM905
     if "memory" in parts:
         for size in (1_000_000, 100), (32, 100_000), (32, 1_000_000):
             print("{:,} seeds x {:,} episodes: {:.0f} s, {:.2f} GB".format(*size, *spawn(*size)))
@@ -134,6 +145,11 @@ def main() -> None:
         print(f"A second run takes {_median(second_run())} of the first's time")
     if "resume" in parts:
         print(f"Resuming one wide tile takes {resuming():.2f} times as long as narrow ones")
+    if "stack" in parts:
+        overhead_seconds, whole = stacked()
+        print(
+            f"A stack of 2,048 MDPs: {overhead_seconds:.2f} of {whole:.2f} CPU-seconds is overhead"
+        )
 
 
 if __name__ == "__main__":

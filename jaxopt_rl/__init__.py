@@ -5,7 +5,7 @@ Names load on first use, so importing the package is instant and changes no JAX 
 
 import lazy_loader
 
-from jaxopt_rl import forks, preallocation
+from jaxopt_rl import forks, preallocation, source  # noqa: F401  # `source` notes the files now
 
 forks.watch()
 __version__ = "0.3.0"

@@ -42,7 +42,7 @@ from .reports.tables import to_latex as to_latex
 from .reports.tuning import best as best
 from .runner.episodes import learner as learner
 from .runner.runs import run as run
-from .storage.joining import load_results as load_results
+from .storage.loading import load_results as load_results
 from .sweeps.api import sweep as sweep
 from .sweeps.grids import grid as grid
 from .sweeps.listings import kernel_text as kernel_text

@@ -96,3 +96,10 @@ def layout_of(agents, envs, **options):
     from jaxopt_rl.sweeps.api import prepare, request_for
 
     return prepare(request_for(agents, envs, **options))[0]
+
+
+def digest_of(mdp):
+    """What a results folder knows an MDP by."""
+    from jaxopt_rl.sweeps.environments import Environment
+
+    return Environment("", mdp, np.arange(1)).describe(None).version.digests["all"]

@@ -35,8 +35,8 @@ Refresh = Annotated[bool, Option("--refresh", help="Compute again only the cells
 Shard = Annotated[str | None, Option(metavar="I/N", help="Run part I of N, counted from 0.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the size of the job and stop.")]
 Diagnostics = Annotated[bool, Option("--diagnostics", help="Record the regret bound's terms.")]
-Distributed = Annotated[bool, Option("--distributed", help="Join other hosts by jax.distributed.")]
 Tune = Annotated[bool, Option("--tune", help="Try a grid for each scale that is not given.")]
+Distributed = Annotated[bool, Option("--distributed", help="Join other hosts. It needs --out.")]
 Budget = Annotated[
     int | None, Option(help="The most episodes ever to be run: the K in the widths.")
 ]
@@ -118,7 +118,7 @@ def run(
     """Compare agents: print a table, and with --out write a plot and the results."""
     from jaxopt_rl.cli import launch, names
 
-    launch.start_jax(distributed)
+    launch.start_jax(distributed, out)
     job = {
         "agents": names.merge(names.agents(*names.parse(text), tune=tune) for text in agent),
         "envs": names.environments(envs, model),
@@ -163,7 +163,7 @@ def sweep(
     """Run an experiment file."""
     from jaxopt_rl.cli import experiments, launch
 
-    launch.start_jax(distributed)
+    launch.start_jax(distributed, out)
     job = experiments.read(experiment, continuing, tune)
     job |= _given(seeds=seeds, num_episodes=episodes, budget=budget, tile_size=tile_size)
     job |= _given(engine=engine, device=device)
@@ -262,7 +262,7 @@ def doctor() -> None:
     """Name the devices, check each engine on each, and say what to install for the rest."""
     from jaxopt_rl.cli import doctor, launch
 
-    launch.start_jax(False)
+    launch.start_jax()
     raise typer.Exit(0 if doctor.examine() else 1)
 
 

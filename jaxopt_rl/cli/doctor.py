@@ -11,6 +11,7 @@ from jaxopt_rl.engines.hardware import Device
 from jaxopt_rl.engines.kernel import cpu
 from jaxopt_rl.envs import river_swim
 from jaxopt_rl.sweeps.api import compute, prepare, request_for
+from jaxopt_rl.sweeps.display import Display
 
 _HORIZON = 10
 
@@ -60,7 +61,7 @@ def _regret(engine: str, device: Device) -> np.ndarray:
         warnings.filterwarnings("error", "The GPU")
         placement = prepare(request)[0]
         placement.confine(device)
-        return compute(placement, None).curves["regret"][0, 0]
+        return compute(placement, None, Display(False, None)).curves["regret"][0, 0]
 
 
 def _problem(engine: str, regret: np.ndarray, reference: np.ndarray) -> str:

@@ -19,7 +19,9 @@ from jaxopt_rl.sweeps.api import complete, prepare, request_for
 from jaxopt_rl.sweeps.placement import Placement
 
 
-def start_jax(distributed: bool) -> None:
+def start_jax(distributed: bool = False, out: Path | None = None) -> None:
+    if distributed and out is None:
+        raise ValueError("--distributed needs --out, a folder that all processes can reach.")
     preallocation.decline()
     if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = default_folder()
@@ -104,7 +106,7 @@ def _parse_shard(text: str | None) -> tuple[int, int] | None:
 def _size(layout: Placement) -> str:
     request, estimate = layout.request, layout.estimate()
     runs = sum(map(len, layout.seeds.values()))
-    mdps = {cell: cell.models[request.seeds[0]].mdp for cell in layout.seeds}
+    mdps = {cell: next(cell.env.models(request.seeds[:1])) for cell in layout.seeds}
     steps = sum(len(seeds) * mdps[cell].horizon for cell, seeds in layout.seeds.items())
     engines = {cell: layout.engine(cell) for cell in layout.cells}
     codes = {(cell.program(request.seeds[0]), x.identity) for cell, x in engines.items()}

@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 import jax
 
 import jaxopt_rl
+from jaxopt_rl import source
 from jaxopt_rl.core.digests import digest
 
 MAX_BYTES = 2**29
@@ -43,29 +44,26 @@ def libraries() -> str:
     return f"{versions()}, Python {platform.python_version_tuple()[:2]}"
 
 
-def _source() -> str:
-    return digest(x.read_bytes() for x in sorted(Path(jaxopt_rl.__file__).parent.rglob("*.py")))
-
-
-SOURCE = _source()  # now, before an edit can come between the files and the code that runs
-
-
 def remembered(key: Iterable[Any] | None, build: Callable[[], T]) -> T:
     """What `build` gives, which must depend on `key` alone. With no key, nothing is kept."""
     chosen = jax.config.values["jax_compilation_cache_dir"]
-    if key is None or not jax.config.values["jax_enable_compilation_cache"] or "://" in f"{chosen}":
+    enabled = jax.config.values["jax_enable_compilation_cache"] and "://" not in f"{chosen}"
+    if key is None or not enabled or not (ours := source.as_imported()):
         return build()
-    path = Path(chosen or default_folder()) / "kernels" / digest([SOURCE, libraries(), *key])
+    # A jaxpr does not show this setting, which changes how its random bits are made.
+    name = digest([ours, libraries(), jax.threefry_partitionable.value, *key])
+    path = Path(chosen or default_folder()) / "kernels" / name
     with contextlib.suppress(OSError):
         content = path.read_bytes()
         # Code from another user's file would run with our rights.
-        ours = not hasattr(os, "getuid") or path.stat().st_uid == os.getuid()
-        if ours and content[:_CHECKSUM] == _checksum(path, content[_CHECKSUM:]):
+        mine = not hasattr(os, "getuid") or path.stat().st_uid == os.getuid()
+        if mine and content[:_CHECKSUM] == _checksum(path, content[_CHECKSUM:]):
             path.touch()
             return pickle.loads(content[_CHECKSUM:])
     built = build()
     with contextlib.suppress(OSError):  # a full or read-only disk only costs time
-        _store(path, pickle.dumps(built))
+        if source.as_imported():  # building may have imported a file that was just edited
+            _store(path, pickle.dumps(built))
     return built
 
 

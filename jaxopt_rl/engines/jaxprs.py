@@ -161,12 +161,6 @@ def _array(value: Any) -> np.ndarray:
     return np.asarray(jax.random.key_data(value) if is_key else value)
 
 
-def scopes(closed: Any) -> set[str]:
-    """The names of `jax.named_scope` around its equations."""
-    stacks = {str(x.source_info.name_stack) for x in nested(opened(closed)[0].eqns)}
-    return {name for stack in stacks for name in re.split(r"[/()]", stack)}
-
-
 def largest_array(closed: Any, per_run: list[bool]) -> int:
     """The bytes of the largest array that depends on arguments which differ between runs."""
     jaxpr, largest = opened(closed)[0], 0

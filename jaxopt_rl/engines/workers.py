@@ -99,9 +99,14 @@ class Workers:
     """
 
     def __init__(
-        self, episodes: np.ndarray, budget: int, signals: Signals, period: float | None
+        self,
+        episodes: np.ndarray,
+        budget: int,
+        signals: Signals,
+        period: float | None,
+        compiling: Callable[[Job], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
     ) -> None:
-        self._episodes, self._budget = episodes, budget
+        self._episodes, self._budget, self._compiling = episodes, budget, compiling
         self._signals, self._period = signals, period
         self._stop, self._closed = threading.Event(), threading.Event()
         # Chunks, errors, and None from each worker that ends. Bounded, since states are large.
@@ -186,7 +191,9 @@ class Workers:
         for job in self._next(waiting):
             building, shared = self._builds[job.build], members[job.build.process].values()
             try:
-                building.set_result(_compile(job, list(shared)))
+                with self._compiling(job):
+                    executables = _compile(job, list(shared))
+                building.set_result(executables)
             except BaseException as error:
                 building.set_exception(error)
 

@@ -3,208 +3,145 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from jaxopt_rl.storage import disk, joining, manifests, results
-from jaxopt_rl.storage.checkpoints import Checkpoints
-from jaxopt_rl.storage.joining import RESULTS, SETTINGS
-from jaxopt_rl.storage.manifests import Damaged, Entry, Labels, Manifest
+from jaxopt_rl.storage import disk, joining, migrate
+from jaxopt_rl.storage.checkpoints import Checkpoints, Key, Tile
+from jaxopt_rl.storage.disk import RESULTS, SETTINGS
+from jaxopt_rl.storage.loading import shard_folder, shards_in
+from jaxopt_rl.storage.manifests import OPAQUE, Damaged, Labels, Manifest
 from jaxopt_rl.storage.results import Results
 
-_WAY_OUT = "Choose another folder, or discard what is stored with --overwrite (overwrite=True)."
-_REFRESH = (
-    "To compute just the changed cells again and keep the rest, pass --refresh (refresh=True). "
-    "Or choose another folder, or discard all that is stored with --overwrite (overwrite=True)."
-)
+WAY_OUT = "Choose another folder, or discard all that is stored with --overwrite (overwrite=True)."
 
 
 class Folder:
     """One shard's folder, which is the root itself if there is only one shard.
 
     Attributes:
-        manifest: of all the work here, finished or not.
-        results: of the finished runs. A cell changes only when this file is replaced.
+        results: the finished runs. They change only when their file is replaced.
     """
 
     def __init__(self, root: Path, shard: tuple[int, int], overwrite: bool = False) -> None:
         if root.exists() and not root.is_dir():
             raise ValueError(f"{root} is a file, but results go into a folder.")
-        self.root, self.shard, self.path = root, shard, joining.shard_folder(root, shard)
-        self.checkpoints = Checkpoints(self.path / "checkpoints")
-        self.manifest: Manifest | None = None
+        self.root, self.shard, self.path = root, shard, shard_folder(root, shard)
+        self.checkpoints, self._overwrite = Checkpoints(self.path), overwrite
+        self._seen, self._damage = (self._times(), self.checkpoints.files()), ""
         self.results: Results | None = None
-        self._finished: dict[Labels, Entry] = {}
-        self._overwrite, self._seen, self._damage = overwrite, self._times(), ""
-        if not overwrite:
-            self._read()
-
-    def _times(self) -> list[int]:
-        paths = self.path / SETTINGS, self.path / RESULTS
-        return [path.stat().st_mtime_ns if path.exists() else 0 for path in paths]
-
-    def _read(self) -> None:
         try:
-            self.results = results.read_unchanged(self.path / RESULTS)
-        except FileNotFoundError:
-            pass
+            self.results = None if overwrite else migrate.read(self.path / RESULTS)
         except Damaged as error:
             self._damage = f"{error} What only it held is computed again."
         except ValueError as error:
-            raise ValueError(f"{error} {_WAY_OUT}") from None
-        try:
-            self.manifest = _parse(self.path / SETTINGS)
-        except FileNotFoundError:
-            pass
-        except ValueError as error:
-            spare = isinstance(error, Damaged) and self.results is not None
-            advice = f"Remove it to go on from {RESULTS}, which holds a copy. " if spare else ""
-            raise ValueError(f"{error} {advice}{_WAY_OUT}") from None
-        if self.results:
-            self.manifest = _overlaid(self.manifest, self.results.manifest)
-            self._finished = self.results.manifest.entries
+            raise ValueError(f"{error} {WAY_OUT}") from None
 
-    def siblings(self) -> Iterator[Manifest]:
-        """The manifests of the other shards."""
-        for shard in joining.shards_in(self.root):
-            if shard != self.shard and shard[1] == self.shard[1]:
-                with contextlib.suppress(ValueError, OSError):  # that shard's sweep will report it
-                    yield _parse(joining.shard_folder(self.root, shard) / SETTINGS)
+    def _files(self) -> list[Path]:
+        """The results of every shard."""
+        return [shard_folder(self.root, (i, self.shard[1])) / RESULTS for i in range(self.shard[1])]
+
+    def _times(self) -> list[int]:
+        return [path.stat().st_mtime_ns if path.exists() else 0 for path in self._files()]
+
+    def refuse(self, reasons: Iterable[str], way_out: str = WAY_OUT) -> None:
+        if listed := "".join(f"\n  - {reason}" for reason in dict.fromkeys(reasons)):
+            raise ValueError(f"{self.path} holds a different sweep:{listed}\n{way_out}")
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         self._settle_layout()
-        with disk.locked(self.path):
+        with disk.locked(self.path) as self._guard:
+            (times, files), index = self._seen, self.shard[0]
             if self._overwrite:
-                self.clear()
-            elif self._times() != self._seen:
+                _clear(self.path)
+            elif (self._times()[index], self.checkpoints.files()) != (times[index], files):
                 raise ValueError(f"Another sweep has just written to {self.path}. Run this again.")
             elif self._damage:
                 disk.set_aside(self.path / RESULTS, self._damage)
-            if self.manifest is None:
-                self.checkpoints.keep_only()
             yield
-
-    def refuse(self, changes: Iterable[str], refreshable: bool = False) -> None:
-        if listed := "".join(f"\n  - {change}" for change in dict.fromkeys(changes)):
-            way_out = _REFRESH if refreshable else _WAY_OUT
-            raise ValueError(f"{self.path} holds a different sweep:{listed}\n{way_out}")
-
-    def finished(self, labels: Labels) -> Entry | None:
-        """A cell's entry in the results."""
-        return self._finished.get(labels)
-
-    def write_manifest(self, manifest: Manifest) -> None:
-        if manifest != self.manifest or not (self.path / SETTINGS).exists():
-            disk.write(self.path / SETTINGS, manifest.to_json(indent=1).encode())
-        self.manifest = manifest
-
-    def commit(self, new: Results, whole: Manifest, replaced: set[Labels]) -> None:
-        """Store finished runs beside the others. One rename swaps the `replaced` cells for new."""
-        old, kept = self.results, [x for x in self._finished if x not in replaced]
-        stored = {*kept, *new.manifest.entries}
-        manifest = whole.only(x for x in whole.entries if x in stored)
-        earlier = [old.listing(kept)] if old and kept else []
-        if manifest != new.manifest or not all(np.isin(x.seeds, new.seeds).all() for x in earlier):
-            new = joining.join([new, *earlier], manifest)
-        same = old and old.manifest == new.manifest and np.array_equal(old.played, new.played)
-        if replaced or not same:
-            results.write(self.path / RESULTS, new.dataset())
-        self.write_manifest(whole)
-
-    def meet(self, this_shard: Results, meanwhile: Callable[[], None]) -> Results:
-        """Wait, however long it takes, for all shards of this call, and join them."""
-        asked = this_shard.manifest
-        parts = [self._wait_for(index, asked, meanwhile) for index in range(self.shard[1])]
-        whole = joining.joined_manifest([x.manifest for x in parts]).only(asked.entries)
-        whole.seeds, whole.envs, whole.agents = asked.seeds, asked.envs, asked.agents
-        return joining.join(parts, whole)
-
-    def _wait_for(self, index: int, asked: Manifest, meanwhile: Callable[[], None]) -> Results:
-        path = joining.shard_folder(self.root, (index, self.shard[1])) / RESULTS
-        last_read = None  # a file of an earlier sweep is not read again
-        while True:
-            with contextlib.suppress(FileNotFoundError, ValueError):
-                if (written := path.stat().st_mtime_ns) != last_read:
-                    part, last_read = results.read_unchanged(path), written
-                    if _progress(part.manifest.only(asked.entries)) == _progress(asked):
-                        return part
-            meanwhile()
-            time.sleep(0.5)
-
-    def clear(self) -> None:
-        # The settings go last: until then, whatever is left still matches them.
-        self._remove(RESULTS, results.read)
-        self.checkpoints.keep_only()
-        self._remove(SETTINGS, _parse)
-
-    def _remove(self, name: str, read: Callable[[Path], object]) -> None:
-        try:
-            read(self.path / name)
-            (self.path / name).unlink()
-        except FileNotFoundError:
-            pass
-        except ValueError as error:
-            disk.set_aside(self.path / name, str(error))
 
     def _settle_layout(self) -> None:
         """Refuse, or discard, work that was split into another number of shards."""
-        unsharded = any((self.root / name).exists() for name in (SETTINGS, RESULTS))
-        whole = [(0, 1)] if unsharded else []
-        for shard in [*whole, *joining.shards_in(self.root)]:
-            if shard[1] == self.shard[1]:
-                continue
+        for shard in (x for x in shards_in(self.root) if x[1] != self.shard[1]):
             if not self._overwrite:
-                raise ValueError(
-                    f"{self.root} holds a sweep in {shard[1]} shard(s), not {self.shard[1]}. "
-                    + _WAY_OUT
-                )
-            other = Folder(self.root, shard, overwrite=True)
+                self.refuse([f"it is in {shard[1]} shard(s), not {self.shard[1]}"])
             # The other new shards may be clearing it at this moment.
-            with disk.locked(other.path, patience=5 if self.shard[1] > 1 else 0):
-                other.clear()
-            if other.path != self.root:
-                with contextlib.suppress(OSError):  # raised if other files are in the folder
-                    (other.path / ".lock").unlink(missing_ok=True)
-                    other.path.rmdir()
+            with disk.locked(shard_folder(self.root, shard), patience=5):
+                _clear(shard_folder(self.root, shard))
+
+    def save(self, tiles: list[Tile]) -> None:
+        self.checkpoints.write(tiles, self._guard)
+
+    def commit(self, new: Results, replaced: Collection[Labels]) -> None:
+        """Store finished runs beside the others. One rename swaps the `replaced` cells for new."""
+        if old := self.results:
+            whole = old.manifest.updated(new.manifest)
+            kept = dataclasses.replace(old, manifest=old.manifest.without(replaced))
+            new = joining.join([new, kept], whole)
+        same = old and old.manifest == new.manifest and np.array_equal(old.played, new.played)
+        if replaced or not same:
+            disk.write_dataset(self.path / RESULTS, self._guard, new.dataset())
+            _remove_settings(self.path)
+            disk.write(self.path / SETTINGS, self._guard, new.manifest.to_json(indent=1).encode())
+
+        def spent(labels: Labels, key: Key, seeds: np.ndarray) -> bool:
+            if not key.fits(new.manifest, labels, seeds):
+                return labels in replaced or key.trace == OPAQUE
+            known = np.isin(seeds, new.seeds).all()
+            return bool(known and (new.played_by(labels, seeds) == new.manifest.budget).all())
+
+        self._guard()
+        self.checkpoints.discard(spent)
+
+    def meet(self, asked: Manifest, seeds: np.ndarray, meanwhile: Callable[[], None]) -> Results:
+        """Wait, however long it takes, until the shards hold all runs of this call."""
+        parts, read_at = {}, [0] * self.shard[1]
+        while True:
+            times = self._times()
+            for index in np.flatnonzero(np.not_equal(times, read_at)):
+                with contextlib.suppress(FileNotFoundError, ValueError):  # its sweep will mend it
+                    parts[index] = migrate.read(self._files()[index])
+            alike = [part for part in parts.values() if part and _is_of(part.manifest, asked)]
+            if times != read_at and all(_finished(alike, x, seeds, asked) for x in asked.entries):
+                cells = joining.joined_manifest([asked, *(x.manifest for x in alike)]).cells
+                whole = dataclasses.replace(asked, shard=(0, 1), cells=cells[: len(asked.cells)])
+                return joining.join(alike, whole, seeds)
+            if all(times) and np.delete(np.not_equal(times, self._seen[0]), self.shard[0]).all():
+                raise ValueError("The processes were given different sweeps. Give all the same.")
+            read_at = times
+            meanwhile()
+            time.sleep(0.5)
 
 
-def _parse(path: Path) -> Manifest:
-    return manifests.parse(path.read_bytes(), path)
+def _is_of(stored: Manifest, asked: Manifest) -> bool:
+    traces = {cell.labels: set(cell.traces) for cell in stored.cells}
+    same_runs = all(traces.get(cell.labels, set()) >= set(cell.traces) for cell in asked.cells)
+    return same_runs and stored.records == asked.records and not stored.contradiction(asked)
 
 
-def _overlaid(begun: Manifest | None, finished: Manifest) -> Manifest:
-    """Merge the manifests of sweep.json and of the results.
-
-    For each cell the results' entry counts, unless a later call has begun to extend that cell.
-    """
-    if begun is None or next(finished.differences(begun), None):
-        return finished
-    entries = begun.entries
-    for cell in finished.cells:
-        later = entries.get(cell.labels)
-        if later and _continues(later, cell):
-            # Earlier formats lack these fields, and after a crash sweep.json may be stale.
-            later.variables = later.variables or cell.variables
-            later.fault = later.fault or cell.fault
-            later.per_seed |= cell.per_seed
-            later.outdated |= cell.outdated
-        else:
-            entries[cell.labels] = cell
-    envs, agents = begun.envs | finished.envs, begun.agents | finished.agents
-    return dataclasses.replace(begun, envs=envs, agents=agents, cells=list(entries.values()))
+def _finished(parts: list[Results], labels: Labels, seeds: np.ndarray, asked: Manifest) -> bool:
+    episodes = asked.entries[labels].num_episodes
+    done = (part.seeds[part.played[part.place(labels)] == episodes] for part in parts)
+    return bool(np.isin(seeds, np.concatenate([[], *done])).all())
 
 
-def _continues(later: Entry, earlier: Entry) -> bool:
-    new, old = later.fingerprint, earlier.fingerprint
-    same_mdp = later.seeds != earlier.seeds or new.mdp == old.mdp  # the digest is over the seeds
-    return later.stamp == earlier.stamp and new.agent == old.agent and same_mdp
+def _clear(folder: Path) -> None:
+    Checkpoints(folder).discard(lambda *_: True)
+    try:
+        disk.read_dataset(folder / RESULTS)
+        (folder / RESULTS).unlink()
+    except FileNotFoundError:
+        pass
+    except ValueError as error:
+        disk.set_aside(folder / RESULTS, str(error))
+    _remove_settings(folder)
 
 
-def _progress(manifest: Manifest) -> list[object]:
-    return [
-        (x.fingerprint.mdp, x.fingerprint.agent, x.fingerprint.measure, x.seeds, x.num_episodes)
-        for x in manifest.cells
-    ]
+def _remove_settings(folder: Path) -> None:
+    path = folder / SETTINGS
+    if path.exists() and b'"format_version"' not in path.read_bytes()[:32]:
+        disk.set_aside(path, f"{path} was not written by jaxopt_rl.")
+    path.unlink(missing_ok=True)

@@ -1,50 +1,29 @@
-"""Results as an `xarray.Dataset`, and its file."""
+"""Results as arrays, and as an `xarray.Dataset`."""
 
 import dataclasses
-import io
-import os
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
 
 import numpy as np
 import xarray as xr
 
 from jaxopt_rl.runner.variables import VARIABLES
-from jaxopt_rl.storage import disk, manifests
 from jaxopt_rl.storage.manifests import (
+    FORMAT_VERSION,
     Damaged,
     Described,
     Entry,
-    Fault,
     Labels,
     Manifest,
-    Provenance,
+    Settings,
+    Shapes,
+    largest,
 )
 
 DIMS = ("env", "agent", "seed", "episode")
-PLAYED, TIME_UNIT = "episodes_played", "time_unit"
+PLAYED, TIME_UNIT, SAMPLED = "episodes_played", "time_unit", "sampled"
 VALUES = "optimal_value", "random_value"
-# This marker and a checksum are appended to the NetCDF file, whose readers ignore both.
-_SEAL = b"jaxopt_rl crc32 "
-
-
-class Variables(NamedTuple):
-    """The shape of each record, and of each final measure."""
-
-    curves: dict[str, tuple[int, ...]]
-    finals: dict[str, tuple[int, ...]]
-
-    @classmethod
-    def holding(cls, several: Iterable["Variables"]) -> Self:
-        several = list(several)
-        curves, finals = largest(x.curves for x in several), largest(x.finals for x in several)
-        if both := curves.keys() & finals.keys():
-            raise ValueError(
-                f"'{min(both)}' is the name of both a measure and a final one. Give one of them "
-                "another name."
-            )
-        return cls(curves, finals)
+RESERVED = *DIMS, *VALUES, *VARIABLES, PLAYED, TIME_UNIT, SAMPLED, "pooled"  # from measures
 
 
 @dataclasses.dataclass
@@ -57,17 +36,9 @@ class Runs:
     episodes: np.ndarray
     curves: dict[str, np.ndarray]
     finals: dict[str, np.ndarray]
-    fault: Fault | None = None
-    computed_with: list[Provenance] = dataclasses.field(default_factory=list)
-    # The rest is only in checkpoints.
-    stamp: str = ""
-    release: str = ""
-    state: Callable[[], list[np.ndarray]] = list  # read lazily, since states are large
-    state_types: list[tuple[tuple[int, ...], np.dtype]] = dataclasses.field(default_factory=list)
-    file: int | None = None
 
     def only(self, chosen: np.ndarray) -> Self:
-        """The runs that a mask selects. Their state is not narrowed."""
+        """The runs that a mask selects."""
         if chosen.all():
             return self
         curves = {name: x[chosen] for name, x in self.curves.items()}
@@ -83,7 +54,7 @@ class Results:
     seeds: np.ndarray
     episodes: np.ndarray
     played: np.ndarray  # [env, agent, seed]: the episodes of each run; later records are NaN
-    optimal: np.ndarray  # the `VALUES`: [env, 2], or [env, seed, 2] if some MDP has a seed
+    values: np.ndarray  # [env, seed, 2]: the `VALUES`, NaN where unknown
     curves: dict[str, np.ndarray]  # [env, agent, seed, episode, ...]
     finals: dict[str, np.ndarray]  # [env, agent, seed, ...]
 
@@ -93,168 +64,133 @@ class Results:
         self._order = np.argsort(self.seeds, stable=True)
 
     @classmethod
-    def empty(
-        cls, manifest: Manifest, seeds: np.ndarray, episodes: np.ndarray, variables: Variables
-    ) -> Self:
-        def unknown(*shape: int) -> np.ndarray:
-            return np.full(shape, np.nan, manifest.precision)
+    def empty(cls, manifest: Manifest, seeds: np.ndarray, episodes: np.ndarray) -> Self:
+        def unknown(leading: tuple[int, ...], shapes: Iterable[Shapes]) -> dict[str, np.ndarray]:
+            sizes = largest(shapes).items()
+            return {name: np.full((*leading, *x), np.nan, manifest.precision) for name, x in sizes}
 
-        envs, per_seed = len(manifest.envs), any(cell.per_seed for cell in manifest.cells)
-        runs = envs, len(manifest.agents), len(seeds)
-        optimal = unknown(envs, len(seeds), 2) if per_seed else unknown(envs, 2)
-        curves = {name: unknown(*runs, len(episodes), *x) for name, x in variables.curves.items()}
-        finals = {name: unknown(*runs, *x) for name, x in variables.finals.items()}
-        return cls(manifest, seeds, episodes, np.zeros(runs, np.int32), optimal, curves, finals)
+        runs = len(manifest.envs), len(manifest.agents), len(seeds)
+        values = np.full((runs[0], len(seeds), len(VALUES)), np.nan, manifest.precision)
+        curves = unknown((*runs, len(episodes)), (cell.curves for cell in manifest.cells))
+        finals = unknown(runs, (cell.finals for cell in manifest.cells))
+        return cls(manifest, seeds, episodes, np.zeros(runs, np.int32), values, curves, finals)
 
     def place(self, labels: Labels) -> tuple[int, int]:
         return self._envs[labels[0]], self._agents[labels[1]]
 
     def rows(self, seeds: np.ndarray) -> Any:
         """The seeds' positions on their axis. Consecutive ones give a slice, which is faster."""
-        first = int(manifests.locate(seeds[:1], self.seeds, self._order).max(initial=0))
+        first = self._order[np.searchsorted(self.seeds, seeds[:1], sorter=self._order)].sum()
         if np.array_equal(self.seeds[first : first + len(seeds)], seeds):
             return slice(first, first + len(seeds))
-        return manifests.locate(seeds, self.seeds, self._order)
+        return self._order[np.searchsorted(self.seeds, seeds, sorter=self._order)]
 
     def played_by(self, labels: Labels, seeds: np.ndarray) -> np.ndarray:
         return self.played[self.place(labels)][self.rows(seeds)]
 
-    def variables(self, cell: Entry) -> Variables:
-        curves = {name: x for name, x in cell.variables.items() if name in self.curves}
-        finals = {name: x for name, x in cell.variables.items() if name in self.finals}
-        return Variables(curves, finals)
-
-    def listing(self, labels: Iterable[Labels]) -> Self:
-        """The same arrays, with entries for only these cells."""
-        cells = self.manifest.only(labels).cells
-        return dataclasses.replace(self, manifest=dataclasses.replace(self.manifest, cells=cells))
-
-    def get(self, labels: Labels, seeds: np.ndarray, done: int, variables: Variables) -> Runs:
-        place, rows = self.place(labels), self.rows(seeds)
+    def get(self, cell: Entry, seeds: np.ndarray, done: int) -> Runs:
+        place, rows = self.place(cell.labels), self.rows(seeds)
         episodes = self.episodes[self.episodes <= done]
         curves = {
             name: self.curves[name][place][rows, : len(episodes), *map(slice, shape)]
-            for name, shape in variables.curves.items()
+            for name, shape in cell.curves.items()
         }
         finals = {
             name: self.finals[name][place][rows, *map(slice, shape)]
-            for name, shape in variables.finals.items()
+            for name, shape in cell.finals.items()
         }
-        return Runs(labels, seeds, done, episodes, curves, finals)
+        return Runs(cell.labels, seeds, done, episodes, curves, finals)
 
     def runs(self, cell: Entry) -> Iterator[Runs]:
         """A cell's runs, grouped by how many episodes they have played."""
         played = self.played[self.place(cell.labels)]
         for done in np.unique(played[played > 0]).tolist():
-            yield self.get(cell.labels, self.seeds[played == done], done, self.variables(cell))
+            yield self.get(cell, self.seeds[played == done], done)
 
     def put(self, runs: Runs) -> None:
         """Write runs whose records are consecutive. A last record with no column is dropped."""
         place, rows = self.place(runs.labels), self.rows(runs.seeds)
         self.played[place][rows] = runs.done
-        if len(runs.episodes):
-            first, last = np.searchsorted(self.episodes, runs.episodes[[0, -1]])
-            matches = last < len(self.episodes) and self.episodes[last] == runs.episodes[-1]
-            columns = slice(first, first + len(runs.episodes) - (not matches))
+        if len(kept := np.intersect1d(runs.episodes, self.episodes, assume_unique=True)):
+            first = np.searchsorted(self.episodes, kept[0])
             for name, values in runs.curves.items():
-                copy_into(self.curves[name][place][:, columns], rows, values)
+                _copy_into(self.curves[name][place][:, first : first + len(kept)], rows, values)
         for name, values in runs.finals.items():
-            copy_into(self.finals[name][place], rows, values)
+            _copy_into(self.finals[name][place], rows, values)
 
-    def take_optimal(self, source: "Results", labels: Labels) -> None:
-        """Fill in unknown optimal values, from the runs that a cell has played in `source`."""
-        rows, place = manifests.locate(source.seeds, self.seeds, self._order), source.place(labels)
-        taken = (rows >= 0) & (source.played[place] > 0)
-        known = np.broadcast_to(source.optimal[place[0]], (len(rows), 2))[taken]
-        optimal = self.optimal_of(labels[0])
-        rows = rows[taken] if self.optimal.ndim > 2 else np.zeros(len(known), int)
-        unknown = np.isnan(optimal[rows]).any(-1)
-        optimal[rows[unknown]] = known[unknown]
+    def values_of(self, env: str) -> np.ndarray:
+        return self.values[self._envs[env]]
 
-    def optimal_of(self, env: str) -> np.ndarray:
-        """A view of an environment's `VALUES`: a row for each seed, or a single one."""
-        return self.optimal[self._envs[env], ...].reshape(-1, 2)
+    def take_values(self, source: "Results", env: str) -> None:
+        """Fill in an environment's unknown values from `source`, which has the same one."""
+        ours, theirs = self.values_of(env), source.values_of(env)
+        if self.manifest.envs[env].per_seed:
+            _, rows, found = np.intersect1d(self.seeds, source.seeds, return_indices=True)
+            ours[rows] = np.where(np.isnan(ours[rows]), theirs[found], ours[rows])
+        else:
+            np.copyto(ours, _known(theirs), where=np.isnan(ours))
 
     def dataset(self) -> xr.Dataset:
-        manifest, cells = self.manifest, self.manifest.cells
+        manifest, envs = self.manifest, self.manifest.envs.values()
+        variables: dict[str, Any] = {}
+        for name, values in self.curves.items():
+            shown = VARIABLES[name].attributes() if name in VARIABLES else {}
+            variables[name] = (*DIMS, *array_dims(name, values.ndim - 4)), values, shown
+        for name, values in self.finals.items():
+            variables[name] = (*DIMS[:3], *array_dims(name, values.ndim - 3)), values, {"final": 1}
+        values = self.values if any(env.per_seed for env in envs) else _known(self.values)
+        for column, name in enumerate(VALUES):
+            variables[name] = ("env", "seed")[: values.ndim - 1], values[..., column]
+        sources = [source for cell in manifest.cells for source in cell.computed_with]
+        attributes: dict[str, Any] = {"format_version": FORMAT_VERSION, "budget": manifest.budget}
+        attributes |= {"num_episodes": int(self.episodes[-1]), "settings": manifest.to_json()}
+        for key in "engine", "device", "versions":
+            attributes[key] = "; ".join(dict.fromkeys(getattr(x, key) for x in sources))
+        return xr.Dataset(variables, self._coordinates(), attributes)
+
+    def _coordinates(self) -> dict[str, Any]:
+        manifest, envs = self.manifest, self.manifest.envs.values()
         coords: dict[str, Any] = {"seed": self.seeds, "episode": self.episodes}
         for axis, described in ("env", manifest.envs), ("agent", manifest.agents):
             coords |= {axis: list(described), **coordinates(axis, described.values())}
-        variables: dict[str, Any] = {}
-        for name, values in self.curves.items():
-            variables[name] = (*DIMS, *array_dims(name, values.ndim - 4)), values
-        for name, values in self.finals.items():
-            variables[name] = (*DIMS[:3], *array_dims(name, values.ndim - 3)), values, {"final": 1}
-        for column, name in enumerate(VALUES):
-            variables[name] = ("env", "seed")[: self.optimal.ndim - 1], self.optimal[..., column]
-        notes: dict[str, Any] = {"pooled": self._by_cell("pooled", "U5")}
-        if any(cell.outdated for cell in cells):
-            notes["outdated"] = self._by_cell("outdated", "?")
-        units = [env.time_unit for env in manifest.envs.values()]
-        if set(units) != {"episode"}:
-            notes[TIME_UNIT] = "env", np.array(units)
+        pooled = np.zeros(self.played.shape[:2], "U5")
+        for cell in manifest.cells:
+            pooled[self.place(cell.labels)] = cell.pooled
+        coords["pooled"] = DIMS[:2], pooled
+        if any(env.time_unit != "episode" for env in envs):
+            coords[TIME_UNIT] = "env", [env.time_unit for env in envs]
+        if any(env.sampled for env in envs):
+            coords[SAMPLED] = "env", [env.sampled for env in envs]
         if (self.played < self.episodes[-1]).any():
-            notes[PLAYED] = DIMS[:3], self.played
-        coords |= {name: x for name, x in notes.items() if name not in variables}
-        sources = [source for cell in cells for source in cell.computed_with]
-        attributes = {
-            "format_version": manifests.FORMAT_VERSION,
-            "num_episodes": int(self.episodes[-1]),
-            "budget": manifest.budget,
-            "engine": "; ".join(dict.fromkeys(cell.engine for cell in cells)),
-            "device": "; ".join(dict.fromkeys(x.device for x in sources)),
-            "versions": "; ".join(dict.fromkeys(x.versions for x in sources)),
-            "settings": manifest.to_json(),
-        }
-        return _annotated(xr.Dataset(variables, coords, attributes))
-
-    def _by_cell(self, field: str, dtype: str) -> tuple[Any, np.ndarray]:
-        table = np.zeros(self.played.shape[:2], dtype)
-        for cell in self.manifest.cells:
-            table[self.place(cell.labels)] = getattr(cell, field)
-        return DIMS[:2], table
+            coords[PLAYED] = DIMS[:3], self.played
+        return coords
 
     @classmethod
-    def of(cls, data: xr.Dataset, source: object) -> Self:
+    def of(cls, data: xr.Dataset, manifest: Manifest, source: object) -> Self:
         """From a Dataset with the labels and dimensions that a sweep gave it."""
-        manifest = manifests.parse(data.attrs.get("settings", ""), source)
-        labels = [data[x].values.tolist() if x in data.dims else None for x in DIMS[:2]]
-        as_written = "regret" in data and "optimal_value" in data and data.regret.dims == DIMS
-        if not as_written or labels != [list(manifest.envs), list(manifest.agents)]:
-            raise Damaged(f"{source} was changed after the sweep wrote it.")
         runs = {str(name): x for name, x in data.items() if x.dims[:3] == DIMS[:3]}
-        curves = {name: x.values for name, x in runs.items() if "episode" in x.dims}
+        curves = {name: x.values for name, x in runs.items() if x.dims[:4] == DIMS}
         finals = {name: x.values for name, x in runs.items() if name not in curves}
+        labels = [data[x].values.tolist() if x in data.dims else None for x in DIMS[:2]]
+        whole = all({*x.curves} <= {*curves} and {*x.finals} <= {*finals} for x in manifest.cells)
+        if not whole or labels != [list(manifest.envs), list(manifest.agents)]:
+            raise Damaged(f"{source} was changed after the sweep wrote it.")
         seeds, episodes = data.seed.values, data.episode.values
-        played = np.full(data.regret.shape[:3], episodes[-1], np.int32)
+        played = np.full([data.sizes[x] for x in DIMS[:3]], episodes[-1], np.int32)
         played = data[PLAYED].values if PLAYED in data.coords else played
-        values = np.stack([data[name].values for name in VALUES], -1)
-        results = cls(manifest, seeds, episodes, played, values, curves, finals)
-        if data.attrs["format_version"] in manifests.RELEASE_OF:
-            for cell in manifest.cells:
-                results._migrate(cell)
-        return results
-
-    def _migrate(self, cell: Entry) -> None:
-        """In formats 1 and 2 every cell had every variable, and only the shard's seeds were run."""
-        cell.variables = {name: x.shape[4:] for name, x in self.curves.items()}
-        cell.per_seed = self.optimal.ndim > 2
-        manifest, seeds = self.manifest, manifests.seeds_of(self.manifest.seeds)
-        in_shard = seeds[manifests.share(len(seeds), manifest.block, cell.turn, manifest.shard)]
-        self.played[self.place(cell.labels)][~np.isin(self.seeds, in_shard)] = 0
+        values = np.full((data.sizes["env"], len(seeds), len(VALUES)), np.nan, manifest.precision)
+        for column, name in enumerate(VALUES):
+            if name in data and name not in runs:
+                values[..., column] = np.atleast_2d(data[name].values.T).T
+        return cls(manifest, seeds, episodes, played, values, curves, finals)
 
 
-def largest(several: Iterable[dict[str, tuple[int, ...]]]) -> dict[str, tuple[int, ...]]:
-    """For each name, the smallest shape that holds all shapes given for it."""
-    found: dict[str, tuple[int, ...]] = {}
-    for name, shape in (item for shapes in several for item in shapes.items()):
-        if len(found.setdefault(name, shape)) != len(shape):
-            raise ValueError(f"The measure '{name}' must have as many axes in every cell.")
-        found[name] = tuple(map(max, found[name], shape))
-    return found
+def _known(values: np.ndarray) -> np.ndarray:
+    """Values that are the same for every seed, from whichever seeds have them."""
+    return np.fmax.reduce(values, axis=-2, initial=np.nan)
 
 
-def copy_into(target: np.ndarray, rows: Any, values: np.ndarray) -> None:
+def _copy_into(target: np.ndarray, rows: Any, values: np.ndarray) -> None:
     """`target[rows] = values`, as far as both reach along the other axes."""
     common = [slice(min(a, b)) for a, b in zip(target.shape[1:], values.shape[1:], strict=True)]
     target[rows, *common] = values[:, *common]
@@ -277,7 +213,7 @@ def coordinates(axis: str, described: Iterable[Described]) -> dict[str, tuple[st
     return columns
 
 
-def numbered(described: Iterable[Described]) -> list[manifests.Settings]:
+def numbered(described: Iterable[Described]) -> list[Settings]:
     """Where one word stands for several functions or arrays, the later ones get #2, #3, ..."""
     meanings: dict[tuple[str, Any], list[str]] = {}
     rows = []
@@ -290,45 +226,3 @@ def numbered(described: Iterable[Described]) -> list[manifests.Settings]:
             if number := known.index(each.identities[option]):
                 row[option] = f"{row[option]}#{number + 1}"
     return rows
-
-
-def write(path: Path, data: xr.Dataset) -> None:
-    # In memory first: HDF5 does not recover from a disk that fills while it writes.
-    checked = {name: {"fletcher32": True} for name, values in data.items() if values.size}
-    content = data.to_netcdf(engine="h5netcdf", encoding=checked)
-    disk.write(path, content, _SEAL, disk.checksum(content))
-
-
-def read(path: Path) -> xr.Dataset:
-    content = memoryview(path.read_bytes())
-    end = len(content) - len(_SEAL) - 4
-    if content[end:-4] == _SEAL and disk.checksum(content[:end]) != content[-4:]:
-        raise Damaged(f"{path} is damaged: its checksum does not match.")
-    try:
-        data = xr.load_dataset(io.BytesIO(content.obj), engine="h5netcdf")  # type: ignore[arg-type]
-    except MemoryError:
-        raise
-    except Exception as error:  # HDF5 raises nearly anything for a broken file
-        raise Damaged(f"{path} is truncated or damaged, or is no results file ({error}).") from None
-    version = data.attrs.get("format_version")
-    manifests.check_version(int(version) if isinstance(version, np.integer) else version, path)
-    if "optimal_value" in data and "random_value" not in data:
-        data["random_value"] = xr.full_like(data.optimal_value, np.nan)
-    return _annotated(data)
-
-
-def _annotated(data: xr.Dataset) -> xr.Dataset:
-    """The runner's variables say how they are to be shown."""
-    for name in VARIABLES.keys() & data.keys():
-        data[name].attrs |= VARIABLES[name].attributes()
-    return data
-
-
-def read_unchanged(path: Path) -> Results:
-    """Results to build on, which must be just as a sweep wrote them."""
-    data = read(path)
-    with path.open("rb") as file:
-        file.seek(-len(_SEAL) - 4, os.SEEK_END)
-        if file.read(len(_SEAL)) != _SEAL and data.attrs["format_version"] > 1:
-            raise Damaged(f"{path} was changed after the sweep wrote it.")
-    return Results.of(data, path)

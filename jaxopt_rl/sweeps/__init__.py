@@ -1,4 +1,4 @@
 """A sweep is a pipeline, which `api` spells out:
 
-request -> cells -> fingerprints -> placement -> resuming -> execution -> curves
+request -> cells -> keys -> placement -> resuming -> execution
 """

@@ -2,39 +2,34 @@
 
 import contextlib
 import inspect
-import json
 import os
-import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
 import jax
-import rich.console
-import rich.progress
+import numpy as np
 import xarray as xr
 
 from jaxopt_rl.agents.base import Agent
-from jaxopt_rl.engines import hosts, signals
+from jaxopt_rl.engines import signals
 from jaxopt_rl.runner.records import Measure, Tally
 from jaxopt_rl.runner.schedule import Records
 from jaxopt_rl.storage import joining
 from jaxopt_rl.storage.folders import Folder
 from jaxopt_rl.storage.results import Results
-from jaxopt_rl.sweeps.cells import time_units, trace
-from jaxopt_rl.sweeps.curves import Curves, describe
+from jaxopt_rl.sweeps import keys
+from jaxopt_rl.sweeps.cells import cells_of, time_units
+from jaxopt_rl.sweeps.display import Display
 from jaxopt_rl.sweeps.execution import Piece, Task, execute
-from jaxopt_rl.sweeps.fingerprints import compare
 from jaxopt_rl.sweeps.placement import Placement
-from jaxopt_rl.sweeps.request import Environment, Request, check
-from jaxopt_rl.sweeps.resuming import Checkpointer
-
-Say = Callable[[str], None]
+from jaxopt_rl.sweeps.request import Models, Request, check
+from jaxopt_rl.sweeps.resuming import Checkpointer, find_stored, record, resume
 
 
 def sweep(
     agents: Mapping[str, Agent],
-    envs: Mapping[str, Environment],
+    envs: Mapping[str, Models],
     *,
     seeds: int | Iterable[int],
     num_episodes: int,
@@ -63,7 +58,8 @@ def sweep(
 
     Args:
         agents: a dict from labels, as `rl.grid` makes them.
-        envs: likewise. An environment may also be a function from the seed to an MDP.
+        envs: likewise. An environment may also be a function from the seed to an MDP, or a stack
+            from `rl.stack_mdps` or `jax.vmap`, in which seed i plays MDP i.
         seeds: a count, or the seeds themselves. Seed i is the run of `jax.random.key(i)`.
         num_episodes: in each run.
         records: as in `rl.run`.
@@ -80,10 +76,10 @@ def sweep(
         out: a folder for results and checkpoints. A call computes only the runs that it lacks, and
             may ask for any agents, environments and seeds, or for more episodes, up to `budget`.
         refresh: compute again each cell, one agent in one environment, that has changed since it
-            was stored in `out`. Without this, such a cell is refused.
+            was stored in `out`, with all the seeds that it had. Without this, it is refused.
         overwrite: discard the sweep that `out` holds. Other files in it stay.
         shard: (i, n) runs part i of n, counted from 0. `rl.load_results` merges the parts. Under
-            `jax.distributed`, each process takes a part and all return the whole.
+            `jax.distributed`, each process takes a part, and all return the whole from `out`.
         checkpoint_seconds: the time between checkpoints.
         progress: whether to name the devices and show a bar. By default, in a terminal or notebook.
 
@@ -114,111 +110,82 @@ def request_for(*arguments: Any, **options: Any) -> Request:
 def prepare(request: Request) -> tuple[Placement, Folder | None]:
     """All that can be decided, or refused, before anything is written."""
     folder = Folder(request.out, request.shard, request.overwrite) if request.out else None
-    cells = trace(request, folder.manifest if folder else None)
-    if folder and folder.manifest:
-        compare(request, cells, folder, folder.manifest)
-    return Placement(request, cells, folder), folder
+    stored = folder.results.manifest if folder and folder.results else None
+    cells = cells_of(request, stored)
+    manifest = keys.describe(request, cells, stored)
+    if folder and stored:
+        keys.compare(request, cells, manifest, folder)
+    if folder:
+        find_stored(request, cells, manifest, folder)
+    return Placement(request, cells, manifest), folder
 
 
-def complete(request: Request, announce: Say | None = None) -> xr.Dataset:
+def complete(request: Request, announce: Callable[[str], None] | None = None) -> xr.Dataset:
     """Run a checked request to its end. `announce` is told what the sweep is about to do."""
-    data = compute(*prepare(request), announce).dataset()
-    joining.warn_of_outdated(data)
-    _warn_of_faults(data)
+    display = Display(request.progress, announce)
+    with display.bar("Tracing and compiling"):
+        placement, folder = prepare(request)
+    results = compute(placement, folder, display)
+    _warn_of_faults(results)
     # The folder may have scale=1 in a label where the request has scale=1.0.
-    return data.assign_coords(env=list(request.envs), agent=list(request.agents))
+    return results.dataset().assign_coords(env=list(request.envs), agent=list(request.agents))
 
 
-def compute(placement: Placement, folder: Folder | None, announce: Say | None = None) -> Results:
-    display, distributed = (
-        ProgressDisplay(placement.request.progress, announce),
-        jax.process_count() > 1,
-    )
-    if distributed:
-        first, *others = hosts.all_gather(describe(placement))
-        for other in others:
-            if key := joining.disagreement(first, other):
-                raise ValueError(
-                    f"The processes were given different sweeps: they differ in {key}."
-                )
-    with signals.deferred() as pending:
-        if folder:
-            results = _compute_in(folder, placement, display, pending)
-            return folder.meet(results, pending.check) if distributed else results
-        curves = Curves(placement)
-        for piece in display.follow(placement, curves, curves.unplayed(), pending, None):
-            curves.put(piece)
-    return joining.join(hosts.all_gather(curves.so_far())) if distributed else curves.so_far()
-
-
-def _compute_in(
-    folder: Folder, placement: Placement, display: "ProgressDisplay", pending: signals.Signals
-) -> Results:
-    with folder.claimed():
-        checkpointer = Checkpointer(folder, placement)
-        if changed := checkpointer.settle_changes(pending):
+def compute(placement: Placement, folder: Folder | None, display: Display) -> Results:
+    request = placement.request
+    with signals.deferred() as pending, folder.claimed() if folder else contextlib.nullcontext():
+        if changed := [cell for cell in placement.cells if cell.changes]:
             display.say(f"Computing again, as changed: {', '.join(map(str, changed))}.")
-        curves = Curves(placement)
-        tasks = checkpointer.resume(curves)
-        with checkpointer.saving_on_failure():
-            period = placement.request.checkpoint_seconds
-            for piece in display.follow(placement, curves, tasks, pending, period):
-                curves.put(piece)
-                checkpointer.save(piece)
-        return checkpointer.finish()
-
-
-class ProgressDisplay:
-    """What a sweep shows while it runs."""
-
-    def __init__(self, progress: bool | None, announce: Say | None) -> None:
-        self._console = rich.console.Console(stderr=True, force_terminal=progress or None)
-        watched = (sys.stderr.isatty() or self._console.is_jupyter) and jax.process_index() == 0
-        self._progress, self._announce = watched if progress is None else progress, announce
-
-    def say(self, line: str) -> None:
-        if self._announce:
-            self._announce(line)
-        else:
-            self._console.out(line, highlight=False)
-
-    def follow(
-        self,
-        placement: Placement,
-        curves: Curves,
-        tasks: list[Task],
-        pending: signals.Signals,
-        period: float | None,
-    ) -> Iterator[Piece]:
-        """Execute the tasks, with a bar."""
-        if self._announce or self._progress:
-            places = placement.places(task.cell for task in tasks)
-            self.say(f"Running on {places}." if tasks else "All of these runs are stored already.")
-        episodes = placement.request.episodes
-        total = sum(map(len, placement.seeds.values())) * int(episodes[-1])
-        size = f"{total:,} {time_units(placement.cells)}"
-        played = int(curves.results.played.sum())
-        pieces = execute(tasks, placement.engine, episodes, pending, period)
-        # Drawn rarely, since drawing takes a core from the tiles.
-        bar = rich.progress.Progress(
-            console=self._console, disable=not self._progress, transient=True, refresh_per_second=2
-        )
-        with bar, contextlib.closing(pieces):
-            line = bar.add_task("Compiling", total=total, completed=played)
+        results, tasks = resume(placement, folder)
+        pieces = _play(placement, results, tasks, pending, display)
+        if folder is None:
             for piece in pieces:
-                yield piece
-                more = len(piece.task) * (piece.runs.done - piece.since)
-                bar.update(line, advance=more, description=size)
+                record(results, piece)
+            return results
+        checkpointer = Checkpointer(folder, request, results)
+        with checkpointer.saving_on_failure(), contextlib.closing(pieces):
+            for piece in pieces:
+                record(results, piece)
+                checkpointer.save(piece)
+            if request.num_episodes < request.budget:  # a later call may go on from these states
+                checkpointer.flush()
+            fresh = [cell.labels for cell in placement.cells if request.refresh and not cell.kept]
+            folder.commit(results, replaced=fresh)
+        if jax.process_count() > 1:
+            return folder.meet(results.manifest, request.seeds, pending.check)
+    if len(results.seeds) > len(placement.asked_seeds):
+        return joining.join([results], results.manifest, placement.asked_seeds)
+    return results
 
 
-def _warn_of_faults(data: xr.Dataset) -> None:
-    manifest = json.loads(data.attrs["settings"])
-    for fault in manifest["faults"]:
-        unit = manifest["envs"][fault["env"]].get("time_unit", "episode")
-        if data.regret.sel(env=fault["env"], agent=fault["agent"])[:, -1].isnull().any():
+def _play(
+    placement: Placement,
+    results: Results,
+    tasks: list[Task],
+    pending: signals.Signals,
+    display: Display,
+) -> Generator[Piece, None, None]:
+    request = placement.request
+    if display.shown:
+        places = placement.places(task.cell for task in tasks)
+        display.say(f"Running on {places}." if tasks else "All of these runs are stored already.")
+    total = sum(map(len, placement.seeds.values())) * request.num_episodes
+    period = request.checkpoint_seconds if request.out else None
+    pieces = execute(tasks, placement.engine, request.episodes, pending, period, display.compiling)
+    title = f"{total:,} {time_units(placement.cells)}"
+    with display.bar(title, total, int(results.played.sum())), contextlib.closing(pieces):
+        for piece in pieces:
+            yield piece
+            display.advance(len(piece.task) * (piece.runs.done - piece.since))
+
+
+def _warn_of_faults(results: Results) -> None:
+    for cell in results.manifest.cells:
+        name, unit = next(iter(cell.curves)), results.manifest.envs[cell.env].time_unit
+        if cell.fault and np.isnan(results.curves[name][results.place(cell.labels)][:, -1]).any():
             warnings.warn(
-                f"The agent '{fault['agent']}' is broken on '{fault['env']}', first in seed "
-                f"{fault['seed']}, {unit} {fault['episode']}: {fault['cause']}. A run's regret "
-                f"is NaN from that {unit} on. rl.learner steps through a run.",
+                f"The agent '{cell.agent}' is broken on '{cell.env}', first in seed "
+                f"{cell.fault.seed}, {unit} {cell.fault.episode}: {cell.fault.cause}. A run's "
+                f"{name} is NaN from that {unit} on. rl.learner steps through a run.",
                 stacklevel=4,
             )

@@ -43,10 +43,8 @@ class Task:
         return self.cell.shared
 
     def group(self) -> Group:
-        models = self.cell.models
-        tables = [model.tables for model in models.of(self.seeds)] if models.per_seed else []
         state = self.state(self.seeds) if self.state else None
-        return Group(self.shared, RunProgram.per_run(self.seeds, tables), state)
+        return Group(self.shared, [self.seeds, *self.cell.env.tables(self.seeds)], state)
 
     def sample(self, runs: int) -> Group:
         return Task(self.cell, self.seeds[:runs]).group()
@@ -59,6 +57,7 @@ class Piece(NamedTuple):
     device: str
     since: int
     runs: Runs  # with only the records after `since`
+    fault: Fault | None
     state: Leaves | None  # as in a `Chunk`
 
 
@@ -67,13 +66,15 @@ def execute(
     engine_of: Callable[[Cell], Engine],
     episodes: np.ndarray,
     signals: Signals,
-    period: float | None = None,
+    period: float | None,
+    compiling: Callable[[Cell], contextlib.AbstractContextManager[None]],
 ) -> Generator[Piece, None, None]:
     """Play the tasks as `Workers` do. The CPU takes over those of a GPU that fails its trial."""
     if not tasks:
         signals.check()
         return
-    workers = Workers(episodes, tasks[0].cell.options.budget, signals, period)
+    budget = tasks[0].cell.options.budget
+    workers = Workers(episodes, budget, signals, period, lambda job: compiling(job.parts[0].cell))
     try:
         with contextlib.closing(workers.run(jobs(tasks, engine_of))) as chunks:
             yield from map(_piece, chunks)
@@ -94,7 +95,9 @@ def execute(
             stacklevel=2,
         )
     if left := [task for job, _ in workers.rejected for task in job.parts]:
-        yield from execute(left, lambda cell: engine_of(cell).on_cpu(), episodes, signals, period)
+        yield from execute(
+            left, lambda cell: engine_of(cell).on_cpu(), episodes, signals, period, compiling
+        )
 
 
 def jobs(tasks: list[Task], engine_of: Callable[[Cell], Engine]) -> list[Job[Task]]:
@@ -111,11 +114,12 @@ def jobs(tasks: list[Task], engine_of: Callable[[Cell], Engine]) -> list[Job[Tas
 def _piece(chunk: Chunk) -> Piece:
     task, (*records, faults) = chunk.part, chunk.records
     outline, count = task.program.outline, len(chunk.episodes)
-    curves = {name: x[:, :count] for name, x in zip(outline.variables, records, strict=True)}
+    curves = {name: x[:, :count] for name, x in zip(outline.curves, records, strict=True)}
     finals = dict(zip(outline.finals, chunk.finals, strict=False))
     runs = Runs(task.cell.labels, task.seeds, chunk.done, chunk.episodes, curves, finals)
+    fault = None
     if np.isnan(records[0][:, -1]).any() and faults[..., 1].any():
         run, step = np.argwhere(faults[..., 1])[0]
         episode, cause = faults[run, step].tolist()
-        runs.fault = Fault(int(task.seeds[run]), episode, CAUSES[cause])
-    return Piece(task, chunk.device.name, chunk.since, runs, chunk.state)
+        fault = Fault(int(task.seeds[run]), episode, CAUSES[cause])
+    return Piece(task, chunk.device.name, chunk.since, runs, fault, chunk.state)

@@ -7,7 +7,7 @@ from jaxopt_rl.engines.kernel import engine
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.runner.records import Measure, Tally
 from jaxopt_rl.sweeps.api import request_for
-from jaxopt_rl.sweeps.cells import trace
+from jaxopt_rl.sweeps.cells import cells_of
 
 
 def kernel_text(
@@ -55,7 +55,7 @@ def kernel_text(
         tally=tally,
         diagnostics=diagnostics,
     )
-    (cell,) = trace(request, None)
+    (cell,) = cells_of(request, None)
     try:
         return engine.listing(cell.program(0).process, cell.shared, form)
     except Unsupported as error:

@@ -1,11 +1,9 @@
-"""A run as the engines take it, shared by all cells that have its shapes."""
+"""A run as the engines take it, shared by all cells that have its shapes. It calls the runner."""
 
 import collections
 import dataclasses
 import functools
-import inspect
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -13,24 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_rl.agents.base import Agent, is_trusted
+from jaxopt_rl import source
+from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.tabular.sets import BUILT_IN
-from jaxopt_rl.confidence import ConfidenceSet
-from jaxopt_rl.core import releases
+from jaxopt_rl.core.contents import is_built_in
 from jaxopt_rl.core.digests import digest
-from jaxopt_rl.engines import cache, jaxprs
+from jaxopt_rl.engines import cache
 from jaxopt_rl.engines.contract import Leaves, Process
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.runner.episodes import Learner, learner
+from jaxopt_rl.runner.episodes import Learner, agent_for, check_agent, learner, warn_of_caveats
 from jaxopt_rl.runner.records import Measure, Progress, Tally, measured, play
-from jaxopt_rl.runner.variables import VARIABLES
-from jaxopt_rl.storage.manifests import OPAQUE
-from jaxopt_rl.storage.results import DIMS, PLAYED, VALUES, array_dims
-from jaxopt_rl.sweeps.settings import fields_of
+from jaxopt_rl.runner.schedule import check_length
+from jaxopt_rl.storage.manifests import OPAQUE, Shapes
+from jaxopt_rl.storage.results import RESERVED, array_dims
 
 _KEPT = 64
 _programs: collections.OrderedDict[Any, "RunProgram"] = collections.OrderedDict()
-Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,22 +34,24 @@ class RunOptions:
     """What a program depends on, besides the shapes of its agent and its MDP."""
 
     budget: int
-    diagnostics: bool
-    measure: Measure | None
-    final: Measure | None
-    tally: Tally | None
-    per_seed: bool  # whether the MDP depends on the seed
+    diagnostics: bool = False
+    measure: Measure | None = None
+    final: Measure | None = None
+    tally: Tally | None = None
+    per_seed: bool = False  # whether the MDP depends on the seed
+
+    @property
+    def is_bare(self) -> bool:
+        return not (self.diagnostics or self.measure or self.final or self.tally)
 
 
 class Outline(NamedTuple):
     """What tracing a program tells."""
 
-    variables: Shapes  # a record holds these in order, and then the fault
+    curves: Shapes  # a record holds these in order, and then the fault
     finals: Shapes
-    added: list[str]  # for each array of the state, the release that added it, or ""
-    revised: list[str]  # the releases that changed the run's draws or rounding
-    code: str  # a digest of the trace without the measures
-    measure: str  # a digest of the whole trace
+    measures: dict[str, str]  # for each of a user's variables: "measure", "tally" or "final"
+    digest: str
 
 
 def structure(tree: Any) -> Any:
@@ -62,37 +60,26 @@ def structure(tree: Any) -> Any:
 
 
 def generator() -> str:
-    return str(jax.default_prng_impl.value)
+    kind = str(jax.default_prng_impl.value)
+    return kind if jax.threefry_partitionable.value else f"{kind}, not partitionable"
 
 
-def source_of(agent: Agent, options: RunOptions) -> str:
-    """A digest of the files that decide what a run computes; "" if other code may take part."""
-    values = fields_of(agent).values()
-    if options.measure or options.final or options.tally or not is_trusted(agent):
-        return ""
-    if any(callable(x) or (isinstance(x, ConfidenceSet) and x not in BUILT_IN) for x in values):
-        return ""
-    return _source_of(type(agent))  # type: ignore[arg-type]
-
-
-@functools.cache
-def _source_of(kind: type) -> str:
-    try:
-        files = [inspect.getfile(x) for x in kind.__mro__ if issubclass(x, Agent)]
-        return digest([cache.SOURCE, kind.__qualname__, *(Path(x).read_bytes() for x in files)])
-    except (OSError, TypeError):  # the class was defined in a notebook
-        return ""
+def check_run(agent: Agent, mdps: Sequence[MDP], num_episodes: int, budget: int) -> None:
+    """Refuse what `rl.run` would refuse in any of the MDPs, and warn of one's caveats."""
+    check_length(num_episodes, budget, max(mdp.horizon for mdp in mdps))
+    agent_for(check_agent(agent), mdps[0])  # a refusal comes before any caveat
+    warn_of_caveats(agent, next(filter(agent.caveats, mdps), mdps[0]))
 
 
 def program_for(agent: Agent, mdp: MDP, options: RunOptions) -> "RunProgram":
-    """Without a digest of its source, an agent is traced every time: it may have been edited."""
-    recipe = None
-    if source := source_of(agent, options):
-        settings = jax.enable_x64.value, jax.threefry_partitionable.value, generator()
-        recipe = digest([source, structure((agent, mdp)), options, settings])
-    program = RunProgram(agent, mdp, options, recipe)
-    if (key := recipe or program.outline.measure) == OPAQUE:
+    """Any code from outside this package is traced in every call, since it may have been edited."""
+    recipe, functions = None, (options.measure, options.final, options.tally)
+    if is_built_in((agent, mdp, functions), BUILT_IN) and (ours := source.as_imported()):
+        recipe = digest([ours, structure((agent, mdp)), options, jax.enable_x64.value, generator()])
+    program = _programs.get(recipe) or RunProgram(agent, mdp, options, recipe)
+    if program.outline.digest == OPAQUE:
         return program
+    key = recipe or (program.outline.digest, generator())
     _programs.setdefault(key, program)
     _programs.move_to_end(key)
     if len(_programs) > _KEPT:
@@ -108,13 +95,10 @@ class RunProgram:
         self._treedef = jax.tree.structure((agent, mdp))
         per_run = [np.int32(0), *(jax.tree.leaves(mdp) if options.per_seed else [])]
         self._arguments = jax.tree.leaves(agent if options.per_seed else (agent, mdp)), per_run
-        self._variables: Shapes = {}
+        self._curves: Shapes = {}
         self._finals: Shapes = {}
-
-    @staticmethod
-    def per_run(seeds: np.ndarray, tables: Sequence[Leaves]) -> Leaves:
-        """The arguments that differ among runs: the seed, and any MDP drawn from it."""
-        return [seeds, *map(np.stack, zip(*tables, strict=True))]
+        self._measures: dict[str, str] = {}
+        self.outline = cache.remembered(recipe and ["outline", recipe], self._outline)
 
     @functools.cached_property
     def process(self) -> Process:
@@ -130,21 +114,10 @@ class RunProgram:
 
         return Process(start, self._end, *self._arguments) if self._options.final else None
 
-    @functools.cached_property
-    def outline(self) -> Outline:
-        return cache.remembered(self._recipe and ["outline", self._recipe], self._outline)
-
     def _outline(self) -> Outline:
-        process = self.process
-        processes = [process, *filter(None, [self.ending])]
-        code = jaxprs.fingerprint(
-            process.start, jaxprs.pruned(process.step, len(process.state) + 1)
-        )
-        wholes = [x.fingerprint for x in processes]
-        whole = digest([*wholes, *self._variables, "", *self._finals]) if all(wholes) else OPAQUE
-        scopes = set().union(*(jaxprs.scopes(y) for x in processes for y in (x.start, x.step)))
-        revised = releases.revisions(scopes)
-        return Outline(self._variables, self._finals, self._added, revised, code or OPAQUE, whole)
+        traces = [x.fingerprint for x in (self.process, self.ending) if x]
+        whole = digest([*traces, *self._curves, self._measures]) if all(traces) else OPAQUE
+        return Outline(self._curves, self._finals, self._measures, whole)
 
     def _learner(self, shared: Leaves, per_run: Leaves) -> tuple[Array, Learner]:
         agent, mdp = jax.tree.unflatten(self._treedef, [*shared, *per_run[1:]])
@@ -161,7 +134,6 @@ class RunProgram:
             after = jax.tree.leaves(loop.play(key, first.state, 0, first.position)[0])
             for k, x in enumerate(after):
                 self._borrowed[k] &= x is loop.spec.successors
-        self._added = self._stored(releases.additions(first))
         return self._pack(first)
 
     def _step(
@@ -174,10 +146,11 @@ class RunProgram:
         progress, record = play(
             key, loop, self._unpack(state, loop), (span[0], end), *functions, kept
         )
-        curves = record.variables()
-        _check_names("measure or tally", record.measures, [*curves])
-        curves |= record.measures
-        self._variables = {name: x.shape for name, x in curves.items()}
+        _check_names("measure or tally", record.measures, [])
+        curves = record.variables() | record.measures
+        self._curves = {name: x.shape for name, x in curves.items()}
+        for name in record.measures:
+            self._measures[name] = "tally" if name in progress.tallies else "measure"
         return self._pack(progress), [*curves.values(), record.fault]
 
     def _end(
@@ -186,17 +159,16 @@ class RunProgram:
         key, loop = self._learner(shared, per_run)
         assert self._options.final
         finals = measured(key, loop, self._unpack(state, loop).state, span[1], self._options.final)
-        axes = [x for name, shape in self._variables.items() for x in array_dims(name, len(shape))]
-        _check_names("final", finals, [*self._variables, *axes])
+        axes = [x for name, shape in self._curves.items() for x in array_dims(name, len(shape))]
+        _check_names("final", finals, [*self._curves, *axes])
         self._finals = {name: x.shape for name, x in finals.items()}
+        self._measures |= dict.fromkeys(finals, "final")
         return state, list(finals.values())
 
-    def _stored(self, entries: list[Any]) -> list[Any]:
-        return [x for x, borrowed in zip(entries, self._borrowed, strict=True) if not borrowed]
-
     def _pack(self, progress: Progress) -> Leaves:
-        leaves = self._stored(jax.tree.leaves(progress))
-        return [jax.random.key_data(x) if _is_key(x.dtype) else x for x in leaves]
+        leaves = zip(jax.tree.leaves(progress), self._borrowed, strict=True)
+        kept = [x for x, borrowed in leaves if not borrowed]
+        return [jax.random.key_data(x) if _is_key(x.dtype) else x for x in kept]
 
     def _unpack(self, state: Leaves, loop: Learner) -> Progress:
         stored = iter(state)
@@ -215,7 +187,7 @@ def _is_key(dtype: Any) -> bool:
 
 
 def _check_names(function: str, arrays: dict[str, Array], taken: list[str]) -> None:
-    taken = [*taken, *DIMS, PLAYED, *VALUES, *VARIABLES]
+    taken = [*taken, *RESERVED]
     taken += [axis for name, x in arrays.items() for axis in array_dims(name, x.ndim)]
     for name in arrays:
         if name in taken or name.startswith(("env_", "agent_")):

@@ -1,8 +1,9 @@
 """A sweep as it was asked for, by Python, by flags or by an experiment file."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from jaxopt_rl.engines import hardware
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.runner.records import Measure, Tally, check_measure
 from jaxopt_rl.runner.schedule import check_length, schedule
+from jaxopt_rl.storage.checkpoints import Tile
+from jaxopt_rl.storage.manifests import Entry
 from jaxopt_rl.sweeps.settings import distinct
 
 MAX_SEED = 2**31 - 1
@@ -23,7 +26,7 @@ PER_SEED = 64  # bytes of indices and bookkeeping
 FEWER_RESULTS = (
     "Most is for the results: lower seeds or records, measure less, or split the sweep in shards."
 )
-Environment = MDP | Callable[[int], MDP]
+Models = MDP | Callable[[int], MDP]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Request:
     """The arguments of `sweep`. They have these types once `check` has seen them."""
 
     agents: dict[str, Agent]
-    envs: dict[str, Environment]
+    envs: dict[str, Models]
     seeds: np.ndarray
     num_episodes: int
     records: np.ndarray  # the episodes that a run to the full budget records
@@ -56,6 +59,14 @@ class Request:
         """The episodes that this call records."""
         earlier = self.records[self.records < self.num_episodes]
         return np.append(earlier, [self.num_episodes]).astype(np.int32)
+
+    def other_engine(self, stored: Entry | Tile) -> str:
+        """How the request names another engine, or tile size, than stored runs have, if it does."""
+        if self.engine not in ("auto", stored.engine):
+            return f"engine was {stored.engine} and is now {self.engine}"
+        if stored.tile_size and self.tile_size not in (None, stored.tile_size):
+            return f"tile_size was {stored.tile_size} and is now {self.tile_size}"
+        return ""
 
 
 def check(given: Request) -> Request:
@@ -89,6 +100,8 @@ def check(given: Request) -> Request:
     )
     if request.refresh and request.overwrite:
         raise ValueError("refresh keeps the cells that are the same, and overwrite none: pick one.")
+    if jax.process_count() > 1 and request.out is None:
+        raise ValueError("Under jax.distributed a sweep needs out, a folder that all can reach.")
     records = len(request.agents) * len(request.envs) * len(request.episodes) / request.shard[1]
     return dataclasses.replace(request, seeds=_seeds(given.seeds, records))
 
@@ -133,3 +146,16 @@ def _seeds(seeds: Any, records_per_seed: float) -> np.ndarray:
 
 def check_room(size: float) -> None:
     hardware.check_memory(size, hardware.host_memory(), "machine", FEWER_RESULTS)
+
+
+@contextlib.contextmanager
+def blaming(culprit: object) -> Iterator[None]:
+    """Name `culprit` in any exception, without changing the exception's type."""
+    try:
+        yield
+    except Exception as error:
+        if error.args == (str(error),):
+            error.args = (f"{culprit}: {error}",)
+        else:
+            error.add_note(f"It was raised for {culprit}.")
+        raise

@@ -1,8 +1,8 @@
 """The settings of agents and environments, as numbers and words."""
 
 import dataclasses
+import enum
 import functools
-import inspect
 import json
 import numbers
 import re
@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.agents.tabular.sets import BUILT_IN
 from jaxopt_rl.confidence.base import ConfidenceSet
 from jaxopt_rl.confidence.f_divergence import FDivergence
-from jaxopt_rl.core.contents import globals_of, parts_of
+from jaxopt_rl.core.contents import parts_of
 from jaxopt_rl.core.digests import digest
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.storage.manifests import Described, Settings
+from jaxopt_rl.storage.manifests import Described, Settings, Version
 from jaxopt_rl.storage.results import numbered
 
 
@@ -78,6 +79,8 @@ def plain(value: Any) -> int | float | str:
     """A number, or else a word that is the same in every process."""
     if getattr(value, "shape", None) == ():
         value = value.item()
+    if isinstance(value, enum.Enum):
+        return value.name
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, numbers.Real):
@@ -126,25 +129,12 @@ def identities(options: Mapping[str, Any]) -> dict[str, str]:
         name: digest(parts_of(value))
         for name, value in options.items()
         if not isinstance(value, spelt) and getattr(value, "shape", None) != ()
+        if not (isinstance(value, ConfidenceSet) and value in BUILT_IN)
     }
 
 
-def bytecode(agent: Agent) -> str:
-    """A digest of an agent's methods, and of the functions among its fields."""
-    members = (x for kind in type(agent).__mro__ for x in vars(kind).values())
-    methods = [x for x in members if inspect.isfunction(x) and not x.__name__.startswith("__")]
-    fields = fields_of(agent)
-    functions = [x for x in [*methods, *fields.values()] if inspect.isfunction(x)]
-    used = [value for function in functions for value in globals_of(function)]
-    return digest([*parts_of([*methods, *used]), *identities(fields).values()])
-
-
-def fields_of(agent: Agent) -> dict[str, Any]:
-    return {field.name: getattr(agent, field.name) for field in dataclasses.fields(agent)}
-
-
 def describe_agent(label: str, agent: Agent) -> Described:
-    fields = fields_of(agent)
+    fields = {field.name: getattr(agent, field.name) for field in dataclasses.fields(agent)}
     options = {name: setting(value) for name, value in fields.items() if value is not None}
     settings = {**options, "name": type(agent).__name__, **getattr(label, "settings", {})}
     return Described(settings, {**identities(fields), **getattr(label, "identities", {})})
@@ -159,5 +149,5 @@ def describe_env(label: str, mdp: MDP, per_seed: bool) -> Described:
     if mdp.limit is not None and not per_seed:
         # Through its shortest spelling, so that a float32 0.1 stays 0.1.
         settings = settings | {"limit": settings.get("limit", float(str(np.asarray(mdp.limit))))}
-    digests = dict(getattr(label, "identities", {}))
-    return Described(settings, digests, "step" if mdp.is_continuing else "episode")
+    unit: Any = "step" if mdp.is_continuing else "episode"
+    return Described(settings, dict(getattr(label, "identities", {})), Version(), unit, per_seed)

@@ -14,7 +14,7 @@ def cli(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(launch, "start_jax", lambda distributed: None)
+    monkeypatch.setattr(launch, "start_jax", lambda *_: None)
 
     def run(line, fails=False):
         monkeypatch.setattr(sys, "argv", ["jaxopt-rl", *shlex.split(line)])

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 import jaxopt_rl as rl
 from jaxopt_rl.planning import constrained
-from jaxopt_rl.sweeps.cells import HostMDP
 from tests.mdp.programs import occupancy_program
-from tests.support import awkward_mdp, staged, values_of
+from tests.support import awkward_mdp, digest_of, staged, values_of
 
 ONE_STEP = rl.MDP.from_arrays([[0, 0]], [[0.1, 1]], horizon=1)
 COSTS = [[0.2, 1]]
@@ -96,7 +95,7 @@ def test_stacks_and_digests_know_the_constraint():
     np.testing.assert_allclose(
         jax.vmap(rl.solve)(rl.stack_mdps(mdps)).value, [0.325, 1, 0.46], atol=1e-6
     )
-    assert len({HostMDP(x).digest for x in [ONE_STEP, *mdps]}) == 4
+    assert len({digest_of(x) for x in [ONE_STEP, *mdps]}) == 4
     with pytest.raises(ValueError, match="shape of costs"):
         rl.stack_mdps([ONE_STEP, mdps[0]])
 

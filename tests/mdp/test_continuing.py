@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 import jaxopt_rl as rl
 from jaxopt_rl.mdp import long_run
-from jaxopt_rl.sweeps.cells import HostMDP
 from tests.mdp import programs
-from tests.support import awkward_mdp, random_tables
+from tests.support import awkward_mdp, digest_of, random_tables
 
 SLOW = pytest.mark.slow
 
@@ -179,6 +178,6 @@ def test_changes_stacks_and_digests():
     second = first.replace(rewards=jnp.array([[0.5, 0.25]]))
     np.testing.assert_allclose(second.bias_gaps, [[0, 0.25]])
     np.testing.assert_allclose(jax.vmap(rl.solve)(rl.stack_mdps([first, second])).value, [1, 0.5])
-    assert len({HostMDP(x).digest for x in (bandit, first, second)}) == 3
+    assert len({digest_of(x) for x in (bandit, first, second)}) == 3
     with pytest.raises(ValueError, match="being continuing"):
         rl.stack_mdps([bandit, first])

@@ -5,15 +5,10 @@ import numpy as np
 import pytest
 
 import jaxopt_rl as rl
-from jaxopt_rl.sweeps.cells import HostMDP
-from tests.support import values_of
+from tests.support import digest_of, values_of
 
 E = rl.envs
 OTHER = {"form": "state_action", "reward_noise": "bernoulli", "layout": "S.#/..G", "horizon": 23}
-
-
-def of_mdp(mdp):
-    return HostMDP(mdp).digest
 
 
 def other_value(name, default):
@@ -25,10 +20,10 @@ def other_value(name, default):
 @pytest.mark.parametrize("name", E.__all__)
 def test_every_option_changes_the_mdp_and_nothing_else_does(name):
     make = getattr(E, name)
-    plain = of_mdp(make())
-    assert plain == of_mdp(make())
+    plain = digest_of(make())
+    assert plain == digest_of(make())
     for option, parameter in inspect.signature(make).parameters.items():
-        assert of_mdp(make(**{option: other_value(option, parameter.default)})) != plain, option
+        assert digest_of(make(**{option: other_value(option, parameter.default)})) != plain, option
         with pytest.raises(ValueError, match=option):
             make(**{option: "nonsense"})
 

@@ -9,9 +9,8 @@ import pytest
 import xarray as xr
 
 import jaxopt_rl as rl
-from jaxopt_rl.engines import cache, workers
+from jaxopt_rl.engines import workers
 from jaxopt_rl.storage import disk
-from jaxopt_rl.sweeps import programs
 from tests.support import finish, python
 
 A, E = rl.agents, rl.envs
@@ -39,7 +38,7 @@ def tried(state, mdp):
 def test_an_edit_computes_only_its_own_cells(tmp_path, played, capsys):
     sweep(tmp_path, AGENTS | {"m": mine(1.0)})
     edited = AGENTS | {"m": mine(9.0)}
-    with pytest.raises(ValueError, match=r"(?s)the code of the agent 'm'.*--refresh.*--overwrite"):
+    with pytest.raises(ValueError, match=r"(?s)'m' has changed: its code.*--refresh.*--overwrite"):
         sweep(tmp_path, edited)
     played()
     data = sweep(tmp_path, edited, refresh=True)
@@ -103,11 +102,13 @@ def test_cells_go_on_at_their_own_pace(tmp_path, played):
     assert not (tmp_path / "checkpoints").exists()
 
 
-def test_a_refresh_of_fewer_seeds_keeps_no_old_run(tmp_path):
+def test_a_refresh_computes_all_the_seeds_that_a_cell_had(tmp_path):
+    edited = {"b": A.ucbvi(scale=0.5)}
     sweep(tmp_path)
-    sweep(tmp_path, {"b": A.ucbvi(scale=0.5)}, seeds=2, refresh=True)
-    stored = rl.load_results(tmp_path).sel(env="x", episode=40)
-    assert stored.regret.notnull().values.tolist() == [[True] * 6, [True] * 2 + [False] * 4]
+    data = sweep(tmp_path, edited, seeds=[7, 1], refresh=True)
+    xr.testing.assert_equal(data, sweep(None, edited, seeds=[7, 1]))
+    stored = rl.load_results(tmp_path).regret.sel(agent=["b"])
+    np.testing.assert_array_equal(stored, sweep(None, edited, seeds=[*range(6), 7]).regret)
 
 
 def test_a_measure_is_added_to_some_cells(tmp_path):
@@ -117,20 +118,6 @@ def test_a_measure_is_added_to_some_cells(tmp_path):
     xr.testing.assert_equal(stored.regret, before.regret)
     assert stored.tried.notnull().all(["env", "seed", "episode"]).values.tolist() == [True, False]
     assert "tried" not in sweep(tmp_path, only("b", AGENTS))
-
-
-@pytest.mark.parametrize("edit", [mine(9.0), mine(1.0).replace(scale=2.0)], ids=["code", "field"])
-@pytest.mark.parametrize("env", ["x", "new"])
-def test_a_label_never_stands_for_two_agents_in_silence(edit, env, tmp_path):
-    before, envs = sweep(tmp_path, {"m": mine(1.0)}), {env: ENVS["x"]}
-    with pytest.raises(ValueError, match="the agent 'm'"):
-        sweep(tmp_path, {"m": edit}, envs)
-    sweep(tmp_path, {"m": edit}, envs, refresh=True)
-    with pytest.warns(UserWarning, match="'m' on 'y' are of an earlier version"):
-        stored = rl.load_results(tmp_path)
-    np.testing.assert_array_equal(stored.regret.sel(env="y"), before.regret.sel(env="y"))
-    sweep(tmp_path, {"m": edit}, refresh=True)
-    assert "outdated" not in rl.load_results(tmp_path).coords
 
 
 def test_an_edit_of_an_mdp_for_a_seed_that_is_not_asked_for_is_seen(tmp_path):
@@ -216,10 +203,6 @@ def test_what_each_cell_pooled_is_recorded():
     agents = {"vi": A.ucbvi(), "q": A.ucb_q(), "own": Silent(**vars(A.ucbvi()))}
     data = sweep(None, agents, {"x": ENVS["x"], "staged": staged}, seeds=1, num_episodes=1)
     assert data.pooled.values.tolist() == [["true", "false", ""], ["false", "false", ""]]
-
-
-def test_a_measure_may_still_be_called_pooled():
-    assert (sweep(measure=lambda state, mdp: {"pooled": 2.0}).pooled == 2).all()
 
 
 def test_folders_are_joined(tmp_path):
@@ -313,33 +296,10 @@ def test_an_error_in_a_measure_names_its_cell():
         sweep(None, AGENTS | {"q": A.ucb_q()}, measure=lambda state, mdp: {"r": state.mean_rewards})
 
 
-def test_a_finished_folder_is_reopened_without_a_trace(tmp_path, monkeypatch):
-    before = sweep(tmp_path)
-    programs._programs.clear()
-    monkeypatch.setattr(programs.RunProgram, "_start", None)
-    xr.testing.assert_identical(sweep(tmp_path), before)
-
-
-def test_an_edit_of_a_built_in_agent_never_gets_the_old_curves(tmp_path, monkeypatch, played):
-    def edit_the_source(text):
-        monkeypatch.setattr(cache, "SOURCE", text)
-        monkeypatch.setattr(programs, "_source_of", programs._source_of.__wrapped__)
-
-    before = sweep(tmp_path)
-    edit_the_source("a comment")
-    played()
-    xr.testing.assert_equal(sweep(tmp_path), before)
-    assert played() == 0
-    monkeypatch.setattr(cache, "SOURCE", "another bonus")
-    monkeypatch.setattr("jaxopt_rl.agents.tabular.ucbvi.log_term", lambda spec, delta: 0.1)
-    with pytest.raises(ValueError, match="the code of the agent 'a'"):
-        sweep(tmp_path)
-
-
 def test_each_cell_records_what_computed_it(tmp_path):
     sweep(tmp_path, seeds=3)
     (source,) = json.loads(sweep(tmp_path).settings)["cells"][0]["computed_with"]
-    assert source["seeds"] == [[0, 6]]
+    assert (source["engine"], source["device"]) == ("kernel", "cpu")
     assert source["versions"].startswith(f"jaxopt_rl {rl.__version__}, jax ")
 
 

@@ -13,7 +13,7 @@ import pytest
 import xarray as xr
 
 import jaxopt_rl as rl
-from jaxopt_rl.engines import cache
+from jaxopt_rl.engines.workers import Workers
 from jaxopt_rl.storage import disk
 
 A = rl.agents
@@ -49,7 +49,7 @@ def test_only_what_is_new_is_computed(tmp_path, played):
         played()
     assert not (tmp_path / "checkpoints").exists()
     with xr.open_dataset(tmp_path / "results.nc") as plain:
-        assert plain.format_version == 3
+        assert plain.format_version == 4
         assert "jax 0." in plain.versions
         assert json.loads(plain.settings)["agents"]["b"]["settings"]["scale"] == 0.3
 
@@ -62,11 +62,11 @@ def test_only_what_is_new_is_computed(tmp_path, played):
         ({"num_episodes": 40}, "45 episodes, more than 40"),
         ({"budget": 200}, "the budget was 100"),
         ({"records": 5}, "the records differ"),
-        ({"diagnostics": True}, "diagnostics was False"),
+        ({"diagnostics": True}, "recorded regret and now records regret, optimistic_value"),
         ({"engine": "xla"}, "engine was kernel and is now xla"),
         (
             {"measure": lambda state, mdp: {"n": state.visits.sum()}},
-            "or of the measure has changed",
+            "now records regret, n",
         ),
         ({"shard": (0, 2)}, r"in 1 shard\(s\), not 2"),
     ],
@@ -101,7 +101,7 @@ def test_edited_code_never_gets_the_old_curve(tmp_path, played):
     sweep(tmp_path, agents=agents)
     assert played() == 450
     weight[0] = 9.0
-    with pytest.raises(ValueError, match="the code of the agent 'a'"):
+    with pytest.raises(ValueError, match="'a' has changed: its code differs"):
         sweep(tmp_path, agents=agents)
     assert not sweep(tmp_path, agents=agents, overwrite=True).regret.equals(first.regret)
 
@@ -130,13 +130,10 @@ def test_a_truncated_checkpoint_costs_only_its_own_work(tmp_path, played):
 
 
 def test_a_full_disk_is_named_and_loses_no_saved_work(tmp_path, monkeypatch, played):
-    before, sync, calls = sweep(tmp_path), os.fsync, []
+    before = sweep(tmp_path)
 
     def filling(descriptor):
-        calls.append(descriptor)
-        if len(calls) > 2:  # the settings still fit, and their folder is synced
-            raise OSError(errno.ENOSPC, "full")
-        sync(descriptor)
+        raise OSError(errno.ENOSPC, "full")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match=r"No space left.*resume"):
         patch.setattr(os, "fsync", filling)
@@ -157,7 +154,7 @@ def test_shards_merge_and_missing_ones_are_named(tmp_path):
     sweep(tmp_path, shard=(1, 4))
     with pytest.raises(ValueError, match="shard 0/4, 2/4, 3/4"):
         rl.load_results(tmp_path)
-    for index in 0, 2, 3:  # the last has no tile
+    for index in 0, 2, 3:
         sweep(tmp_path, shard=(index, 4))
     xr.testing.assert_identical(rl.load_results(tmp_path).regret, sweep().regret)
     sweep(tmp_path, shard=(2, 4), num_episodes=50)
@@ -169,31 +166,12 @@ def test_unreadable_results_say_why(tmp_path):
     with pytest.raises(ValueError, match="holds no results"):
         rl.load_results(tmp_path)
     path = tmp_path / "results.nc"
-    sweep().assign_attrs(format_version=4).to_netcdf(path, engine="h5netcdf")
-    with pytest.raises(ValueError, match=r"format version 4.*Upgrade"):
+    sweep().assign_attrs(format_version=5).to_netcdf(path, engine="h5netcdf")
+    with pytest.raises(ValueError, match=r"format version 5.*Upgrade"):
         sweep(tmp_path)
     path.write_bytes(path.read_bytes()[:2000])
     with pytest.raises(ValueError, match="is truncated"):
         rl.load_results(tmp_path)
-
-
-def test_after_an_upgrade_users_code_goes_on_only_if_its_records_come_back(
-    tmp_path, monkeypatch, played
-):
-    def agents(bonus):
-        return {"a": A.ucbvi(lambda visits, variance, remaining, log_term: bonus(visits))}
-
-    sweep(tmp_path, agents=agents(lambda n: 1 / n))
-    rewritten = agents(lambda n: 1 / abs(n))
-    with pytest.raises(ValueError, match="the code of the agent 'a'"):
-        sweep(tmp_path, agents=rewritten)
-    monkeypatch.setattr(cache, "libraries", lambda: "other packages")
-    with pytest.raises(ValueError, match="played again, it gave another regret"):
-        sweep(tmp_path, agents=agents(lambda n: 9 / n), num_episodes=100)
-    played()
-    data = sweep(tmp_path, agents=rewritten, num_episodes=100)
-    assert played() == 4 * 45 + 10 * 55
-    xr.testing.assert_equal(data, sweep(agents=rewritten, num_episodes=100))
 
 
 @pytest.mark.parametrize("shard", [None, (0, 2)])
@@ -257,21 +235,35 @@ def test_results_copied_from_another_sweep_are_not_taken(tmp_path):
         sweep(tmp_path / "a")
 
 
-def test_any_bad_key_in_the_settings_is_named(tmp_path):
+def test_the_settings_file_is_only_for_people(tmp_path, played):
+    data = sweep(tmp_path)
+    assert json.loads((tmp_path / "sweep.json").read_text()) == json.loads(data.settings)
+    (tmp_path / "sweep.json").write_text('{"format_version": 4, "cells": [')
+    played()
+    xr.testing.assert_identical(sweep(tmp_path), data)
+    assert played() == 0
+
+
+def test_a_checkpoint_with_another_key_is_ignored_and_stays_until_a_refresh(tmp_path, played):
+    edited = {"agents": {"a": A.ucbvi(scale=0.2)}, "num_episodes": 100}
     sweep(tmp_path)
-    path = tmp_path / "sweep.json"
-    sound = json.loads(path.read_text())
-    for key in sound.keys() - {
-        "format_version",
-        "num_episodes",
-        "diagnostics",
-        "faults",
-        "computed_with",
-    }:
-        for bad in {x: y for x, y in sound.items() if x != key}, sound | {key: [[{}]]}:
-            path.write_text(json.dumps(bad))
-            with pytest.raises(ValueError, match=r"sweep\.json is damaged.*--overwrite"):
-                sweep(tmp_path)
+    (tmp_path / "results.nc").unlink()  # as after a kill
+    xr.testing.assert_equal(sweep(tmp_path, **edited), sweep(**edited))
+    played()
+    xr.testing.assert_equal(sweep(tmp_path, refresh=True), sweep())
+    assert played() == 10 * 45  # only the sweep without a folder
+    (tmp_path / "results.nc").unlink()
+    sweep(tmp_path, refresh=True, **edited)
+    assert not (tmp_path / "checkpoints").exists()
+
+
+def test_unfinished_runs_on_xla_keep_their_engine_and_their_tile_size(tmp_path, played):
+    sweep(tmp_path, engine="xla")
+    (tmp_path / "results.nc").unlink()
+    played()
+    data = sweep(tmp_path, tile_size=None, num_episodes=100)
+    assert played() == 10 * 55
+    xr.testing.assert_equal(data, sweep(engine="xla", num_episodes=100))
 
 
 def test_a_duplicated_shard_is_named(tmp_path):
@@ -302,10 +294,30 @@ def test_without_flock_a_killed_writers_lock_lapses(code, tmp_path, monkeypatch)
     xr.testing.assert_equal(sweep(tmp_path), sweep())
 
 
+def test_a_writer_whose_lease_has_lapsed_stops_before_it_writes(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "no flock")
+
+    def overtaken(self, jobs):
+        (tmp_path / ".lease").unlink()
+        (tmp_path / ".lease").write_text("the next writer's claim")
+        return run(self, jobs)
+
+    sweep(tmp_path)
+    before, run = {x: x.read_bytes() for x in tmp_path.rglob("*.*")}, Workers.run
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    monkeypatch.setattr(Workers, "run", overtaken)
+    with pytest.raises(ValueError, match="another has since taken over"):
+        sweep(tmp_path, num_episodes=100)
+    after = {x: x.read_bytes() for x in tmp_path.rglob("*.*")}
+    assert after.pop(tmp_path / ".lease") == b"the next writer's claim"
+    assert {**after, tmp_path / ".lock": b""} == {**before, tmp_path / ".lock": b""}
+
+
 def test_a_rename_is_followed_by_a_sync_of_its_folder(tmp_path, monkeypatch):
     synced = []
     monkeypatch.setattr(os, "fsync", lambda x: synced.append((os.fstat(x).st_ino, path.exists())))
-    disk.write(path := tmp_path / "file", b"x")
+    disk.write(path := tmp_path / "file", lambda: None, b"x")
     assert synced == [(path.stat().st_ino, False), (tmp_path.stat().st_ino, True)]
 
 
@@ -322,32 +334,7 @@ def test_shards_with_few_seeds_share_out_the_cells(tmp_path, played):
     xr.testing.assert_equal(rl.load_results(tmp_path), sweep(seeds=20, **grid))
 
 
-def bonuses(weight):
-    """The weight matters only at the second point of the grid."""
-
-    def bonus(visits, variance, remaining, log_term):
-        return weight / visits
-
-    return rl.grid(A.ucbvi, bonus=bonus, scale=[0.0, 1.0])
-
-
-@pytest.mark.parametrize("records", [10, 1], ids=["in its records", "in its state"])
-def test_after_an_upgrade_an_edit_is_seen_in_any_cell(records, tmp_path, monkeypatch):
-    sweep(tmp_path, agents=bonuses(0.1), records=records)
-    monkeypatch.setattr(cache, "libraries", lambda: "other packages")
-    with pytest.raises(ValueError, match=r"scale=1\.0' or of the measure has changed: played"):
-        sweep(tmp_path, agents=bonuses(9.0), records=records, num_episodes=100)
-
-
-def test_shards_whose_code_cannot_be_compared_say_so(tmp_path, monkeypatch):
-    sweep(tmp_path, agents=bonuses(0.1), shard=(0, 2))
-    monkeypatch.setattr(cache, "libraries", lambda: "other packages")
-    sweep(tmp_path, agents=bonuses(9.0), shard=(1, 2))
-    with pytest.warns(UserWarning, match="Run each shard again"):
-        rl.load_results(tmp_path)
-
-
-def test_a_shard_that_is_overwritten_keeps_the_split_of_the_others(tmp_path):
+def test_a_shard_that_is_overwritten_completes_the_others(tmp_path):
     for seeds, index, overwrite in (4, 0, False), (4, 1, False), (64, 0, False), (64, 1, True):
         sweep(tmp_path, seeds=seeds, shard=(index, 2), overwrite=overwrite, tile_size=None)
     xr.testing.assert_equal(rl.load_results(tmp_path), sweep(seeds=64))

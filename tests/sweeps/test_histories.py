@@ -1,7 +1,10 @@
 """Whatever calls a folder has seen, it holds what one call would have computed."""
 
+import collections
 import contextlib
+import itertools
 import random
+import re
 
 import numpy as np
 import pytest
@@ -9,11 +12,14 @@ import xarray as xr
 
 import jaxopt_rl as rl
 from jaxopt_rl.storage import disk
+from tests.sweeps import helpers
 from tests.sweeps.test_cells import AGENTS, ENVS, only, sweep, tried
 
 A, E = rl.agents, rl.envs
 FIRST, SECOND, X = only("a", AGENTS), only("b", AGENTS), only("x", ENVS)
-WEIGHT = 1.0
+RIVERS = [E.river_swim(4, 6, on=0.2 + number / 20) for number in range(7)]
+STACKS = [rl.stack_mdps(RIVERS[:6]), rl.stack_mdps(RIVERS[1:])]
+TRUTHS = {}
 
 
 def test_a_record_that_the_results_dropped_does_not_pass_for_a_broken_run(tmp_path, played):
@@ -28,19 +34,14 @@ def test_a_record_that_the_results_dropped_does_not_pass_for_a_broken_run(tmp_pa
     assert rl.load_results(tmp_path).regret.notnull().all()
 
 
-def test_an_mdp_that_is_changed_back_gets_its_own_optimal_value(tmp_path):
-    before = sweep(tmp_path, envs=X)
-    sweep(tmp_path, FIRST, {"x": ENVS["y"]}, refresh=True)
-    xr.testing.assert_equal(sweep(tmp_path, SECOND, X, refresh=True), before.sel(agent=["b"]))
-
-
-def test_more_seeds_of_a_refreshed_mdp_get_their_own_optimal_values(tmp_path):
+def test_a_refreshed_mdp_gets_its_own_values(tmp_path):
     def envs(on):
-        return {"own": lambda seed: E.river_swim(4, 6, on=on + seed / 100)}
+        return {"own": lambda seed: E.river_swim(4, 6, on=on + seed / 100), "x": ENVS["x"]}
 
     sweep(tmp_path, envs=envs(0.3))
-    sweep(tmp_path, FIRST, envs(0.5), seeds=2, refresh=True)
-    xr.testing.assert_equal(sweep(tmp_path, FIRST, envs(0.5)), sweep(None, FIRST, envs(0.5)))
+    sweep(tmp_path, envs=envs(0.5), seeds=2, refresh=True)
+    own = {"own": envs(0.5)["own"]}
+    xr.testing.assert_equal(rl.load_results(tmp_path), sweep(envs=own | X))
 
 
 def test_a_measure_becomes_a_final_one_beside_other_cells(tmp_path):
@@ -54,7 +55,7 @@ def test_a_measure_becomes_a_final_one_beside_other_cells(tmp_path):
 def test_a_name_that_other_cells_use_otherwise_is_refused_before_any_work(tmp_path, played):
     sweep(tmp_path, envs=X, measure=tried)
     played()
-    with pytest.raises(ValueError, match=r"both a measure and a final one.*another name"):
+    with pytest.raises(ValueError, match=r"(?s)the measure 'tried' has changed.*new label or name"):
         sweep(tmp_path, FIRST, X, final=tried, refresh=True)
     assert played() == 0
 
@@ -65,54 +66,79 @@ def test_a_join_keeps_a_measure_that_only_the_later_folder_has(tmp_path):
     xr.testing.assert_equal(rl.load_results([tmp_path / "plain", tmp_path / "measured"]), measured)
 
 
-def test_a_crash_after_the_results_are_stored_leaves_outdated_cells_marked(tmp_path, monkeypatch):
-    sweep(tmp_path)
-    write, written = disk.write, []
-
-    def crashing(path, *parts):
-        if "results.nc" in written:
-            raise OSError("killed")
-        write(path, *parts)
-        written.append(path.name)
-
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="killed"):
-        patch.setattr(disk, "write", crashing)
-        sweep(tmp_path, {"b": A.ucbvi(scale=0.5)}, X, refresh=True)
-    sweep(tmp_path, FIRST, X, seeds=7)
-    with pytest.warns(UserWarning, match="'b' on 'y' are of an earlier version"):
-        rl.load_results(tmp_path)
-
-
-def weighted(visits):
-    return WEIGHT / visits
-
-
-def test_an_edit_of_a_global_is_seen_in_another_environment(tmp_path, monkeypatch):
-    agents = {"m": A.ucbvi(lambda visits, variance, remaining, log_term: weighted(visits))}
-    sweep(tmp_path, agents, X)
-    sweep(tmp_path, agents, only("y", ENVS))
-    monkeypatch.setitem(globals(), "WEIGHT", 9.0)
-    with pytest.raises(ValueError, match="the code of the agent 'm'"):
-        sweep(tmp_path, agents, {"z": ENVS["x"]})
-
-
 class Killed(BaseException):
     pass
 
 
+class World:
+    """A user's code, in which each name has a version that an edit switches."""
+
+    def __init__(self, chance, monkeypatch):
+        self.chance, self.patch = chance, monkeypatch
+        self.versions = dict.fromkeys(["field", "helper", "x", "own", "stack", "tried"], 0)
+
+    def edit(self):
+        self.versions[self.chance.choice(list(self.versions))] ^= 1
+
+    def call(self, agents, envs, measured, final, **options):
+        now = self.versions
+        self.patch.setitem(helpers.AGENT, "side", now["helper"])
+        self.patch.setitem(helpers.MEASURE, "least", now["tried"])
+        every_agent = {"field": A.ucbvi(scale=0.1 + now["field"]), "helper": helpers.Sided()}
+        every_env = {
+            "x": RIVERS[now["x"]],
+            "own": lambda seed, first=now["own"]: RIVERS[first + seed],
+            "stack": STACKS[now["stack"]],
+        }
+        measure = {"final" if final else "measure": helpers.tried} if measured else {}
+        players = only(agents, every_agent), only(envs, every_env)
+        return sweep(options.pop("out", None), *players, **measure, **options)
+
+    def check(self, stored, final):
+        """Under each name is one version: some choice of them gives every stored number."""
+        cells = [(env, agent) for env in stored.env.values for agent in stored.agent.values]
+        fitting, current = {}, self.versions
+        for env, agent in cells:
+            cell = stored.sel(env=env, agent=agent)
+            fitting[env, agent] = {
+                choice
+                for choice in itertools.product((0, 1), repeat=3)
+                if self.gives(cell, dict(zip((env, agent, "tried"), choice, strict=True)), final)
+            }
+        self.versions = current
+        choices = (dict(zip(current, x, strict=True)) for x in itertools.product((0, 1), repeat=6))
+        assert any(
+            all((x[env], x[agent], x["tried"]) in fitting[env, agent] for env, agent in cells)
+            for x in choices
+        )
+
+    def gives(self, cell, versions, final):
+        if (key := tuple(versions.items())) not in TRUTHS:
+            self.versions = dict.fromkeys(self.versions, 0) | versions
+            labels = [cell.agent.item()], [cell.env.item()]
+            TRUTHS[key] = self.call(*labels, True, False, records=40).squeeze(["env", "agent"])
+        truth = TRUTHS[key].sel(seed=cell.seed)
+        played = cell.coords.get("episodes_played", xr.full_like(cell.seed, cell.episode[-1]))
+        regret = truth.regret.sel(episode=cell.episode).where(cell.episode <= played)
+        if not np.array_equal(cell.regret, regret, equal_nan=True):
+            return False
+        if not np.allclose(*(x.optimal_value.where(played > 0, 0) for x in (cell, truth))):
+            return False
+        if "tried" not in cell:
+            return True
+        ends = [15, 25, 40] if final else [cell.episode]
+        matches = [(cell.tried == truth.tried.sel(episode=x)) | cell.tried.isnull() for x in ends]
+        return bool(np.any(matches, axis=0).all())
+
+
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The runs of .* are of an earlier version")
-@pytest.mark.parametrize("number", range(3))
-def test_random_calls_with_crashes_give_what_a_new_sweep_gives(number, tmp_path, monkeypatch):
+@pytest.mark.parametrize("number", range(4))
+def test_random_calls_edits_kills_and_joins_never_show_a_stale_number(
+    number, tmp_path, monkeypatch
+):
     chance, write, writes_left = random.Random(number), disk.write, [0]
-    final, shards = (tried if number % 2 else None), 1 + number % 4 // 2
-    agents = {(name, k): A.ucbvi(scale=k / 10) for name in "ab" for k in (1, 3)}
-    mdps = {
-        (k, seed): E.river_swim(4, 6, on=k / 10 + seed / 50) for k in (1, 3) for seed in range(6)
-    }
-    envs = {("x", k): mdps[k, 0] for k in (1, 3)}
-    envs |= {("y", k): lambda seed, k=k: mdps[k, seed] for k in (1, 3)}
-    versions = dict.fromkeys("abxy", 1)
+    world, final, shards = World(chance, monkeypatch), number % 2, 1 + number % 4 // 2
+    folders, outcomes = [tmp_path / "a", tmp_path / "b"], collections.Counter()
 
     def crashing(path, *parts):
         writes_left[0] -= 1
@@ -120,36 +146,38 @@ def test_random_calls_with_crashes_give_what_a_new_sweep_gives(number, tmp_path,
             raise Killed
         write(path, *parts)
 
-    def some(labels, among):
-        return {x: among[x, versions[x]] for x in chance.sample(labels, chance.randint(1, 2))}
+    def some(labels):
+        return chance.sample(labels, chance.randint(1, len(labels)))
 
     monkeypatch.setattr(disk, "write", crashing)
-    for _ in range(12):
+    for _ in range(16):
         if chance.random() < 0.4:
-            versions[chance.choice("abxy")] = chance.choice([1, 3])
-        players, seeds = (some("ab", agents), some("xy", envs)), chance.randint(1, 6)
-        options = {"seeds": chance.sample(range(6), seeds), "final": final, "refresh": True}
-        options["num_episodes"] = chance.choice([15, 25, 25, 40])
-        expected = sweep(None, *players, **options)
+            world.edit()
+        asked = some(["field", "helper"]), some(["x", "own", "stack"]), chance.random() < 0.8, final
+        options = {"seeds": some(range(6)), "num_episodes": chance.choice([15, 25, 25, 40])}
+        expected = world.call(*asked, **options)
+        options |= {"out": chance.choice(folders), "refresh": chance.random() < 0.8}
         try:
             for index in range(shards):
                 call = options | {"shard": (index, shards), "checkpoint_seconds": 0}
                 writes_left[0] = chance.choice([1, 2, 3, 5, 1000, 1000, 1000])
                 with contextlib.suppress(Killed):
-                    sweep(tmp_path, *players, **call)
+                    world.call(*asked, **call)
                 if shards == 1 and writes_left[0] < 0 and chance.random() < 0.5:
                     break  # and the user asks for something else
-                writes_left[0] = 1000
-                data = sweep(tmp_path, *players, **call)
+                writes_left[0] = 10_000
+                data = world.call(*asked, **call)
+                outcomes["finished"] += 1
                 if shards == 1:
                     xr.testing.assert_equal(data, expected)
         except ValueError as error:
-            assert "episodes, more than" in str(error)
-            continue
-        if writes_left[0] >= 0:
-            stored = rl.load_results(tmp_path)
-            asked = {x: expected[x].values for x in ("env", "agent", "seed")}
-            asked["episode"] = np.intersect1d(stored.episode, expected.episode)
-            np.testing.assert_array_equal(stored.regret.sel(asked), expected.regret.sel(asked))
-            played = stored.coords.get("episodes_played", stored.episode[-1].item())
-            assert (stored.regret.notnull() == (stored.episode <= played)).all()
+            assert "holds a different sweep" in str(error)
+        for opened in options["out"], folders:
+            try:
+                stored = rl.load_results(opened)
+            except ValueError as error:
+                assert re.search("cannot be joined|not finished|holds no results", str(error))
+            else:
+                world.check(stored, final)
+                outcomes["opened"] += 1
+    assert min(outcomes["finished"], outcomes["opened"]) >= 4

@@ -14,9 +14,9 @@ from jaxopt_rl.cli.launch import own_gpus
 from jaxopt_rl.engines import hardware
 from jaxopt_rl.engines.kernel import driver
 from jaxopt_rl.engines.workers import Pace
-from jaxopt_rl.sweeps.curves import Curves, describe
 from jaxopt_rl.sweeps.execution import jobs
-from tests.support import finish, layout_of, python, values_of
+from jaxopt_rl.sweeps.resuming import resume
+from tests.support import layout_of, values_of
 
 A, RIVER = rl.agents, {"river": rl.envs.river_swim(4, 6)}
 ONE = {"ucbvi": A.ucbvi(scale=0.1)}
@@ -63,7 +63,7 @@ def eight_gpus(monkeypatch):
 @pytest.mark.parametrize(("cells", "seeds"), [(1, 10_000), (3, 1000), (40, 256), (1, 200_000)])
 def test_eight_gpus_get_equal_shares_and_little_padding(engine, cells, seeds, eight_gpus):
     found, loads = layout(cells, seeds, engine=engine), collections.Counter()
-    todo = jobs(Curves(found).unplayed(), found.engine)
+    todo = jobs(resume(found, None)[1], found.engine)
     for job in todo:
         loads[job.build.device] += job.build.engine.identity or sum(map(len, job.parts))
     assert cells * seeds <= loads.total() <= 1.01 * cells * seeds
@@ -76,9 +76,10 @@ def test_a_narrow_job_stays_on_the_cpu_unless_told(eight_gpus):
     assert places(layout(2, 64, device="gpu")) == "8 x a GPU (kernel engine)"
 
 
-def test_a_folder_does_not_hold_a_gpu_to_narrow_tiles_without_a_word(eight_gpus, tmp_path):
-    begun = describe(layout(1, 20_000, engine="xla", tile_size=256))
-    (tmp_path / "sweep.json").write_text(begun.to_json())
+def test_a_folder_does_not_hold_a_gpu_to_narrow_tiles_without_a_word(request, tmp_path):
+    agents, sizes = rl.grid(A.ucbvi, scale=0.1), {"num_episodes": 10, "records": 1}
+    rl.sweep(agents, RIVER, seeds=1, engine="xla", tile_size=256, out=tmp_path, **sizes)
+    request.getfixturevalue("eight_gpus")
     with pytest.warns(UserWarning, match="begun in tiles of 256"):
         found = layout(1, 20_000, out=tmp_path)
     assert found.engine(found.cells[0]).width == 256
@@ -194,18 +195,6 @@ def test_a_task_keeps_the_gpus_that_slurm_bound_to_it():
     assert own_gpus(unbound | {"SLURM_GPUS_PER_TASK": "a100:2"}) == [2, 3]
 
 
-@pytest.mark.slow
-def test_a_sweep_without_a_folder_needs_neither_pydantic_nor_hdf5():
-    script = """
-import sys
-sys.modules.update(pydantic=None, h5netcdf=None, h5py=None)
-import jaxopt_rl as rl
-players = {"a": rl.agents.ucbvi()}, {"e": rl.envs.river_swim()}
-print(rl.sweep(*players, seeds=1, num_episodes=1).engine)
-"""
-    assert finish(python("-c", script)) == "kernel\n"
-
-
 def test_chunks_recover_from_a_stall():
     pace = Pace()
     for call in range(20):
@@ -228,5 +217,7 @@ def test_an_edit_behind_a_callback_never_gets_the_old_numbers(tmp_path):
     assert (rl.sweep(ONE, RIVER, out=tmp_path, **options).x == 1).all()
     answer[0] = 2.0
     assert (rl.sweep(ONE, RIVER, **options).x == 2).all()
-    with pytest.raises(ValueError, match="it gave another x"):
+    with pytest.raises(ValueError, match=r"(?s)calls back into Python.*--refresh"):
         rl.sweep(ONE, RIVER, out=tmp_path, **options)
+    assert (rl.sweep(ONE, RIVER, out=tmp_path, refresh=True, **options).x == 2).all()
+    assert (rl.load_results(tmp_path).x == 2).all()

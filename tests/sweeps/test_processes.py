@@ -60,9 +60,8 @@ def test_kills_and_two_interruptions_change_no_bit(tmp_path):
             errors = process.communicate(timeout=60)[1]
         if stop != signal.SIGKILL:
             assert process.returncode == 130
-            assert (
-                errors.strip() == f"Interrupted. Run the same command again to resume from {out}."
-            )
+            said = [line for line in errors.splitlines() if not line.startswith("Compiling")]
+            assert said == [f"Interrupted. Run the same command again to resume from {out}."]
     with pytest.raises(ValueError, match="has not finished"):
         rl.load_results(out)
     finish(python(*command(out, *size), XDG_CACHE_HOME=str(tmp_path)))
@@ -81,13 +80,17 @@ def test_four_devices_give_the_results_of_one_and_resume_its_work(tmp_path):
 
 HOST = """
 import sys, jax
-address, index, out, meet = sys.argv[1:]
+address, index, out, seeds = sys.argv[1:]
 jax.distributed.initialize(
     address, 2, int(index), coordinator_bind_address=address, cluster_detection_method="deactivate"
 )
 import jaxopt_rl as rl
 agents, envs = rl.grid(rl.agents.ucbvi, scale=0.1), rl.grid(rl.envs.river_swim)
-data = rl.sweep(agents, envs, seeds=101, num_episodes=200, out=out if meet else None)
+try:
+    rl.sweep(agents, envs, seeds=1, num_episodes=1)
+except ValueError as error:
+    print(error)
+data = rl.sweep(agents, envs, seeds=int(seeds), num_episodes=200, out=out)
 data.to_netcdf(f"{out}/returned-{index}.nc", engine="h5netcdf")
 """
 
@@ -98,18 +101,30 @@ def free_address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-@pytest.mark.parametrize("meet", ["in the folder", ""])
 @pytest.mark.slow
-def test_two_processes_give_the_results_of_one(meet, tmp_path):
+def test_two_processes_give_the_results_of_one(tmp_path):
     address = free_address()
-    for process in [python("-c", HOST, address, index, tmp_path, meet) for index in range(2)]:
-        finish(process)
-    for source in [
-        tmp_path / "returned-0.nc",
-        tmp_path / "returned-1.nc",
-        *[tmp_path] * bool(meet),
-    ]:
+    for process in [python("-c", HOST, address, index, tmp_path, 101) for index in range(2)]:
+        assert "a sweep needs out" in finish(process)
+    for source in tmp_path / "returned-0.nc", tmp_path / "returned-1.nc", tmp_path:
         xr.testing.assert_equal(rl.load_results(source), expected(101, 200))
+
+
+@pytest.mark.slow
+def test_processes_with_different_sweeps_do_not_wait_for_ever(tmp_path):
+    address = free_address()
+    processes = [python("-c", HOST, address, i, tmp_path, 200 - 99 * i) for i in range(2)]
+    try:
+        assert "were given different sweeps" in processes[0].communicate(timeout=120)[1]
+    finally:
+        for process in processes:
+            process.kill()
+            process.communicate()
+
+
+def test_distributed_needs_a_folder():
+    with python(*command("", 1, 1)[:-2], "--distributed") as process:
+        assert "--distributed needs --out" in process.communicate(timeout=120)[1]
 
 
 def test_three_shards_give_the_results_of_one(tmp_path):

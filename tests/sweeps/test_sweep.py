@@ -1,9 +1,11 @@
+import threading
+
 import jax
 import numpy as np
 import pytest
 
 import jaxopt_rl as rl
-from jaxopt_rl.engines import hardware
+from jaxopt_rl.engines import hardware, workers
 from jaxopt_rl.engines.xla import batches
 from tests.support import layout_of, values_of
 
@@ -157,11 +159,8 @@ def test_bad_grids_are_refused(options, message):
 def test_the_value_of_uniform_play_counts_only_available_actions():
     rewards, mask = [[0.2, 0.6, 1], [0, 0, 0]], [[1, 1, 0], [1, 1, 1]]
     masked = rl.MDP.from_arrays([[0, 0, 0]] * 2, rewards, horizon=5, available=mask)
-    data = rl.sweep(
-        {"a": A.psrl()}, {"x": masked, "y": masked.continuing()}, seeds=1, num_episodes=1
-    )
-    np.testing.assert_allclose(data.optimal_value, [3, 0.6], rtol=1e-6)
-    np.testing.assert_allclose(data.random_value, [2, 0.4], rtol=1e-6)
+    data = rl.sweep(ONE, {"x": masked}, seeds=1, num_episodes=1)
+    np.testing.assert_allclose([data.optimal_value, data.random_value], [[3], [2]], rtol=1e-6)
 
 
 def test_only_the_runners_variables_say_how_they_are_shown():
@@ -170,3 +169,22 @@ def test_only_the_runners_variables_say_how_they_are_shown():
     for name in "violation", "random_value":
         with pytest.raises(ValueError, match=name):
             rl.sweep(ONE, RIVER, seeds=1, num_episodes=1, measure=lambda *_, x=name: {x: 1.0})
+
+
+def test_an_mdp_of_another_precision_is_refused():
+    with jax.enable_x64(), pytest.raises(ValueError, match="built in float32, but the sweep runs"):
+        rl.sweep(ONE, RIVER, seeds=1, num_episodes=1)
+
+
+@pytest.mark.parametrize("progress", [True, None])
+def test_a_slow_compilation_is_named_if_progress_is_shown(progress, monkeypatch, capsys):
+    def slowly(job, members):
+        for thread in threading.enumerate():
+            if isinstance(thread, threading.Timer):
+                thread.join()
+        return compile_now(job, members)
+
+    compile_now = workers._compile
+    monkeypatch.setattr(workers, "_compile", slowly)
+    rl.sweep(ONE, RIVER, seeds=1, num_episodes=60, progress=progress)
+    assert ("Compiling 'ucbvi' on 'river'." in capsys.readouterr().err) == bool(progress)

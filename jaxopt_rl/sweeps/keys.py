@@ -1,0 +1,185 @@
+"""A cell's key: its MDP, its agent's fields and its traced run. Only an equal key is reused."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from jaxopt_rl import source
+from jaxopt_rl.core import shapes
+from jaxopt_rl.core.contents import parts_of
+from jaxopt_rl.core.digests import digest
+from jaxopt_rl.engines import cache
+from jaxopt_rl.storage.folders import WAY_OUT, Folder
+from jaxopt_rl.storage.manifests import (
+    FIELDS,
+    OPAQUE,
+    Entry,
+    Manifest,
+    Version,
+    largest,
+    ranges,
+    seeds_of,
+)
+from jaxopt_rl.storage.results import Results
+from jaxopt_rl.sweeps.cells import Cell, time_units
+from jaxopt_rl.sweeps.environments import Kind
+from jaxopt_rl.sweeps.programs import Outline, RunOptions, generator
+from jaxopt_rl.sweeps.request import Request
+from jaxopt_rl.sweeps.settings import describe_agent
+
+_REFRESH = "To compute just the changed cells again, pass --refresh (refresh=True). " + WAY_OUT
+_BOTH_WAYS = (
+    "A label, or a measure's name, has one version in a folder. Either ask for those cells too, "
+    "with --refresh (refresh=True), or take a new label or name."
+)
+
+
+def describe(request: Request, cells: list[Cell], stored: Manifest | None) -> Manifest:
+    """The manifest of this call. Each cell is traced for all the seeds that it has or will have."""
+    precision = "float64" if jax.enable_x64.value else "float32"
+    now = Manifest(request.budget, request.records.tolist(), precision, generator(), request.shard)
+    asked, packages = ranges(np.sort(request.seeds)), [source.as_imported(), cache.libraries()]
+    functions = {"measure": request.measure, "final": request.final, "tally": request.tally}
+
+    def contents(*code: object) -> str:
+        return digest([*packages, *parts_of(code)]) if all(packages) else ""
+
+    of_function = functools.cache(lambda role: contents(role, functions[role]))
+    for cell in cells:
+        (env, agent), before = cell.labels, stored.entries.get(cell.labels) if stored else None
+        spans, seeds = asked, request.seeds
+        if before and before.seeds != asked:
+            spans = ranges(seeds := np.union1d(seeds, seeds_of(before.seeds)))
+        kinds = cell.env.kinds(seeds)
+        outlines = [cell.traced(kind, cell.options).outline for kind in kinds]
+        if env not in now.envs:
+            now.envs[env] = cell.env.describe(stored.envs.get(env) if stored else None)
+        if agent not in now.agents:
+            now.agents[agent] = describe_agent(cell.asked, cell.agent)
+            fields = digest(map(np.asarray, jax.tree.leaves(cell.agent)))
+            now.agents[agent].version = Version({FIELDS: fields}, contents(cell.agent))
+        for kind, outline in zip(kinds, outlines, strict=True):
+            for name, role in outline.measures.items():
+                now.measures.setdefault(name, Version({}, of_function(role)))
+            _add_case(now, cell, kind, cell.options)
+        traces = sorted(outline.digest for outline in outlines)
+        sizes = largest(x.curves for x in outlines), largest(x.finals for x in outlines)
+        now.cells.append(
+            Entry(env, agent, traces, spans, request.num_episodes, *sizes, cell.pooled(kinds))
+        )
+    return now
+
+
+def _add_case(now: Manifest, cell: Cell, kind: Kind, options: RunOptions) -> None:
+    """Note what the cell's agent, and each of its measures, trace to with these shapes."""
+    bare = cell.traced(kind, RunOptions(options.budget)).outline.digest
+    now.shapes[kind.name] = kind.shapes
+    now.agents[cell.labels[1]].version.digests[kind.name] = bare
+    whole: Outline = cell.traced(kind, options).outline
+    case = digest([kind.name, bare, options.per_seed, *whole.curves, "", *whole.finals])
+    for name in whole.measures.keys() & now.measures.keys():
+        now.measures[name].digests[case] = whole.digest
+
+
+def compare(request: Request, cells: list[Cell], now: Manifest, folder: Folder) -> None:
+    """Note how each cell differs from what is stored, and refuse what the folder cannot take."""
+    assert folder.results
+    stored = folder.results.manifest
+    folder.refuse(stored.differences(now))
+    others = stored.without(now.entries)
+    _trace_elsewhere(cells, now, others)
+    for cell in cells:
+        if entry := stored.entries.get(cell.labels):
+            cell.changes = [x + _upgrades(entry) for x in _changes(request, cell, stored, now)]
+            _inherit(cell, now.entries[cell.labels], folder.results)
+    longest = max((x.kept.num_episodes for x in cells if x.kept), default=0)
+    if longest > request.num_episodes:
+        folder.refuse(
+            [f"it has {longest:,} {time_units(cells)}, more than {request.num_episodes:,}"]
+        )
+    folder.refuse(_second_versions(others, now), _BOTH_WAYS)
+    if not request.refresh:
+        folder.refuse((change for cell in cells for change in cell.changes), _REFRESH)
+    largest(x.curves | x.finals for x in [*others.cells, *now.cells])  # refuses before any work
+
+
+def _trace_elsewhere(cells: list[Cell], now: Manifest, others: Manifest) -> None:
+    """Trace each agent with the shapes of its other cells, whose models are not at hand."""
+    kinds = functools.cache(lambda name: Kind(shapes.rebuilt(others.shapes[name])))
+    by_label = {cell.labels[1]: cell for cell in cells}
+    for label in by_label.keys() & {entry.agent for entry in others.cells}:
+        cell, cases = by_label[label], others.agents[label].version.digests
+        for name in cases.keys() & others.shapes.keys():
+            # What cannot be traced is left to the contents, which an edit changes too.
+            with contextlib.suppress(Exception):
+                _add_case(now, cell, kinds(name), dataclasses.replace(cell.options, per_seed=False))
+
+
+def _changes(request: Request, cell: Cell, stored: Manifest, now: Manifest) -> Iterator[str]:
+    """Each part of the cell's key that differs, and any other engine that is asked for."""
+    old, new = stored.entries[cell.labels], now.entries[cell.labels]
+    ours, theirs = stored.agents[old.agent].version, now.agents[old.agent].version
+    same_run = old.traces and set(old.traces) <= set(new.traces)
+    if not stored.envs[old.env].version.agrees(now.envs[old.env].version):
+        yield _change("environment", old.env, stored, now)
+    elif ours.digests[FIELDS] != theirs.digests[FIELDS]:
+        yield _change("agent", old.agent, stored, now)
+    elif OPAQUE in new.traces:
+        yield f"{cell} calls back into Python, where an edit would not show"
+    elif not same_run and ours.contradicts(theirs):
+        yield _change("agent", old.agent, stored, now)
+    elif not same_run:
+        was, names = (", ".join(x.curves | x.finals) for x in (old, new))
+        details = f": it recorded {was} and now records {names}" if was != names else ""
+        yield f"the measures or the traced run of {cell} have changed{details}"
+    if other := request.other_engine(old):
+        yield other
+
+
+def _change(kind: str, name: str, stored: Manifest, now: Manifest) -> str:
+    if kind == "measure":
+        return f"the measure '{name}' has changed, or nothing shows that it has not"
+    old, new = (x.agents[name] if kind == "agent" else x.envs[name] for x in (stored, now))
+    was, settings = ({"the time unit": x.time_unit, **x.settings} for x in (old, new))
+    details = [
+        f"{key} was {was.get(key, 'unset')} and is now {settings.get(key, 'unset')}"
+        for key in was | settings
+        if was.get(key) != settings.get(key)
+    ]
+    same_fields = old.version.digests.get(FIELDS) == new.version.digests.get(FIELDS)
+    part = "its code differs" if same_fields else "its fields or its code differ"
+    part = part if kind == "agent" else "its tables differ"
+    return f"the {kind} '{name}' has changed: {'; '.join(details) or part}"
+
+
+def _upgrades(entry: Entry) -> str:
+    """The packages that computed a cell and have been replaced since."""
+    used = dict.fromkeys(x for source in entry.computed_with for x in source.versions.split(", "))
+    installed = cache.versions().split(", ")
+    if was := [x for x in used if x not in installed]:
+        names = {x.split()[0] for x in was}
+        now = [x for x in installed if x.split()[0] in names]
+        return f" (it was computed with {', '.join(was)}, and this is {', '.join(now)})"
+    return ""
+
+
+def _inherit(cell: Cell, new: Entry, results: Results) -> None:
+    old = results.manifest.entries[cell.labels]
+    if cell.changes:
+        cell.owed = results.seeds[results.played[results.place(cell.labels)] > 0].tolist()
+    else:
+        cell.kept = old
+        new.note(old.computed_with, old.fault)
+
+
+def _second_versions(others: Manifest, now: Manifest) -> Iterator[str]:
+    """Each name that this call would give another meaning than the cells that it leaves out."""
+    for name, old, new in others.pairs(now):
+        if not old.agrees(new):
+            users = [x for x in others.cells if name in others.versions([x])]
+            listed = ", ".join(f"'{x.agent}' on '{x.env}'" for x in users)
+            yield f"{_change(*name, others, now)}{_upgrades(users[0])}. It is also in {listed}"

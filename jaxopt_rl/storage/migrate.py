@@ -33,7 +33,7 @@ from jaxopt_rl.storage.results import RESERVED, Results, Runs
 Stored = dict[str, Any]  # a manifest or a cell, as format 3 has them
 _DIAGNOSTICS = "optimistic_value", "optimism", "covered", "widths", "martingale"
 _PAIRS = {"violation", "net_violation"}, {"simple_regret", "error_bound"}  # since format 3
-_UNDIGESTED = ".bias_gaps", ".ends"  # tables that add nothing to the others' model
+_LATER = ".ends", ".detours"  # tables that format 3 lacked, and that change no transition or reward
 
 
 def as_saved(path: Path) -> xr.Dataset | None:
@@ -76,9 +76,10 @@ def mdp_digests(seeds: Ranges, mdps: Iterable[tuple[Any, dict[str, np.ndarray]]]
     contents, names = [], []
     for mdp, tables in mdps:
         setting = "continuing" if mdp.is_continuing else mdp.horizon
-        kept = (x for name, x in tables.items() if name not in _UNDIGESTED)
-        contents.append(digest([setting, mdp.reward_noise, *kept]))
-        names.append("".join(name for name in tables if name != ".ends"))
+        known = {name: x for name, x in tables.items() if not name.startswith(_LATER)}
+        names.append("".join(known))
+        known.pop(".bias_gaps", None)
+        contents.append(digest([setting, mdp.reward_noise, *known.values()]))
     return _mdp_cases(seeds, digest(contents), digest(names))
 
 

@@ -134,3 +134,10 @@ def test_a_long_horizon_does_not_drift():
     found, best = rl.worst_case(river, C.L1(), 0.0), rl.solve(river)
     np.testing.assert_allclose(found.values, best.values, rtol=5e-7)
     np.testing.assert_array_equal(found.policy, best.policy)
+
+
+def test_small_losses_add_up_beside_a_distant_end():
+    """In a reverse KL ball, a state that pays 1 leaks `1 - exp(-radius)` to the end."""
+    mdp = rl.MDP.from_arrays([[0], [1]], [1, 0], horizon=100_000, terminal=[1], layout="sa")
+    expected = np.expm1(-1) / np.expm1(-1e-5)
+    assert worst(mdp, 1e-5, C.ReverseKL()) == pytest.approx(expected, rel=1e-5)

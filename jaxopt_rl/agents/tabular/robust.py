@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -27,6 +28,7 @@ from jaxopt_rl.planning.induction import backward_induction, greedy_plan, policy
 
 _ON_SUPPORT = ForwardKL(), ChiSquared()  # they move no mass to a state that a row cannot reach
 _TO_THE_WORST = L1(), ReverseKL()  # they move mass to only one such state, the worst
+_PAIRS_PER_STATE = 4  # up to so many, comparing all of a row's slots beats a dense row
 _BLOCK = 2**22  # entries of dense rows that are held at once
 
 
@@ -98,7 +100,9 @@ def _worst_case(
     return solution_of(mdp, plan, greedy=policy is None)
 
 
-def _compensated(mdp: MDP, net_rewards: Any, policy: Array | None) -> Solution:
+def _compensated(
+    mdp: MDP, net_rewards: Callable[[Array, Array], Array], policy: Array | None
+) -> Solution:
     """Over a long horizon, V is a compensated sum of its small changes from stage to stage."""
 
     def stage(ahead: Sum, index: Array) -> tuple[Sum, tuple[Array, Array, Array]]:
@@ -129,51 +133,65 @@ def _losses(
 ) -> Float[Array, "S A"]:
     """By how much each row's worst model lowers `reward + values(next)`."""
     arrival = on_arrival(mdp.detours, mdp.terminal, stage, mdp.horizon)
-    ahead, num_states = values + arrival, mdp.num_states
-    if confidence in BUILT_IN and not varies_by_outcome(mdp.dynamics, mdp.detours):
+    ahead, built_in = values + arrival, confidence in BUILT_IN
+    solver = _PreciseReverseKL() if confidence == ReverseKL() else confidence
+    if built_in and not varies_by_outcome(mdp.dynamics, mdp.detours):
         # All rows rank the next states alike.
         listed = at_slots(-ahead, mdp.dynamics.successors, stage)
-        return confidence.conjugate_rows(Rows(listed, mass, -ahead), radius)
+        return solver.conjugate_rows(Rows(listed, mass, -ahead), radius)
 
     paid = payments(mdp.dynamics, mass, mdp.rewards, mdp.detours, arrival, stage)
+    # Among so many states, at least one has no reward of its own in a given row.
     width = mass.shape[-1] + paid.detours.shape[-1] + 1
-    if confidence in _ON_SUPPORT:
-        entries, row_problem = width, functools.partial(_on_support, ahead)
-    elif confidence in _TO_THE_WORST and width < num_states and width**2 < 8 * num_states:
-        worst_states = lax.top_k(-ahead, width)[1]
-        entries, row_problem = width**2, functools.partial(_with_worst_detour, ahead, worst_states)
-    else:
-        entries, row_problem = num_states, functools.partial(_over_all_states, ahead)
+    sparse = confidence in _TO_THE_WORST and width * max(width / _PAIRS_PER_STATE, 1) < len(ahead)
+    candidates = lax.top_k(-ahead, width)[1] if sparse else None
 
     def loss(row: tuple[Payments, Array, Array]) -> Array:
-        worth, center = row_problem(*row[:2])
-        return confidence.conjugate(-worth, center, row[2])
+        paid, mass, radius = row
+        listed = paid.payoffs + ahead[paid.successors]
+        listed = jnp.where(mass > 0, listed, listed[mass.argmax()])
+        if confidence in _ON_SUPPORT:
+            worths = listed
+        elif candidates is not None:
+            worths = jnp.append(listed, _worst_detour(paid, ahead, candidates))
+        else:
+            worths = paid.spread(len(ahead)) + ahead
+            if not built_in or len(mass) == len(ahead):
+                center = scatter(jnp.zeros_like(ahead), paid.successors, mass)
+                return solver.conjugate(-worths, center, radius)
+            if confidence in _TO_THE_WORST:
+                worths = jnp.append(listed, worths.min())
+        return solver.conjugate_rows(Rows(-listed, mass, -worths), radius)
 
+    entries = width**2 if sparse or confidence in _ON_SUPPORT else mdp.num_states
     rows = jax.tree.map(lambda x: x.reshape(radius.size, *x.shape[2:]), (paid, mass, radius))
     losses = lax.map(loss, rows, batch_size=min(max(_BLOCK // entries, 1), radius.size))
     return losses.reshape(radius.shape)
 
 
-def _on_support(ahead: Array, paid: Payments, mass: Array) -> tuple[Array, Array]:
-    """A row's worths and center, in which impossible slots copy a possible one."""
-    worth = paid.payoffs + ahead[paid.successors]
-    return jnp.where(mass > 0, worth, worth[mass.argmax()]), mass
-
-
-def _with_worst_detour(
-    ahead: Array, worst_states: Array, paid: Payments, mass: Array
-) -> tuple[Array, Array]:
-    """The support and one more entry. Not all of `worst_states` can have rewards of their own."""
+def _worst_detour(paid: Payments, ahead: Array, candidates: Array) -> Float[Array, ""]:
+    """The least worth of a row's impossible outcomes. `candidates` are the worst next states."""
     named = jnp.concatenate([paid.successors, paid.detours])
-    unnamed = (worst_states[:, None] != named[None]).all(axis=-1)
+    unnamed = (candidates[:, None] != named[None]).all(axis=-1)
     apart = (paid.detours != SPARE) & (paid.detours[:, None] != paid.successors[None]).all(axis=-1)
-    worst = jnp.minimum(
-        (paid.others + ahead[worst_states]).min(where=unnamed, initial=jnp.inf),
+    return jnp.minimum(
+        (paid.others + ahead[candidates]).min(where=unnamed, initial=jnp.inf),
         (paid.detour_payoffs + ahead[paid.detours]).min(where=apart, initial=jnp.inf),
     )
-    worth, center = _on_support(ahead, paid, mass)
-    return jnp.append(worth, worst), jnp.append(center, 0)
 
 
-def _over_all_states(ahead: Array, paid: Payments, mass: Array) -> tuple[Array, Array]:
-    return paid.spread(len(ahead)) + ahead, scatter(jnp.zeros_like(ahead), paid.successors, mass)
+class _PreciseReverseKL(ReverseKL):
+    """The same conjugate, rounded relative to its own size and not to the span of the values.
+
+    A long horizon adds up many small losses, while a terminal state makes that span large.
+    """
+
+    def conjugate_rows(self, rows: Rows, radius: Array) -> Array:
+        p, gaps, size = rows.mass, rows.gaps(), jnp.clip(radius, 1e-14, 20)
+        offset = 1 / self._best_tilt(*lax.stop_gradient((p, gaps, size)))[..., None]
+        mean = (p * gaps).sum(-1, keepdims=True)
+        # The loss is the arithmetic mean of `gaps + offset`, less exp(-size) of the geometric one.
+        ratios = jnp.where(p > 0, (gaps + offset) / (mean + offset), 1)
+        log_ratio = (p * (jnp.log(ratios) - (ratios - 1))).sum(-1)
+        loss = jnp.minimum(-(mean + offset)[..., 0] * jnp.expm1(log_ratio - size), mean[..., 0])
+        return jnp.where(radius <= 0, 0, rows.span * loss)

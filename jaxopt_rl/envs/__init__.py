@@ -1,4 +1,7 @@
-"""Environments. Each function returns an `rl.MDP`; a random one takes a `seed` of its own."""
+"""Environments. Each function returns an `rl.MDP`; a random one takes a `seed` of its own.
+
+Real-valued options may be traced, under `jit`, `vmap` or `grad`. One out of range then gives NaN.
+"""
 
 from jaxopt_rl.envs.chains import (
     combination_lock,

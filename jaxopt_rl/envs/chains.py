@@ -1,13 +1,15 @@
 """Chains, where reward comes only after a long run of the right actions."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.envs.building import from_lists, generator
+from jaxopt_rl.envs.building import array_module, from_lists, generator, number
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.mdp.soundness import nan_unless
 
 
 def river_swim(
@@ -48,24 +50,36 @@ def river_swim(
     """
     num_states = checks.integer("num_states", num_states, 2)
     check_size("river_swim", num_states, 2, 3)
-    for name, chance in dict(back=back, on=on, first_on=first_on, last_back=last_back).items():
-        checks.number(name, chance, 0, 1)
-    if back + on > 1 + 1e-9:
-        raise ValueError(f"back + on must be at most 1, not {back + on:g}.")
+    given = {"back": back, "on": on, "first_on": first_on, "last_back": last_back}
+    chances = _strokes(num_states, *(number(name, x, 0, 1) for name, x in given.items()))
     moves = np.arange(num_states)[:, None, None] + np.array([-1, 0, 1])
-    chances = np.tile([[1, 0, 0], [back, max(1 - back - on, 0.0), on]], (num_states, 1, 1))
-    chances[0, 1], chances[-1, 1] = (0, 1 - first_on, first_on), (last_back, 1 - last_back, 0)
-    rewards = np.zeros((num_states, 2))
-    rewards[0, 0] = checks.number("small_reward", small_reward)
-    rewards[-1, 1] = checks.number("large_reward", large_reward)
+    small, large = number("small_reward", small_reward), number("large_reward", large_reward)
+    first, last = np.zeros((2, num_states, 2))
+    first[0, 0] = last[-1, 1] = 1
+    xp = array_module(small, large)
     return from_lists(
         moves.clip(0, num_states - 1),
         chances,
-        rewards,
+        xp.where(first, small, xp.where(last, large, 0.0)),
+        possible=_strokes(num_states, 0.25, 0.25, 0.25, 0.25) > 0,
         horizon=math.ceil(10 * num_states / 3) if horizon is None else horizon,
         reward_noise=reward_noise,
         action_names=("left", "right"),
     )
+
+
+def _strokes(num_states: int, back: Any, on: Any, first_on: Any, last_back: Any) -> Any:
+    """RiverSwim's chances [S, A, 3] of moving left, staying and moving right."""
+    stay, xp = 1 - back - on, array_module(back, on, first_on, last_back)
+    if checks.traced(stay):
+        stay = nan_unless(stay >= -1e-6, stay)
+    elif stay < -1e-9:
+        raise ValueError(f"back + on must be at most 1, not {back + on:g}.")
+    first, last = [0, 1 - first_on, first_on], [last_back, 1 - last_back, 0]
+    # Adding `0 * stay` passes its NaN on to a river of two states, which has no inner row.
+    rows = xp.array([first, [back, xp.where(stay < 0, 0, stay), on], last]) + 0 * stay
+    swimming = rows[np.r_[0, np.ones(num_states - 2, int), 2]]
+    return xp.stack([xp.broadcast_to(np.array([1.0, 0, 0]), swimming.shape), swimming], axis=1)
 
 
 def deep_sea(size: int = 10, seed: int = 0, *, horizon: int | None = None) -> MDP:
@@ -135,15 +149,12 @@ def double_chain(num_states: int = 31, slip: float = 0.05, horizon: int = 20) ->
         >>> float(rl.solve(rl.envs.double_chain(5, slip=0, horizon=6)).value)
         4.0
     """
-    num_states, slip = (
-        checks.integer("num_states", num_states, 2),
-        checks.number("slip", slip, 0, 1),
-    )
+    num_states, slip = checks.integer("num_states", num_states, 2), number("slip", slip, 0, 1)
     check_size("double_chain", num_states, 2, 2)
     moves = np.clip(np.arange(num_states)[:, None, None] + np.array([-1, 1]), 0, num_states - 1)
     rewards = np.zeros((num_states, 2))
     rewards[-1] = 1
-    chances = np.array([[1 - slip, slip], [slip, 1 - slip]])
+    chances = array_module(slip).array([[1 - slip, slip], [slip, 1 - slip]])
     options = {"horizon": horizon, "initial": num_states // 2, "action_names": ["left", "right"]}
     return from_lists(moves, chances, rewards, **options)
 

@@ -4,8 +4,7 @@ import re
 
 import numpy as np
 
-from jaxopt_rl.core import checks
-from jaxopt_rl.envs.building import from_lists
+from jaxopt_rl.envs.building import array_module, from_lists, number
 from jaxopt_rl.mdp.model import MDP
 
 FOUR_ROOMS = """
@@ -44,7 +43,7 @@ def grid_world(layout: str = FOUR_ROOMS, *, slip: float = 0.1, horizon: int = 50
         >>> float(rl.solve(rl.envs.grid_world("S.#/..G", slip=0, horizon=5)).value)
         2.0
     """
-    slip = checks.number("slip", slip, 0, 1)
+    slip = number("slip", slip, 0, 1)
     cells = _read_map(layout)
     places = np.argwhere(cells != "#")
     kinds, staying = cells[cells != "#"], np.arange(len(places))
@@ -55,10 +54,12 @@ def grid_world(layout: str = FOUR_ROOMS, *, slip: float = 0.1, horizon: int = 50
     is_open, intended = neighbours >= 0, np.eye(4, dtype=bool)
     others = is_open[:, :, None] & is_open[:, None, :] & ~intended
     slips = slip * others / np.maximum(others.sum(-1, keepdims=True), 1)
+    rest = 1 - slips.sum(-1, keepdims=True)
     return from_lists(
         np.where(is_open, neighbours, staying[:, None])[:, None],
-        slips + intended * np.maximum(1 - slips.sum(-1, keepdims=True), 0),
+        slips + intended[None] * array_module(slip).where(rest < 0, 0, rest),
         np.repeat((kinds == "G")[:, None], 4, axis=1).astype(float),
+        possible=others | intended,
         horizon=horizon,
         initial=(kinds == "S") / np.sum(kinds == "S"),
         state_names=[f"r{row}c{column}" for row, column in places],
@@ -70,12 +71,12 @@ def _read_map(layout: str) -> np.ndarray:
     if not isinstance(layout, str):
         raise ValueError(f"layout must be a text map such as 'S../.#./..G', not {layout!r}.")
     rows = re.findall(r"[^\s/]+", layout)
-    for number, row in enumerate(rows, 1):
+    for line, row in enumerate(rows, 1):
         if stray := re.search(r"[^#.SG]", row):
-            raise ValueError(f"Row {number} of layout has '{stray[0]}'; a map holds only # . S G.")
+            raise ValueError(f"Row {line} of layout has '{stray[0]}'; a map holds only # . S G.")
         if len(row) != len(rows[0]):
             raise ValueError(
-                f"Row {number} of layout has {len(row)} cells, but row 1 has {len(rows[0])}."
+                f"Row {line} of layout has {len(row)} cells, but row 1 has {len(rows[0])}."
             )
     for letter, meaning in ("S", "start"), ("G", "goal"):
         if letter not in layout:

@@ -4,8 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.envs.building import generator
+from jaxopt_rl.envs.building import generator, number
 from jaxopt_rl.envs.random_mdps import garnet
+from jaxopt_rl.mdp.changes import unless_sound
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
 
@@ -33,7 +34,8 @@ def linear_mdp(
         seed: fixes the MDP, not the runs in it.
         form: "factored" has features [S, D] and factors for each action. "state_action" has
             features [S, A, D] and one set of factors.
-        concentration: the Dirichlet parameter. A lower one makes features more distinct.
+        concentration: the Dirichlet parameter. A lower one makes features more distinct. It
+            decides NumPy's draws, as `seed` does, so it cannot be traced.
         misspecification: the chance that a step follows a deterministic random kernel which the
             features do not describe. Regret is measured in the mixture.
 
@@ -42,6 +44,8 @@ def linear_mdp(
     """
     num_states = checks.integer("num_states", num_states, 2)
     num_actions, dim = checks.integer("num_actions", num_actions), checks.integer("dim", dim)
+    if checks.traced(concentration):
+        raise ValueError("concentration cannot be traced. Build each MDP, and use rl.stack_mdps.")
     concentration = checks.number("concentration", concentration, 0, strict=True)
     check_size("linear_mdp", num_states, num_actions, dim)
     rows, columns = (num_states,), (num_actions, dim)
@@ -88,8 +92,8 @@ def linear_lock(
     check_size("linear_lock", num_actions, dim, dim * size)
     rng = generator(seed)
     levels, sink, point = np.arange(dim), dim - 1, np.eye(dim)
-    leaks = rng.uniform(0, checks.number("leak", leak, 0, 1), (dim * size, 1))
-    features = (1 - leaks) * point.repeat(size, axis=0) + leaks * point[sink]
+    leaks = number("leak", leak, 0, 1) * rng.random((dim * size, 1))
+    features = (1 - leaks) * point.repeat(size, axis=0) + leaks * point[sink:]
     secret = (rng.integers(num_actions, size=dim) == np.arange(num_actions)[:, None]) & (
         levels < sink
     )
@@ -100,8 +104,9 @@ def linear_lock(
 
 
 def _misspecify(mdp: MDP, level: float, rng: np.random.Generator) -> MDP:
-    level = checks.number("misspecification", level, 0, 1)
-    if level == 0:
+    level = number("misspecification", level, 0, 1)
+    if not checks.traced(level) and level == 0:
         return mdp
     other = garnet(mdp.num_states, mdp.num_actions, 1, 1, int(rng.integers(2**31))).dynamics
-    return mdp.replace(dynamics=mdp.dynamics.replace(other=other, mixing=jnp.asarray(level, float)))
+    mixed = mdp.dynamics.replace(other=other, mixing=jnp.asarray(level, float))
+    return unless_sound(mdp.replace(dynamics=mixed), level >= 0)

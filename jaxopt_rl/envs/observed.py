@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.envs.building import generator
+from jaxopt_rl.envs.building import generator, number
 from jaxopt_rl.envs.linear_mdps import linear_lock
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP, from_dynamics
@@ -40,7 +40,7 @@ def observed_lock(
     latent = checks.integer("levels", levels) + 1
     size = checks.integer("states_per_level", states_per_level)
     dim = checks.integer("observation_dim", observation_dim, latent)
-    noise = checks.number("noise", noise, 0)
+    noise = number("noise", noise, 0)
     check_size("observed_lock", latent * size, dim)
     lock = linear_lock(latent, num_actions, size, horizon, seed, leak=0)
     rng = generator(seed).spawn(1)[0]  # a stream apart from the one that chose the secrets
@@ -50,5 +50,5 @@ def observed_lock(
         np.asarray(lock.rewards),
         horizon=lock.horizon,
         initial=(np.arange(latent * size) < size) / size,
-        observations=codes.repeat(size, axis=0) + rng.normal(0, noise, (latent * size, dim)),
+        observations=codes.repeat(size, axis=0) + noise * rng.normal(size=(latent * size, dim)),
     )

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.envs.building import from_lists, generator
+from jaxopt_rl.envs.building import from_lists, generator, number
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
 
@@ -30,7 +30,7 @@ def hard_tree(
     depth = checks.integer("depth", depth, 0, 30)
     num_actions = checks.integer("num_actions", num_actions, 2)
     horizon = checks.integer("horizon", horizon, depth + 2)
-    gap = checks.number("gap", gap, 0, 0.5)
+    gap = number("gap", gap, 0, 0.5)
     leaves = num_actions**depth
     inner = (leaves - 1) // (num_actions - 1)
     good, bad = inner + leaves, inner + leaves + 1
@@ -38,9 +38,9 @@ def hard_tree(
     successors = np.empty((bad + 1, num_actions, 2), int)
     successors[:inner] = np.arange(1, good).reshape(inner, num_actions, 1)
     successors[inner:good], successors[good], successors[bad] = (good, bad), good, bad
-    chances = np.full(successors.shape, 0.5)
+    secret = np.zeros(successors.shape)
     rng = generator(seed)
-    chances[inner + rng.integers(leaves), rng.integers(num_actions)] = 0.5 + gap, 0.5 - gap
+    secret[inner + rng.integers(leaves), rng.integers(num_actions)] = 1, -1
     rewards = np.zeros((bad + 1, num_actions))
     rewards[good] = 1
-    return from_lists(successors, chances, rewards, horizon=horizon)
+    return from_lists(successors, 0.5 + gap * secret, rewards, horizon=horizon)

@@ -52,7 +52,7 @@ class Sparse(struct.PyTreeNode):
     payoffs: Float[Array, "... S A G"] | None  # mean rewards, if they depend on the next state
 
     @classmethod
-    def create(cls, successors: np.ndarray | None, probabilities: Any, payoffs: Any) -> Self:
+    def create(cls, successors: Any, probabilities: Any, payoffs: Any) -> Self:
         return cls(
             None if successors is None else jnp.asarray(successors, jnp.int32),
             jnp.asarray(probabilities, float),

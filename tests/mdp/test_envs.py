@@ -1,5 +1,6 @@
 import inspect
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -85,3 +86,66 @@ def test_float64_when_it_is_on():
     with jax.enable_x64():
         mdp = E.river_swim()
         assert rl.solve(mdp).value == pytest.approx(values_of(mdp)[0, 0], abs=1e-13)
+
+
+# Each environment, small, with valid numbers and an invalid one for its real-valued options.
+TRACED = {
+    "river_swim": (
+        {"num_states": 7, "horizon": 12},
+        {
+            "back": (0.1, 0.9),
+            "on": (0.4, -0.1),
+            "first_on": (0.5, 1.1),
+            "last_back": (0.3, np.nan),
+            "small_reward": (0.001, np.inf),
+            "large_reward": (2.0, np.nan),
+            "reward_noise": (0.5, -1),
+        },
+    ),
+    "double_chain": ({"num_states": 5, "horizon": 4}, {"slip": (0.2, 1.5)}),
+    "grid_world": ({"layout": "S../.#./..G/...", "horizon": 6}, {"slip": (0.2, -0.1)}),
+    "hard_tree": ({"depth": 1, "horizon": 4}, {"gap": (0.2, 0.6)}),
+    "garnet": ({"num_states": 4, "horizon": 2}, {"reward_noise": (0.5, -1)}),
+    "linear_mdp": ({"num_states": 4, "horizon": 3}, {"misspecification": (0.2, 2)}),
+    "linear_lock": ({"dim": 3}, {"leak": (0.2, -1), "misspecification": (0.1, -1)}),
+    "observed_lock": ({"levels": 2, "states_per_level": 2}, {"noise": (0.3, -1)}),
+}
+
+
+@pytest.mark.parametrize("name", TRACED)
+def test_traced_numbers_give_the_same_tables_their_slopes_or_nan(name):
+    sizes, options = TRACED[name]
+    valid, invalid = np.array(list(options.values())).T
+
+    def make(numbers):
+        return getattr(E, name)(**sizes, **dict(zip(options, numbers, strict=True)))
+
+    def solved(numbers):
+        return rl.solve(mdp := make(numbers)).value, mdp
+
+    def exact(numbers):
+        with jax.enable_x64():
+            return np.asarray((mdp := make(numbers)).initial) @ values_of(mdp)[0]
+
+    points = np.vstack([valid, np.where(np.eye(len(valid)), invalid, valid)])
+    (values, mdps), slopes = jax.jit(jax.vmap(jax.value_and_grad(solved, has_aux=True)))(points)
+    chex.assert_trees_all_close(jax.tree.map(lambda x: x[0], mdps), make(valid), atol=1e-6)
+    assert np.isnan(values[1:]).all()
+    steps = 1e-6 * np.eye(len(valid))
+    differences = [(exact(valid + step) - exact(valid - step)) / 2e-6 for step in steps]
+    np.testing.assert_allclose(slopes[0], differences, rtol=1e-4, atol=1e-6)
+
+
+def test_runs_map_over_one_traced_option():
+    def regret(on):
+        mdp = E.river_swim(3, 4, on=on)
+        return rl.run(jax.random.key(0), rl.agents.ucbvi(), mdp, num_episodes=5).regret[-1]
+
+    found = jax.vmap(regret)(np.array([0.5, 0.96]))
+    np.testing.assert_allclose(found, [regret(0.5), np.nan], rtol=1e-5)
+
+
+def test_what_decides_sizes_or_draws_is_not_traced():
+    for make in lambda x: E.river_swim(x), lambda x: E.linear_mdp(concentration=x):
+        with pytest.raises(ValueError, match=r"whole number|cannot be traced"):
+            jax.jit(make)(3)

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -210,6 +211,14 @@ class Agent(struct.PyTreeNode):
         return None
 
 
+class Demanding:
+    """A built-in agent with options that only a concrete MDP and a budget can show to be wrong."""
+
+    def check(self, mdp: MDP, budget: int) -> None:
+        """Refuse a run, on the host."""
+        raise NotImplementedError
+
+
 def recommends(agent: Agent) -> bool:
     return type(agent).recommend is not Agent.recommend
 
@@ -222,6 +231,18 @@ def updated(
     wants_plan = "plan" in list(inspect.signature(agent.update).parameters)[len(given) :]
     keywords: dict[str, Any] = {"plan": plan} if wants_plan else {}
     return agent.update(*given, **keywords)
+
+
+def check_like(agent: Agent, before: Any, after: Any) -> None:
+    """Refuse an update that changed the structure, a shape or a dtype of the state."""
+    chex.assert_trees_all_equal_shapes_and_dtypes(
+        before,
+        after,
+        custom_message=f"{type(agent).__name__}.update must return a state with the structure, "
+        "shapes and dtypes that init gave it.",
+        include_default_message=True,
+        exception_type=ValueError,
+    )
 
 
 def is_trusted(agent: Agent) -> bool:

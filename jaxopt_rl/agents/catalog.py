@@ -25,3 +25,8 @@ def settings_of(name: str) -> list[str]:
     if kind.recommend is not Agent.recommend:
         return ["offline" if name == "offline" else "best policy"]
     return ["regret"] if kind.continuing is Agent.continuing else ["regret", "average reward"]
+
+
+def serving(setting: str) -> str:
+    """The built-in agents that are made for a setting, for a message."""
+    return ", ".join(name for name in KINDS if setting in settings_of(name))

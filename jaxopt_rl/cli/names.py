@@ -18,7 +18,7 @@ from jaxopt_rl.files.api import READERS, load_mdp
 from jaxopt_rl.files.gym import gymnasium
 from jaxopt_rl.files.options import FLAGS, flag_of
 from jaxopt_rl.reports.families import SCALE_FREE
-from jaxopt_rl.runner.episodes import check_agent, check_mdp
+from jaxopt_rl.runner.admission import check_agent, check_mdp
 from jaxopt_rl.sweeps.grids import labelled
 
 HERE = Path()

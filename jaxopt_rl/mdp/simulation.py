@@ -29,9 +29,8 @@ def as_policy(mdp: MDP | Spec, policy: Array) -> Array:
     """Check a policy's shape and type, and its entries too unless they are traced."""
     shape = mdp.horizon, mdp.num_states
     policy = jnp.asarray(policy)
-    continuing = mdp.continuing if isinstance(mdp, Spec) else mdp.is_continuing
-    if continuing and policy.ndim == (1 if jnp.issubdtype(policy.dtype, jnp.integer) else 2):
-        policy = policy[None]
+    if mdp.horizon == 1 and policy.ndim == (1 if jnp.issubdtype(policy.dtype, jnp.integer) else 2):
+        policy = policy[None]  # a single stage, as in a continuing MDP, needs no axis
     if policy.shape == shape and jnp.issubdtype(policy.dtype, jnp.integer):
         policy = policy.astype(jnp.int32)
     elif policy.shape == (*shape, mdp.num_actions):

@@ -161,7 +161,7 @@ def _plan(last: _Bracket, num_actions: int, limit: Array) -> Plan:
     return Plan(jnp.where(last.done & ~jnp.isnan(value), policy, jnp.nan), None, info, last.done)
 
 
-def constraint_of(spec: Spec, user: str) -> tuple[Array, Array]:
+def constraint_of(spec: Spec | MDP, user: str) -> tuple[Array, Array]:
     if spec.costs is None or spec.limit is None:
         raise ValueError(
             f"{user} needs an MDP with a constraint: use mdp.with_constraint(costs, limit)."

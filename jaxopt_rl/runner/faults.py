@@ -3,7 +3,6 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_rl.agents.base import Agent, is_trusted
 from jaxopt_rl.mdp.simulation import valid_rows
 from jaxopt_rl.planning.induction import Plan
 
@@ -21,19 +20,19 @@ NAN_VALUES, OUT_OF_RANGE, NO_DISTRIBUTION, UNAVAILABLE = range(1, 5)
 FOREIGN_STATE, BAD_RECOMMENDATION, UNCONVERGED = range(5, len(CAUSES))
 
 
-def fault_of(agent: Agent, available: Array, plan: Plan) -> Array:
+def fault_of(trusted: bool, available: Array, plan: Plan) -> Array:
     """The number of a cause, or 0 for a sound plan."""
-    fault = _fault_of_policy(agent, available, plan)
+    fault = _fault_of_policy(trusted, available, plan)
     return fault if plan.converged is None else jnp.where(plan.converged, fault, UNCONVERGED)
 
 
-def _fault_of_policy(agent: Agent, available: Array, plan: Plan) -> Array:
+def _fault_of_policy(trusted: bool, available: Array, plan: Plan) -> Array:
     policy, num_actions = plan.policy, available.shape[-1]
     if policy.ndim == 3:
         malformed, cause = ~valid_rows(policy, jnp.ones(policy.shape, bool)).all(), NO_DISTRIBUTION
     else:
         malformed, cause = policy.astype(jnp.uint32).max() >= num_actions, OUT_OF_RANGE
-    if is_trusted(agent):  # it keeps to the available actions, and passes any NaN on to the policy
+    if trusted:  # the agent keeps to the available actions, and passes any NaN on to the policy
         return malformed * jnp.int32(NAN_VALUES)
     available = jnp.broadcast_to(available, (*policy.shape[:2], num_actions))
     allowed = valid_rows(policy, available) | available.all(-1)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 from jax.typing import ArrayLike
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
 from jaxopt_rl.agents.base import recommends
 from jaxopt_rl.core.sums import Sum
@@ -19,6 +19,8 @@ from jaxopt_rl.mdp.simulation import valid_rows
 from jaxopt_rl.runner.diagnostics import Diagnostics, Ledger
 from jaxopt_rl.runner.episodes import Learner, Outcome
 from jaxopt_rl.runner.faults import BAD_RECOMMENDATION
+from jaxopt_rl.runner.settings.episodic import Episodic
+from jaxopt_rl.runner.variables import VARIABLES
 
 Measure = Callable[..., dict[str, Any]]
 Tally = Callable[[Outcome, MDP], dict[str, Any]]
@@ -28,31 +30,37 @@ class Progress(struct.PyTreeNode):
     """All that a run carries from one episode to the next."""
 
     state: Any  # the agent's
-    regret: Sum
+    carry: Any  # the setting's
+    sums: dict[str, Sum]  # the setting's too. All are NaN once the run is broken.
+    tallies: dict[str, Sum]
     ledger: Ledger | None  # with diagnostics
-    tallies: dict[str, Sum] = struct.field(default_factory=dict)
-    violations: dict[str, Sum] = struct.field(default_factory=dict)  # under a constraint
-    position: Int[Array, ""] | None = None  # in a continuing MDP
 
     @classmethod
     def create(cls, key: Array, learner: Learner, diagnostics: bool, tally: Tally | None) -> Self:
-        if diagnostics and learner.spec.continuing:
+        if diagnostics and not isinstance(learner.setting, Episodic):
             raise ValueError(
-                "Diagnostics are the terms of an episodic bound, so a continuing MDP has none."
+                "Diagnostics are the terms of a bound on exact regret in episodes, so a "
+                f"{learner.setting.name} run has none."
             )
-        (state, position), tallies = learner.start(key), {}
+        (state, carry), tallies = learner.start(key), {}
         if tally:
             shapes = jax.eval_shape(
-                lambda: _tallied(learner.play(key, state, 0, position)[1], learner, tally)
+                lambda: _tallied(learner.play(key, state, carry, 0)[2], learner, tally)
             )
             tallies = {name: Sum.zeros(x.shape) for name, x in shapes.items()}
-        violations = {name: Sum.zeros() for name in _violations(learner.spec.limit)}
-        ledger = Ledger.create() if diagnostics else None
-        return cls(state, Sum.zeros(), ledger, tallies, violations, position)
+        sums = {name: Sum.zeros() for name in learner.setting.sums}
+        return cls(state, carry, sums, tallies, Ledger.create() if diagnostics else None)
 
+    @property
+    def broken(self) -> Array:
+        return jnp.isnan(self.sums[min(self.sums)].total)
 
-def _violations(excess: Array | None) -> dict[str, Array]:
-    return {} if excess is None else {"violation": jnp.maximum(excess, 0), "net_violation": excess}
+    def breaking(self, where: ArrayLike) -> Self:
+        sums = {
+            name: x.replace(total=jnp.where(where, jnp.nan, x.total))
+            for name, x in self.sums.items()
+        }
+        return self.replace(sums=sums)
 
 
 def _added(sums: dict[str, Sum], terms: dict[str, Array]) -> dict[str, Sum]:
@@ -60,16 +68,15 @@ def _added(sums: dict[str, Sum], terms: dict[str, Array]) -> dict[str, Sum]:
 
 
 class Record(struct.PyTreeNode):
-    regret: Float[Array, ""]
+    curves: dict[str, Array]  # the setting's sums, and what a recommendation adds
     diagnostics: Diagnostics | None
-    extras: dict[str, Array]  # what the agent or the setting adds
     measures: dict[str, Array]  # with the tallies
     fault: Int[Array, " 2"]  # the episode since the last record in which the run broke, and why
 
     def variables(self) -> dict[str, Array]:
-        """By name, all but the measures. The regret comes first."""
-        diagnostics = vars(self.diagnostics) if self.diagnostics else {}
-        return {"regret": self.regret, **diagnostics, **self.extras}
+        """All but the measures, in their declared order, which puts the run's score first."""
+        found = self.curves | (vars(self.diagnostics) if self.diagnostics else {})
+        return {name: found[name] for name in VARIABLES if name in found}
 
 
 def play(
@@ -88,7 +95,7 @@ def play(
 
     def episode(number: Array, carried: tuple[Progress, Array, Array]) -> tuple[Any, ...]:
         before, broke_in, cause = carried
-        state, outcome = learner.play(key, before.state, number, before.position)
+        state, carry, outcome = learner.play(key, before.state, before.carry, number)
         ledger = before.ledger
         if ledger is not None:
             # Diagnostics plan again, so that they cannot change how the played plan is rounded.
@@ -96,42 +103,37 @@ def play(
             given = learner.agent, before.state, learner.spec, learner.mdp
             ledger = ledger.add(*given, plan, outcome.trajectory)
         tallies = _added(before.tallies, _tallied(outcome, learner, tally) if tally else {})
-        violations = _added(before.violations, _violations(outcome.excess))
-        position = None if before.position is None else outcome.trajectory.states[-1]
-        sound = ~jnp.isnan(before.regret.total)
         return (
-            Progress(
-                state, before.regret.add(outcome.regret), ledger, tallies, violations, position
-            ),
-            jnp.where(sound, number + 1, broke_in),
-            jnp.where(sound, outcome.fault, cause),
+            Progress(state, carry, _added(before.sums, outcome.sums), tallies, ledger),
+            jnp.where(before.broken, broke_in, number + 1),
+            jnp.where(before.broken, cause, outcome.fault),
         )
 
     start = progress, jnp.int32(0), jnp.int32(0)
     progress, broke_in, cause = lax.fori_loop(span[0], span[1], episode, start)
-    extras = {name: x.total for name, x in progress.violations.items()}
+    curves = {name: x.total for name, x in progress.sums.items()}
     if recommends(learner.agent):
-        extras |= _recommended(key, learner, progress.state, span[1])
-        breaks = kept & jnp.isnan(extras["simple_regret"]) & ~jnp.isnan(progress.regret.total)
+        curves |= _recommended(key, learner, progress.state, span[1])
+        breaks = kept & jnp.isnan(curves["simple_regret"]) & ~progress.broken
         broke_in = jnp.where(breaks, span[1], broke_in)
         cause = jnp.where(breaks, BAD_RECOMMENDATION, cause)
-        total = jnp.where(breaks, jnp.nan, progress.regret.total)
-        progress = progress.replace(regret=progress.regret.replace(total=total))
+        progress = progress.breaking(breaks)
     sums = {name: x.total for name, x in progress.tallies.items()}
-    broken = jnp.isnan(progress.regret.total)
-    extras, sums = jax.tree.map(lambda x: jnp.where(broken, jnp.nan, x), (extras, sums))
+    curves, sums = jax.tree.map(lambda x: jnp.where(progress.broken, jnp.nan, x), (curves, sums))
     measures = measured(key, learner, progress.state, span[1], measure) if measure else {}
     if both := measures.keys() & sums.keys():
         raise ValueError(f"measure and tally both return the name '{min(both)}'.")
     diagnostics = progress.ledger.read() if progress.ledger else None
     fault = jnp.stack([broke_in, cause])
-    return progress, Record(progress.regret.total, diagnostics, extras, measures | sums, fault)
+    return progress, Record(curves, diagnostics, measures | sums, fault)
 
 
 def _recommended(key: Array, learner: Learner, state: Any, episode: Array) -> dict[str, Array]:
     mdp, (policy, bound) = learner.mdp, learner.recommend(key, state, episode)
     available = jnp.broadcast_to(mdp.available, (mdp.horizon, mdp.num_states, mdp.num_actions))
-    error = jnp.where(valid_rows(policy, available).all(), learner.error(policy), jnp.nan)
+    assert isinstance(learner.setting, Episodic)
+    error = learner.setting.evaluate(policy)["regret"]
+    error = jnp.where(valid_rows(policy, available).all(), error, jnp.nan)
     return {
         "error_bound": (mdp.reward_range[1] - mdp.reward_range[0]) * bound,
         "simple_regret": error,
@@ -167,6 +169,10 @@ def _arrays(function: str, returned: Any) -> dict[str, Array]:
     for name, values in returned.items():
         if not (isinstance(name, str) and name.isidentifier()):
             raise ValueError(f"{function} returned the name {name!r}; use letters, digits and _.")
+        if name in VARIABLES:
+            raise ValueError(
+                f"{function} returned the name '{name}', which the results already use."
+            )
         try:
             arrays[name] = jnp.asarray(values, float)
         except (TypeError, ValueError):

@@ -1,6 +1,5 @@
 """`run`: one agent in one MDP, as a pure function."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -17,14 +16,20 @@ from jaxopt_rl.core import checks
 from jaxopt_rl.engines.xla.lanes import runs_last
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.runner.admission import admit, agent_for, check_agent, check_mdp
 from jaxopt_rl.runner.diagnostics import Diagnostics
-from jaxopt_rl.runner.episodes import agent_for, check_agent, check_mdp, learner, warn_of_caveats
+from jaxopt_rl.runner.episodes import learner
 from jaxopt_rl.runner.records import Measure, Progress, Record, Tally, check_measure, play
 from jaxopt_rl.runner.schedule import Records, check_length, schedule
+from jaxopt_rl.runner.settings import setting_of
+
+
+def _curve(name: str) -> Any:
+    return property(lambda result: result.curves.get(name))
 
 
 class Result(struct.PyTreeNode):
-    """What `rl.run` returns. R counts the records.
+    """What `rl.run` returns. R counts the records, and a curve that does not apply is None.
 
     Attributes:
         episodes: those recorded, counted from 1.
@@ -33,31 +38,31 @@ class Result(struct.PyTreeNode):
         state: the agent's, after the last episode.
         diagnostics: the terms of the regret bound, if they were asked for.
         measures: for each name that the measure or the tally returned, an array [R, ...].
-        simple_regret: if the agent recommends a policy, its exact `V* - V^policy`; else None.
+        simple_regret: if the agent recommends a policy, its exact `V* - V^policy`.
         error_bound: the agent's own bound on that, also in the MDP's reward units.
-        violation: under a constraint, the exact sum of `max(0, cost - limit)`; else None.
-        net_violation: that of `cost - limit`, in which cheap episodes make up for costly ones.
-        sums: the running sums, which `resume` goes on from.
+        violation: under a constraint, the exact sum of `max(0, cost - limit)`.
+        net_violation: the sum of `cost - limit`, in which cheap episodes make up for costly ones.
+        curves: all of the curves that apply, by name.
         schedule: `episodes`, as Python's numbers.
         budget: the K in the agent's widths.
     """
 
     episodes: Int[Array, " R"]
-    regret: Float[Array, " R"]
+    curves: dict[str, Float[Array, " R"]]
     diagnostics: Diagnostics | None
     measures: dict[str, Array]
     state: Any
-    sums: Any
+    progress: Progress  # without the agent's state; `resume` goes on from it
+    fixed: dict[str, Array]  # the setting's
+    setting: str = struct.field(pytree_node=False)
     schedule: tuple[int, ...] = struct.field(pytree_node=False)
     budget: int = struct.field(pytree_node=False)
-    simple_regret: Float[Array, " R"] | None = None
-    error_bound: Float[Array, " R"] | None = None
-    violation: Float[Array, " R"] | None = None
-    net_violation: Float[Array, " R"] | None = None
 
-    def _extras(self) -> dict[str, Array]:
-        optional = (field.name for field in dataclasses.fields(self) if field.default is None)
-        return {name: getattr(self, name) for name in optional if getattr(self, name) is not None}
+    regret = _curve("regret")
+    simple_regret = _curve("simple_regret")
+    error_bound = _curve("error_bound")
+    violation = _curve("violation")
+    net_violation = _curve("net_violation")
 
 
 def run(
@@ -117,40 +122,28 @@ def run(
         budget = resume.budget
     num_episodes, budget = check_length(num_episodes, budget, mdp.horizon)
     episodes = schedule(records, num_episodes, budget)
-    warn_of_caveats(agent, mdp)
-    progress, done = None, 0
+    admit(agent, [mdp], budget)
+    setting, progress, done = setting_of(mdp), None, 0
     if resume is not None:
-        _check_resume(resume, episodes, budget, diagnostics)
-        (regret, *others), done = resume.sums, resume.schedule[-1]
+        _check_resume(resume, episodes, budget, diagnostics, setting.name)
         foreign = check_layout(resume.state, agent_for(agent, mdp).init(key, mdp.spec(budget)))
-        regret = regret.replace(total=jnp.where(foreign, jnp.nan, regret.total))
-        progress = Progress(resume.state, regret, *others)
-        setting = bool(progress.violations), progress.position is not None
-        if setting != (mdp.costs is not None, mdp.is_continuing):
-            raise ValueError(
-                "Only one of this MDP and the earlier run's is constrained, or continuing."
-            )
+        progress, done = resume.progress.replace(state=resume.state), resume.schedule[-1]
+        progress = progress.breaking(foreign | _changed(resume.fixed, setting.fixed(mdp)))
     edges = np.insert(episodes[episodes > done], 0, done)
     progress, new = _run(key, agent, mdp, progress, edges, budget, diagnostics, measure, tally)
-    curves = new.regret, new.diagnostics, new.measures, new.extras
     if resume is not None:
-        if resume.measures.keys() != new.measures.keys():
-            raise ValueError(f"The earlier run measured {list(resume.measures)}; so must this one.")
-        if resume._extras().keys() != new.extras.keys():  # noqa: SLF001
-            raise ValueError("Only one of this agent and the earlier run's recommends a policy.")
-        kept = np.isin(resume.schedule, episodes)
-        old = resume.regret, resume.diagnostics, resume.measures, resume._extras()  # noqa: SLF001
-        curves = jax.tree.map(lambda a, b: jnp.concatenate([a[kept], b]), old, curves)
-    sums = (
-        progress.regret,
-        progress.ledger,
-        progress.tallies,
-        progress.violations,
-        progress.position,
-    )
-    listed = tuple(episodes.tolist())
+        new = _joined(resume, new, episodes)
     return Result(
-        jnp.asarray(episodes), *curves[:3], progress.state, sums, listed, budget, **curves[3]
+        episodes=jnp.asarray(episodes),
+        curves=new.curves,
+        diagnostics=new.diagnostics,
+        measures=new.measures,
+        state=progress.state,
+        progress=progress.replace(state=None),
+        fixed=setting.fixed(mdp),
+        setting=setting.name,
+        schedule=tuple(episodes.tolist()),
+        budget=budget,
     )
 
 
@@ -172,7 +165,8 @@ def _run(
         if progress and _summed(progress) != _summed(fresh):
             raise ValueError(f"The earlier run summed {_summed(progress)}; so must this one.")
         step = functools.partial(play, key, loop, measure=measure, tally=tally)
-        return lax.scan(step, progress or fresh, (edges[:-1], edges[1:]))
+        first = progress.replace(carry=loop.setting.resumed(progress.carry)) if progress else fresh
+        return lax.scan(step, first, (edges[:-1], edges[1:]))
 
     # Lanes trace, which would hide the values that `jax.disable_jit` is meant to show.
     function = one if jax.config.values["jax_disable_jit"] else runs_last(one)
@@ -195,10 +189,14 @@ def _check_key(key: Array) -> None:
         )
 
 
-def _check_resume(resume: Result, episodes: np.ndarray, budget: int, diagnostics: bool) -> None:
+def _check_resume(
+    resume: Result, episodes: np.ndarray, budget: int, diagnostics: bool, setting: str
+) -> None:
     done = resume.schedule[-1]
-    if resume.regret.ndim != 1:
+    if resume.episodes.ndim != 1:
         raise ValueError("resume holds a batch of runs: map over it with jax.vmap.")
+    if setting != resume.setting:
+        raise ValueError(f"The earlier run is {resume.setting}, and this one is {setting}.")
     if budget != resume.budget:
         raise ValueError(
             f"The earlier run had budget={resume.budget:,}, not {budget:,}. The budget sets the "
@@ -215,3 +213,31 @@ def _check_resume(resume: Result, episodes: np.ndarray, budget: int, diagnostics
         raise ValueError(
             f"records asks for episode {missing[0]:,}, which the earlier run did not record."
         )
+
+
+def _changed(before: dict[str, Array], now: dict[str, Array]) -> Array | bool:
+    """Refuse to add sums that were measured against other things. If traced, return whether so."""
+    changed: Any = False
+    for name, old in before.items():
+        differs = old.shape != now[name].shape or (old != now[name]).any()
+        if not checks.traced(differs) and differs:
+            raise ValueError(
+                f"The earlier run differs in its {name}, so its regret and violation cannot be "
+                "added to this run's. Start a new run."
+            )
+        changed |= differs
+    return changed
+
+
+def _joined(resume: Result, new: Record, episodes: np.ndarray) -> Record:
+    if resume.measures.keys() != new.measures.keys():
+        raise ValueError(f"The earlier run measured {list(resume.measures)}; so must this one.")
+    if resume.curves.keys() != new.curves.keys():
+        raise ValueError(f"The earlier run recorded {list(resume.curves)}; so must this one.")
+    kept = np.isin(resume.schedule, episodes)
+    old = resume.curves, resume.diagnostics, resume.measures
+    parts = new.curves, new.diagnostics, new.measures
+    curves, diagnostics, measures = jax.tree.map(
+        lambda before, after: jnp.concatenate([before[kept], after]), old, parts
+    )
+    return Record(curves, diagnostics, measures, new.fault)

@@ -131,7 +131,7 @@ class RunProgram:
         # A copy for each run of the spec's successor lists would be slow, and a waste to store.
         self._borrowed = [x is loop.spec.successors for x in leaves]
         if any(self._borrowed):
-            after = jax.tree.leaves(loop.play(key, first.state, 0, first.position)[0])
+            after = jax.tree.leaves(loop.play(key, first.state, first.carry, 0)[0])
             for k, x in enumerate(after):
                 self._borrowed[k] &= x is loop.spec.successors
         return self._pack(first)

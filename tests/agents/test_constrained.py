@@ -209,7 +209,7 @@ def test_any_agents_violation_is_that_of_its_policies_and_resumes():
 
 def test_the_optimum_has_no_regret_and_no_violation():
     loop, policy = rl.learner(Alternating(), QUEUE, budget=1), rl.solve(QUEUE).policy
-    assert loop.error(policy) == loop.excess(policy) == 0
+    assert not any(loop.setting.evaluate(policy).values())
 
 
 @SLOW

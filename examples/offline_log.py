@@ -38,7 +38,8 @@ def write_log(path: str, episodes: int = 20_000) -> None:
 def read_log(path: str, states: int, actions: int, horizon: int) -> tuple[rl.Counts, rl.Spec]:
     log = pd.read_csv(path, index_col=False, skipinitialspace=True)
     # One more state stands for the end. A time-out needs nothing: the world would have gone on.
-    spec = rl.Spec.create(states + 1, actions, horizon, log["episode"].nunique(), initial=START)
+    sizes = states + 1, actions, horizon, log["episode"].nunique()
+    spec = rl.Spec.create(*sizes, initial=START, terminal=[states])
     columns = log["state"], log["action"], log["reward"], log["next_state"]
     return rl.Counts.from_transitions(spec, *columns, terminated=log["terminated"]), spec
 

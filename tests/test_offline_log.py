@@ -51,7 +51,7 @@ def test_an_end_is_not_a_time_out(text, tmp_path):
         ("1,1,0,1,,False,True", "Row 3 .* no number in next_states"),
         ("1,1,0,1,1,,True", "Row 3 .* neither true nor false"),
         ("1,1,0,1,1,maybe,True", "Row 3 .* neither true nor false"),
-        ("1,1,0,1,2,False,True", "Row 3 .* the state 2, which stands for the end"),
+        ("1,1,0,1,2,False,True", "Row 3 .* through a terminal state"),
         ("1,1,0", "Row 3 "),
         ("1,1,0,0,1,1,False,True", "line 5"),  # a decimal comma
     ],

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.mdp.interface import Spec, Trajectory, check_rewards
+from jaxopt_rl.mdp.interface import Spec, Trajectory, checked_trajectory, vouched
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.planning.induction import Plan
 
@@ -80,7 +80,7 @@ class Agent(struct.PyTreeNode):
         if trusted:
             _TRUSTED.add(cls)
         if "update" in vars(cls):
-            cls.update = _checking_rewards(cls.update)  # type: ignore[method-assign]
+            cls.update = _checking_steps(cls.update)  # type: ignore[method-assign]
 
     def init(self, key: Array, spec: Spec) -> Any:
         """The state before any episode.
@@ -123,8 +123,8 @@ class Agent(struct.PyTreeNode):
             state: the one that the episode was planned from.
             spec: what the agent may know.
             episode: as for `plan`.
-            trajectory: with rewards mapped to [0, 1]. Others are refused, in a subclass too,
-                unless they are traced.
+            trajectory: with rewards mapped to [0, 1]. Others are refused, in a subclass too, or
+                become NaN if they are traced.
 
         Returns:
             A pytree like `state`.
@@ -226,8 +226,8 @@ def recommends(agent: Agent) -> bool:
 def updated(
     agent: Agent, key: Array, state: Any, spec: Spec, episode: Array, path: Trajectory, plan: Plan
 ) -> Any:
-    """`agent.update`, with the plan if it names it."""
-    given = key, state, spec, episode, path
+    """`agent.update`, with the plan if it names it. The runner's own path needs no check."""
+    given = key, state, spec, episode, vouched(spec, path)
     wants_plan = "plan" in list(inspect.signature(agent.update).parameters)[len(given) :]
     keywords: dict[str, Any] = {"plan": plan} if wants_plan else {}
     return agent.update(*given, **keywords)
@@ -253,14 +253,16 @@ def preferred_engine(agent: Agent) -> str:
     return next((_ENGINES[x] for x in type(agent).__mro__ if x in _ENGINES), "kernel")
 
 
-def _checking_rewards(update: Callable[..., Any]) -> Callable[..., Any]:
-    """An agent that is driven by hand would learn from any other units without a word."""
+def _checking_steps(update: Callable[..., Any]) -> Callable[..., Any]:
+    """An agent that is driven by hand would learn from other units or wrong indices in silence."""
 
     @functools.wraps(update)
     def checked(*arguments: Any, **keywords: Any) -> Any:
         given = {type(x): x for x in (*arguments, *keywords.values())}
         if Spec in given and Trajectory in given:
-            check_rewards(given[Spec], given[Trajectory])
+            path = checked_trajectory(given[Spec], given[Trajectory])
+            arguments = tuple(path if x is given[Trajectory] else x for x in arguments)
+            keywords = {name: path if x is given[Trajectory] else x for name, x in keywords.items()}
         return update(*arguments, **keywords)
 
     return checked
@@ -294,11 +296,13 @@ def bonuses(agent: Agent, state: Any, spec: Spec, plan: Plan) -> Float[Array, "H
         raise ValueError(f"agent must be an rl.Agent, not {type(agent).__name__}.")
     check_plan(spec, plan)
     fresh = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec))
-    if [x.shape for x in jax.tree.leaves(fresh)] != [jnp.shape(x) for x in jax.tree.leaves(state)]:
-        raise ValueError(
-            f"state must be that of one run of {type(agent).__name__} with this spec. From a batch "
-            "of runs, pick one with jax.tree.map."
-        )
+    chex.assert_trees_all_equal_shapes(
+        jax.tree.leaves(fresh),
+        [jnp.asarray(x) for x in jax.tree.leaves(state)],
+        custom_message=f"state must be that of one run of {type(agent).__name__} with this spec. "
+        "From a batch of runs, pick one with jax.tree.map.",
+        exception_type=ValueError,
+    )
     found = agent.bonuses(state, spec, plan)
     return jnp.where(jnp.broadcast_to(spec.available, found.shape), found, 0)
 

@@ -4,7 +4,7 @@ import inspect
 
 from jaxopt_rl import agents
 from jaxopt_rl.agents.base import Agent
-from jaxopt_rl.agents.tabular.constrained import Constrained
+from jaxopt_rl.agents.tabular.constrained import DOPE, OptCMDP
 
 KINDS: dict[str, type[Agent]] = {
     name: inspect.signature(getattr(agents, name)).return_annotation for name in agents.__all__
@@ -20,7 +20,7 @@ def name_of(agent: Agent) -> str:
 def settings_of(name: str) -> list[str]:
     """The questions that a built-in agent is made for."""
     kind = KINDS[name]
-    if issubclass(kind, Constrained):
+    if kind in (OptCMDP, DOPE):
         return ["constraint"]
     if kind.recommend is not Agent.recommend:
         return ["offline" if name == "offline" else "best policy"]

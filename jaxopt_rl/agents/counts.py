@@ -77,8 +77,7 @@ class Counts(struct.PyTreeNode, Slotted):
             next_states: where each step led.
             stages: each step's, to keep counts for each stage. Without them all are pooled.
             terminated: true where a step ended its episode, and false if time merely ran out. Such
-                a step leads to the spec's last state, which must be one more than the log has. A
-                pessimist takes that state to pay 0 for good, so a reward of 0 should map to 0.
+                a step leads to a `terminal` state, which the spec must have.
 
         Returns:
             Counts for `rl.pessimistic_plan` and `rl.value_bounds`.

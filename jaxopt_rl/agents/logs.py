@@ -18,7 +18,7 @@ def read_log(spec: Spec, given: dict[str, Any]) -> tuple[Rows, np.ndarray, np.nd
     columns = {name: _numbers(name, x) for name, x in given.items()}
     _check_lengths(columns)
     if "terminated" in columns:
-        columns["next_states"] = _with_ends(spec.num_states - 1, columns)
+        columns["next_states"] = _with_ends(spec, columns)
     sizes = {"stages": spec.horizon, "states": spec.num_states, "actions": spec.num_actions}
     rows = tuple(_indices(name, columns[name], sizes[name]) for name in sizes if name in columns)
     following = _indices("next_states", columns["next_states"], spec.num_states)
@@ -33,13 +33,15 @@ def read_log(spec: Spec, given: dict[str, Any]) -> tuple[Rows, np.ndarray, np.nd
 
 def _numbers(name: str, column: Any) -> np.ndarray:
     """With NaN for a cell that is empty or holds no number."""
-    cells = np.asarray(column)
+    cells, missing = np.asarray(column), np.broadcast_to(np.ma.getmask(column), np.shape(column))
+    if cells.shape[1:] == (1,):
+        cells, missing = cells[:, 0], missing[:, 0]
     if cells.ndim != 1:
         raise ValueError(
             f"{name} must be one column, with a row for each step, not of shape {cells.shape}."
         )
     numbers = cells if cells.dtype.kind in "biuf" else np.array([*map(_number, cells)])
-    return np.where(np.ma.getmask(column), np.nan, numbers.astype(float))
+    return np.where(missing, np.nan, numbers.astype(float))
 
 
 def _number(cell: Any) -> float:
@@ -58,14 +60,23 @@ def _check_lengths(columns: dict[str, np.ndarray]) -> None:
         )
 
 
-def _with_ends(end: int, columns: dict[str, np.ndarray]) -> np.ndarray:
-    """The next states, with `end` after each step that terminated."""
+def _with_ends(spec: Spec, columns: dict[str, np.ndarray]) -> np.ndarray:
+    """The next states, with a terminal one after each step that terminated."""
     flags, following = columns["terminated"], columns["next_states"]
     _refuse((flags != 0) & (flags != 1), flags, "has neither true nor false in terminated")
-    taken = (columns["states"] == end) | ((following == end) & (flags == 0))
-    problem = f"has the state {end}, which stands for the end. Give the spec one more state"
-    _refuse(taken, flags, problem)
-    return np.where(flags == 1, end, following)
+    ends = np.flatnonzero(spec.terminal)
+    if not len(ends):
+        problem = (
+            "terminated, but the spec does not say what an end is worth. Give it one more state, "
+            "as in Spec.create(S + 1, ..., terminal=[S], end_reward=what a reward of 0 was mapped "
+            "to), or read the log in its own units with rl.load_log"
+        )
+        _refuse(flags == 1, flags, problem)
+        return following
+    arrived, left = np.isin(following, ends), np.isin(columns["states"], ends)
+    problem = "goes on from or through a terminal state. Give the spec one more state for the end"
+    _refuse(left | (arrived & (flags == 0)), flags, problem)
+    return np.where((flags == 1) & ~arrived, ends[-1], following)
 
 
 def _indices(name: str, column: np.ndarray, size: int) -> np.ndarray:

@@ -59,4 +59,6 @@ def in_blocks(add: Callable[[T, Any], T], total: T, columns: Any) -> T:
 
 def sum_of(terms: Array) -> Array:
     """The sum of a list of any length."""
-    return in_blocks(lambda total, block: total.add(block.sum()), Sum.zeros(), terms).total
+    if len(terms) <= LONG:
+        return terms.sum()
+    return lax.scan(lambda total, term: (total.add(term), None), Sum.zeros(), terms)[0].total

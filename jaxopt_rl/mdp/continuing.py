@@ -58,13 +58,9 @@ def precisely(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def bias_gaps(
-    dynamics: Sparse | Factored,
-    rewards: Array,
-    available: Array,
-    initial: Array,
-    state_names: Sequence[str] | None,
+    dynamics: Sparse | Factored, rewards: Array, available: Array, initial: Array
 ) -> Array:
-    """Each action's regret [S, A]. An MDP that has none is refused or, if traced, gets NaN."""
+    """Each action's regret [S, A], or NaN if the MDP has no such thing: see `checked_span`."""
     if not dynamics.stationary or rewards.ndim > 2 or available.ndim > 2:
         raise ValueError(
             "A continuing MDP has no stages, but this one's transitions, rewards or available "
@@ -74,17 +70,27 @@ def bias_gaps(
     checks.integer("The number of states of a continuing MDP", num_states, 1, long_run.MAX_STATES)
     check_size("A continuing MDP", *rewards.shape, num_states)
     found = precisely(verdict, *tables)
-    if checks.traced(tables):
-        return jnp.where(found.settled & found.one_gain, found.best.gaps, jnp.nan)
+    return jnp.where(found.settled & found.one_gain, found.best.gaps, jnp.nan).astype(rewards.dtype)
+
+
+def checked_span(
+    dynamics: Sparse | Factored,
+    rewards: Array,
+    available: Array,
+    initial: Array,
+    state_names: Sequence[str] | None,
+) -> float:
+    """Of the bias, over the states that can be reached. An MDP without a regret is refused."""
+    found = precisely(verdict, dynamics, rewards, available, initial)
     if not found.settled:
         raise ValueError(UNSETTLED.format(dtype="float64"))
     if not found.one_gain:
         gains = np.where(found.reached, found.best.gains, np.nan)
-        names = state_names or range(num_states)
+        names = state_names or range(len(gains))
         high, low = int(np.nanargmax(gains)), int(np.nanargmin(gains))
         raise ValueError(
             f"The optimal gain is {gains[high]:.7g} from state {names[high]} but {gains[low]:.7g} "
             f"from state {names[low]}, and both can be reached. Regret in a continuing MDP needs "
             "one gain: let every state lead on to the best ones, or give the MDP a horizon."
         )
-    return found.best.gaps.astype(rewards.dtype)
+    return float(np.ptp(np.asarray(found.best.bias)[np.asarray(found.reached)]))

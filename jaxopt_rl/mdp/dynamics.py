@@ -73,7 +73,9 @@ class Sparse(struct.PyTreeNode):
     def drift(self, values: Float[Array, " S"], stage: ArrayLike) -> Float[Array, "S A"]:
         """`E values(next) - values(state)`, which large values do not round as they do `expect`."""
         changes = at_slots(values, self.successors, stage) - values[:, None, None]
-        return (at_stage(self.probabilities, stage, 3) * changes).sum(-1)
+        states = jnp.arange(len(values), dtype=jnp.int32)
+        stays = at_slots(states, self.successors, stage) == states[:, None, None]
+        return (jnp.where(stays, 0, at_stage(self.probabilities, stage, 3)) * changes).sum(-1)
 
     def push(self, occupancy: Float[Array, "S A"], stage: ArrayLike) -> Float[Array, " S"]:
         flow = occupancy[..., None] * at_stage(self.probabilities, stage, 3)
@@ -147,9 +149,11 @@ class Factored(struct.PyTreeNode):
     def drift(self, values: Float[Array, " S"], stage: ArrayLike) -> Float[Array, "S A"]:
         """Each factor measures the values from that of the next state that it weighs the most."""
         factors = at_stage(self.factors, stage, 3)
-        origins = take(values, jnp.abs(factors).argmax(-1))
-        around = (factors * (values[None, None] - origins[..., None])).sum(-1)
-        changes = around[None] + factors.sum(-1)[None] * (origins[None] - values[:, None, None])
+        states, heaviest = jnp.arange(len(values)), jnp.abs(factors).argmax(-1)
+        origins, others = take(values, heaviest), states[None, None] != heaviest[..., None]
+        around = (others * factors * (values[None, None] - origins[..., None])).sum(-1)
+        moves = factors.sum(-1)[None] * (heaviest[None] != states[:, None, None])
+        changes = around[None] + moves * (origins[None] - values[:, None, None])
         linear = (self.features * changes).sum(-1)
         return linear if self.other is None else self._mix(linear, self.other.drift(values, stage))
 

@@ -1,7 +1,8 @@
 """What passes between an MDP and an agent."""
 
+import copy
 import math
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +22,8 @@ ALIGN = (
     "To carry a state from one MDP into another, begin with "
     "first, second = rl.align_mdps([first, second])."
 )
+T = TypeVar("T")
+P = TypeVar("P", bound="Trajectory")
 
 
 class Spec(struct.PyTreeNode):
@@ -93,6 +96,8 @@ class Spec(struct.PyTreeNode):
         costs: Any = None,
         limit: float | None = None,
         continuing: bool = False,
+        terminal: Any = None,
+        end_reward: float | None = None,
     ) -> Self:
         """The spec of a simulator or a log that has no `rl.MDP`.
 
@@ -111,6 +116,9 @@ class Spec(struct.PyTreeNode):
             costs: of a constraint, [S, A] or [H, S, A].
             limit: on an episode's expected cost.
             continuing: whether there is no reset. The horizon must then be 1.
+            terminal: the states that end an episode, as a mask [S] or as indices.
+            end_reward: what a reward of 0 is mapped to, which a terminal state pays at every stage
+                that is left. By default it is their entry in `rewards`, or else 0.
 
         Returns:
             A spec for `agent.init`, `agent.plan` and `agent.update`.
@@ -132,6 +140,8 @@ class Spec(struct.PyTreeNode):
             fields["costs"], fields["limit"] = constraint_tables(costs, limit, (horizon, *shape))
         if checks.flag("continuing", continuing) and (horizon != 1 or not stationary):
             raise ValueError("A continuing spec is stationary, and its horizon is 1.")
+        if continuing and costs is not None:
+            raise ValueError("A constraint is on an episode's cost, so a continuing spec has none.")
         return cls(
             *shape,
             horizon=horizon,
@@ -142,8 +152,32 @@ class Spec(struct.PyTreeNode):
             successors=None,
             noisy_rewards=reward_std > 0,
             continuing=bool(continuing),
-            **on_device(fields),
+            **on_device(fields) | _ends(terminal, end_reward, rewards, shape[0]),
         )
+
+
+def _ends(terminal: Any, end_reward: Any, rewards: Array | None, size: int) -> dict[str, Any]:
+    if terminal is None:
+        return {}
+    ends = jnp.zeros(size, bool).at[np.asarray(terminal)].set(True)
+    if rewards is None:
+        paid = checks.number("end_reward", 0.0 if end_reward is None else end_reward, 0, 1)
+        return {"ends": ends, "end_reward": jnp.asarray(paid, float)}
+    known = jnp.broadcast_to(ends[:, None], rewards.shape)
+    paid = rewards.max(where=known, initial=0) if end_reward is None else end_reward
+    agree = (jnp.abs(rewards - paid) <= _ROUNDING).all(where=known)
+    if not checks.traced(agree) and not agree:
+        raise ValueError(
+            "In rewards, all rows of the terminal states must hold the one end_reward."
+        )
+    return {"ends": ends, "end_reward": jnp.where(agree, jnp.asarray(paid, float), jnp.nan)}
+
+
+def at_ends(spec: Spec, known: Any, table: Array) -> Array:
+    """One stage's table [S, ...], with `known` in the rows of terminal states."""
+    if spec.ends is None:
+        return table
+    return jnp.where(spec.ends.reshape(-1, *[1] * (jnp.ndim(table) - 1)), known, table)
 
 
 def _mean_rewards(rewards: Any, shapes: list[tuple[int, ...]]) -> Array:
@@ -155,7 +189,7 @@ def _mean_rewards(rewards: Any, shapes: list[tuple[int, ...]]) -> Array:
         )
     if not checks.traced(table) and not 0 <= table.min() <= table.max() <= 1:
         raise ValueError(f"rewards run from {table.min():g} to {table.max():g}, outside [0, 1].")
-    return jnp.asarray(table, float)
+    return jnp.where((table >= 0) & (table <= 1), jnp.asarray(table, float), jnp.nan)
 
 
 def true_rewards(spec: Spec) -> Float[Array, "... S A"]:
@@ -205,7 +239,7 @@ class Trajectory(struct.PyTreeNode):
     ) -> Self:
         """An episode from a simulator or a log.
 
-        If the arrays are traced, only their shapes are checked.
+        A step that cannot be right is refused or, if the arrays are traced, gets a NaN reward.
 
         Args:
             spec: the agent's.
@@ -214,7 +248,7 @@ class Trajectory(struct.PyTreeNode):
             rewards: one for each step, mapped to [0, 1].
             pad_reward: allows an episode that terminated before the horizon. Its last state, which
                 must be absorbing, then fills the other stages and pays this. Pass what a reward of
-                0 is mapped to.
+                0 is mapped to. An episode that reaches a terminal state of the spec needs none.
 
         Returns:
             A trajectory for `agent.update`.
@@ -237,6 +271,11 @@ class Trajectory(struct.PyTreeNode):
                 f"{steps} actions need {steps + 1} states and {steps} rewards, not {len(states)} "
                 f"states and rewards of shape {rewards.shape}."
             )
+        if steps < spec.horizon and pad_reward is None and spec.end_reward is not None:
+            if xp is jnp:
+                rewards = jnp.where(spec.terminal[states[-1]], rewards, jnp.nan)
+            if xp is jnp or spec.terminal[states[-1]]:
+                pad_reward = spec.end_reward  # type: ignore[assignment]
         if steps > spec.horizon or (steps < spec.horizon and pad_reward is None):
             raise ValueError(
                 f"The episode has {steps} steps, and the horizon is {spec.horizon}. To pad one "
@@ -248,10 +287,14 @@ class Trajectory(struct.PyTreeNode):
         slots, possible = _locate(xp, spec.successors, states, actions)
         if xp is np:
             _check_steps(spec, states, actions, possible)
-            _check_units(spec, states, actions, rewards)
+        else:
+            possible &= spec.continuing | (spec.initial[states[0]] > 0)
+        parts = states, actions, rewards.astype(jnp.result_type(float)), slots.astype(np.int32)
+        path = checked_trajectory(spec, cls(*map(jnp.asarray, parts)))
+        if xp is np:
+            return path
         # A traced step that cannot happen is not counted as another one in silence.
-        rewards = xp.where(possible, rewards, np.nan).astype(jnp.result_type(float))
-        return cls(*map(jnp.asarray, (states, actions, rewards, slots.astype(np.int32))))
+        return path.replace(rewards=jnp.where(possible, path.rewards, jnp.nan))
 
     @property
     def rows(self) -> tuple[Array, Array, Array]:
@@ -259,11 +302,44 @@ class Trajectory(struct.PyTreeNode):
         return jnp.arange(len(self.actions), dtype=jnp.int32), self.states[:-1], self.actions
 
 
-def check_rewards(spec: Spec, trajectory: Trajectory) -> None:
-    """Refuse rewards that were not mapped to [0, 1], unless they are traced."""
-    if not checks.traced(spec, trajectory):
-        steps = trajectory.states, trajectory.actions, trajectory.rewards
-        _check_units(spec, *map(np.asarray, steps))
+def vouched(spec: Spec, trajectory: T) -> T:
+    """A copy that `checked_trajectory` lets through. Whatever is made from the copy is checked."""
+    marked = copy.copy(trajectory)
+    object.__setattr__(marked, "fits", spec)
+    return marked
+
+
+def checked_trajectory(spec: Spec, trajectory: P) -> P:
+    """Refuse steps that lie outside the spec. If they are traced, they get NaN rewards."""
+    if getattr(trajectory, "fits", None) is spec:
+        return trajectory
+    xp: Any = jnp if checks.traced(spec, trajectory) else np
+    given = (
+        _indices(xp, "states", trajectory.states, spec.num_states),
+        _indices(xp, "actions", trajectory.actions, spec.num_actions),
+    )
+    states, actions = given[0].clip(0, spec.num_states - 1), given[1].clip(0, spec.num_actions - 1)
+    rewards = xp.asarray(trajectory.rewards)
+    mapped, available = (
+        _in_units(xp, spec, states, actions, rewards),
+        _on_path(xp, spec.available, 2, states, actions),
+    )
+    if xp is jnp:
+        sound = (states == given[0]).all() & (actions == given[1]) & available & mapped
+        rewards = jnp.where(sound, rewards, jnp.nan)
+        return trajectory.replace(states=states, actions=actions, rewards=rewards)
+    if not available.all():
+        h = available.argmin()
+        raise ValueError(
+            f"At stage {h}, action {actions[h]} in state {states[h]} is not available."
+        )
+    if not mapped:
+        raise ValueError(
+            f"Agents expect rewards in [0, 1], but these run from {rewards.min():g} to "
+            f"{rewards.max():g}. rl.rollout pays in the MDP's own units: map them with "
+            "trajectory.replace(rewards=mdp.to_unit(trajectory.rewards))."
+        )
+    return trajectory
 
 
 def check_slots(successors: Array | None, trajectory: Trajectory) -> None:
@@ -328,24 +404,22 @@ def _check_steps(spec: Spec, states: Any, actions: Any, possible: Any) -> None:
             "start would be those of other states. Give the start state or its distribution as "
             "Spec.create(initial=)."
         )
-    available = _on_path(np, spec.available, 2, states, actions)
-    if not (available & possible).all():
-        h = (available & possible).argmin()
-        problem = f"cannot lead to state {states[h + 1]}" if available[h] else "is not available"
-        raise ValueError(f"At stage {h}, action {actions[h]} in state {states[h]} {problem}.")
+    if (wrong := _on_path(np, spec.available, 2, states, actions) & ~possible).any():
+        h = wrong.argmax()
+        raise ValueError(
+            f"At stage {h}, action {actions[h]} in state {states[h]} cannot lead to state "
+            f"{states[h + 1]}."
+        )
 
 
-def _check_units(spec: Spec, states: Any, actions: Any, rewards: Any) -> None:
+def _in_units(xp: Any, spec: Spec, states: Any, actions: Any, rewards: Any) -> Any:
+    """Whether the rewards are in [0, 1], but for what the spec's noise explains."""
     bounded = rewards.clip(0, 1)
-    if (abs(rewards - bounded) <= _ROUNDING).all():
-        return
-    if spec.noisy_rewards:
-        means = bounded if spec.rewards is None else _on_path(np, spec.rewards, 2, states, actions)
-        noise = (rewards - means) / float(spec.reward_spread)
-        if np.maximum(abs(noise).max(), abs(noise.sum()) / len(noise) ** 0.5) <= DEVIATIONS:
-            return
-    raise ValueError(
-        f"Agents expect rewards in [0, 1], but these run from {rewards.min():g} to "
-        f"{rewards.max():g}. rl.rollout pays in the MDP's own units: map them with "
-        "trajectory.replace(rewards=mdp.to_unit(trajectory.rewards))."
+    inside = (abs(rewards - bounded) <= _ROUNDING).all()
+    if not spec.noisy_rewards:
+        return inside
+    means = bounded if spec.rewards is None else _on_path(xp, spec.rewards, 2, states, actions)
+    noise = (rewards - means) / xp.asarray(spec.reward_spread)
+    return inside | (
+        xp.maximum(abs(noise).max(), abs(noise.sum()) / len(noise) ** 0.5) <= DEVIATIONS
     )

@@ -162,17 +162,21 @@ def optimum(
         rises = jnp.where(available, drift(moves, gains), -jnp.inf)
         best_gain = as_good_as_best(rises, eps * sizes.max() * to_other_gains)
 
-        changes = rewards + drift(moves, bias)
+        # Each action is held against the policy's own, so that what their rows share cancels.
+        own = jax.nn.one_hot(policy, num_actions)
+        paid = rewards - (own * rewards).sum(-1, keepdims=True)
+        moved = moves - einsum("sa,sat->st", own, moves)[:, None]
+        advantages = paid + drift(moved, bias)
         larger = jnp.maximum(jnp.abs(bias)[None], jnp.abs(bias)[:, None])
-        error = eps * (jnp.abs(rewards) + (moves * larger[:, None]).sum(-1))
-        scores = jnp.where(best_gain, changes, -jnp.inf)
+        error = eps * (jnp.abs(paid) + (jnp.abs(moved) * larger[:, None]).sum(-1))
+        scores = jnp.where(best_gain, advantages, -jnp.inf)
         best = as_good_as_best(scores, error)
         kept = choose(best, policy)
 
-        gaps = choose(changes, policy)[:, None] - changes
         # Actions also tie if only the rounding of the stored tables parts them.
-        tied = best | (jnp.abs(gaps) <= 4 * stored_eps * (jnp.abs(rewards) + jnp.abs(changes)))
-        gaps = jnp.where(available, jnp.where(tied, 0, gaps), jnp.nan)
+        stored = 4 * stored_eps * (jnp.abs(rewards) + jnp.abs(gains[:, None] + advantages))
+        tied = best | (jnp.abs(advantages) <= stored)
+        gaps = jnp.where(available, jnp.where(tied, 0, -advantages), jnp.nan)
         rounding = error.max(-1, where=best, initial=0)
         improved = jnp.where(kept, policy, (scores - error).argmax(-1)).astype(jnp.int32)
         sizes += jnp.abs(shift)

@@ -314,8 +314,8 @@ class MDP(struct.PyTreeNode):
         """The same dynamics with no reset: the average-reward setting.
 
         An episode is then one step, which starts where the last one ended, so `num_episodes` counts
-        steps. Nothing may depend on the stage, and all states that can be reached must have the
-        same optimal gain. If the MDP is traced and they do not, regret is NaN.
+        steps. Nothing may depend on the stage. A run also needs the same optimal gain from all
+        states that can be reached.
 
         Returns:
             The new MDP, whose horizon is 1. It may have up to 2,048 states.
@@ -541,7 +541,7 @@ def _with_setting(mdp: M, continuing: bool) -> M:
             raise ValueError("A constraint is on an episode's cost, so a continuing MDP has none.")
         if mdp.horizon != 1:
             raise ValueError("A continuing MDP has no horizon to change.")
-        gaps = bias_gaps(mdp.dynamics, mdp.rewards, mdp.available, mdp.initial, mdp.state_names)
+        gaps = bias_gaps(mdp.dynamics, mdp.rewards, mdp.available, mdp.initial)
         return dataclasses.replace(mdp, bias_gaps=gaps)
     if constrained:
         shape = mdp.horizon, mdp.num_states, mdp.num_actions

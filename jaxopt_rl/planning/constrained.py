@@ -18,14 +18,14 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.core.sums import sum_of
+from jaxopt_rl.core.sums import LONG, sum_of
 from jaxopt_rl.core.tables import at_stage, dot, einsum
 from jaxopt_rl.mdp.constraint import constraint_tables
 from jaxopt_rl.mdp.interface import Spec
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.planning.exact import action_gaps, best_solution, stage_occupancy
-from jaxopt_rl.planning.induction import Backup, Plan, backward_induction
+from jaxopt_rl.planning.induction import Backup, Plan, backward_induction, check_backup
 
 MAX_PASSES = 64  # about ten are usual
 # A warm start moves lambda by these factors, before it tries 0 or infinity.
@@ -52,6 +52,10 @@ class _Line(NamedTuple):
     policy: Int[Array, "H S"]
     states: Float[Array, "H S"]  # the chance of being in each
 
+    @property
+    def is_broken(self) -> Array:
+        return jnp.isnan(self.reward + self.excess)
+
 
 class _Bracket(NamedTuple):
     under: _Line  # it meets the limit
@@ -62,10 +66,14 @@ class _Bracket(NamedTuple):
     passes: Int[Array, ""]
     done: Bool[Array, ""]
 
+    @property
+    def has_both(self) -> Array:
+        return self.under.found & self.over.found
+
     def shares(self) -> tuple[Array, Array]:
         """Of `under` and `over` in the mixture that just meets the limit. Either may be tiny."""
         under, over = self.under, self.over
-        both, apart = under.found & over.found, over.excess - under.excess
+        both, apart = self.has_both, over.excess - under.excess
         return (
             jnp.where(both, over.excess / apart, under.found),
             jnp.where(both, -under.excess / apart, over.found),
@@ -77,12 +85,53 @@ class _Bracket(NamedTuple):
 
 
 def relative_rounding(horizon: int) -> float:
-    """Of an expected sum over an episode."""
-    return 4 * (1 + math.sqrt(horizon)) * float(jnp.finfo(jnp.result_type(float)).eps)
+    """Of an expected sum over an episode. A long one is compensated, so its error does not grow."""
+    roundings = 4 * (1 + math.sqrt(horizon)) if horizon <= LONG else 8
+    return roundings * float(jnp.finfo(jnp.result_type(float)).eps)
 
 
 def _pick(test: Array, one: T, other: T) -> T:
     return jax.tree.map(lambda x, y: jnp.where(test, x, y), one, other)
+
+
+def _tightened(old: _Bracket, line: _Line) -> tuple[_Bracket, Array]:
+    """The bracket with a new line on its side of the limit, and whether that line was of use."""
+    (for_reward, for_cost), meets = old.weights, line.excess <= 0
+
+    def gains_on(other: _Line) -> Array:
+        gained = for_reward * (line.reward - other.reward)
+        return ~other.found | (gained > for_cost * (line.excess - other.excess))
+
+    # Once there are two lines, a line that is not above their crossing would only widen them.
+    useful = ~old.has_both | (gains_on(old.under) & gains_on(old.over))
+    under = _pick((useful & meets) | line.is_broken, line, old.under)
+    over = _pick(useful & ~meets, line, old.over)
+    multiplier = for_cost / for_reward
+    dual = jnp.where(for_reward > 0, line.reward - multiplier * line.excess, jnp.inf)
+    bound, best = _pick(dual < old.bound, (dual, multiplier), (old.bound, old.multiplier))
+    return old._replace(under=under, over=over, bound=bound, multiplier=best), useful
+
+
+def _is_finished(bracket: _Bracket, line: _Line, precision: float) -> Array:
+    """Whether the mixture has reached the dual bound, or lambda can go no further."""
+    under, over, (for_reward, for_cost) = bracket.under, bracket.over, bracket.weights
+    size = jnp.maximum(jnp.abs(under.reward), jnp.abs(over.reward))
+    reached = bracket.mixed(under.reward, over.reward)
+    closed = under.found & (bracket.bound - reached <= precision / 2 * size)
+    at_an_end = jnp.where(line.excess <= 0, for_cost == 0, for_reward == 0) & ~bracket.has_both
+    return closed | at_an_end | line.is_broken
+
+
+def _next_weights(bracket: _Bracket, line: _Line) -> Float[Array, " 2"]:
+    """Where the two lines cross. Until there are two, lambda moves towards the missing side."""
+    under, over, (for_reward, for_cost) = bracket.under, bracket.over, bracket.weights
+    meets = line.excess <= 0
+    crossing = jnp.stack([over.excess - under.excess, jnp.maximum(over.reward - under.reward, 0)])
+    factor = jnp.asarray(_NEARBY)[jnp.minimum(bracket.passes, len(_NEARBY) - 1)]
+    nearby = jnp.stack([for_reward, for_cost * jnp.where(meets, 1 / factor, factor)])
+    end = jnp.stack([meets, ~meets]).astype(float)
+    outward = jnp.where((bracket.passes < len(_NEARBY)) & (for_cost > 0), nearby, end)
+    return jnp.where(bracket.has_both, crossing / crossing.max(), outward)
 
 
 def _search(respond: Respond, spec: Spec, costs: Array, start: ArrayLike, max_passes: int) -> Plan:
@@ -101,39 +150,10 @@ def _search(respond: Respond, spec: Spec, costs: Array, start: ArrayLike, max_pa
         return _Line(jnp.array(True), reward, excess, policy, pairs.sum(-1))
 
     def narrow(old: _Bracket) -> _Bracket:
-        line, (for_reward, for_cost) = line_for(old.weights), old.weights
-        meets, multiplier = line.excess <= 0, for_cost / for_reward
-
-        def gains_on(other: _Line) -> Array:
-            gained = for_reward * (line.reward - other.reward) > for_cost * (
-                line.excess - other.excess
-            )
-            return ~other.found | gained
-
-        # Once there are two lines, one that is not above their crossing would only widen them.
-        useful = ~(old.under.found & old.over.found) | (gains_on(old.under) & gains_on(old.over))
-        broken = jnp.isnan(line.reward + line.excess)
-        under = _pick((useful & meets) | broken, line, old.under)
-        over = _pick(useful & ~meets, line, old.over)
-        dual = jnp.where(for_reward > 0, line.reward - multiplier * line.excess, jnp.inf)
-        bound, best = _pick(dual < old.bound, (dual, multiplier), (old.bound, old.multiplier))
-        new = old._replace(under=under, over=over, bound=bound, multiplier=best)
-
-        size = jnp.maximum(jnp.abs(under.reward), jnp.abs(over.reward))
-        reached = new.mixed(under.reward, over.reward)
-        closed = under.found & (new.bound - reached <= precision / 2 * size)
-        at_an_end = jnp.where(meets, for_cost == 0, for_reward == 0) & ~(under.found & over.found)
-
-        crossing = jnp.stack(
-            [over.excess - under.excess, jnp.maximum(over.reward - under.reward, 0)]
-        )
-        factor = jnp.asarray(_NEARBY)[jnp.minimum(old.passes, len(_NEARBY) - 1)]
-        nearby = jnp.stack([for_reward, for_cost * jnp.where(meets, 1 / factor, factor)])
-        end = jnp.stack([meets, ~meets]).astype(float)
-        outward = jnp.where((old.passes < len(_NEARBY)) & (for_cost > 0), nearby, end)
-        weights = jnp.where(under.found & over.found, crossing / crossing.max(), outward)
-        done = closed | at_an_end | broken | ~useful
-        return new._replace(weights=weights, passes=old.passes + 1, done=done)
+        line = line_for(old.weights)
+        new, useful = _tightened(old, line)
+        done = _is_finished(new, line, precision) | ~useful
+        return new._replace(weights=_next_weights(new, line), passes=old.passes + 1, done=done)
 
     zero, no = jnp.zeros(()), jnp.array(False)
     none = _Line(no, zero, zero, jnp.zeros(shape[:2], jnp.int32), jnp.zeros(shape[:2]))
@@ -215,9 +235,12 @@ def constrained_plan(
     def respond(for_reward: Array, for_cost: Array) -> tuple[Array, Array, Array]:
         def lagrangian(arrays: Any, next_values: Array, stage: Array) -> tuple[Array, Any]:
             model = backup(arrays, next_values, stage)
-            if jax.tree.map(jnp.shape, model) != (shape[1:], (*shape[1:], shape[1])):
-                raise ValueError("backup must return rewards [S, A] and transitions [S, A, S].")
+            wanted = "rewards [S, A] and transitions [S, A, S]"
+            if not (isinstance(model, tuple) and len(model) == 2):
+                raise ValueError(f"backup must return {wanted}.")
             rewards, transitions = model
+            check_backup(rewards, shape[1:], wanted)
+            check_backup(transitions, (*shape[1:], shape[1]), wanted)
             paid = for_reward * rewards - for_cost * at_stage(prices, stage, 2)
             # Rows that are no distributions would give a plan that means nothing.
             sound = (jnp.abs(transitions.sum(-1) - 1) < 1e-3) & (transitions.min(-1) > -1e-6)

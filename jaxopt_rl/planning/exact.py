@@ -90,6 +90,12 @@ def best_solution(mdp: MDP) -> Solution:
     return solution_of(mdp, backward_induction(None, mdp.spec(1), _backup, mdp), True)
 
 
+def _advanced(old: Sum, change: Array, new: Array) -> Sum:
+    """Where an entry changes much, its plain new value is more accurate, and keeps a 0 exact."""
+    slow, summed = jnp.abs(change) < jnp.abs(new) / 2, old.add(change)
+    return Sum(jnp.where(slow, summed.total, new), jnp.where(slow, summed.excess, 0))
+
+
 def follow(mdp: MDP, rewards: Array, policy: Array) -> tuple[Array, Array]:
     """A policy's V_0[S] and Q[H, S, A] for `rewards` [S, A] or [H, S, A], in the true kernel."""
 
@@ -101,10 +107,7 @@ def follow(mdp: MDP, rewards: Array, policy: Array) -> tuple[Array, Array]:
         values, q_values = stage(ahead.total, index)
         changes = at_stage(rewards, index, 2) + _drift(mdp, ahead, index)
         change = under_policy(changes, at_stage(policy, index, policy.ndim - 1))
-        # Where a value changes much, the plain backup is the more accurate, and keeps a 0 exact.
-        slow, summed = jnp.abs(change) < jnp.abs(values) / 2, ahead.add(change)
-        total, excess = jnp.where(slow, summed.total, values), jnp.where(slow, summed.excess, 0)
-        return Sum(total, excess), q_values
+        return _advanced(ahead, change, values), q_values
 
     stages = jnp.arange(mdp.horizon, dtype=jnp.int32)
     if mdp.horizon <= LONG:
@@ -128,12 +131,21 @@ def stage_occupancy(mdp: MDP, policy: Array) -> Float[Array, "H S A"]:
     chances = jax.nn.one_hot(policy, mdp.num_actions) if policy.ndim == 2 else policy
 
     def stage(states: Array, index: Array) -> tuple[Array, Array]:
-        if mdp.horizon > LONG:
-            states /= states.sum()
         pairs = states[:, None] * chances[index]
         return mdp.dynamics.push(pairs, index), pairs
 
-    return lax.scan(stage, mdp.initial, jnp.arange(mdp.horizon, dtype=jnp.int32))[1]
+    def compensated_stage(states: Sum, index: Array) -> tuple[Sum, Array]:
+        # What flows in less what flows out is the transpose of the drift. It never reads the chance
+        # of staying, in whose rounding a slow leak is lost.
+        pushed, pairs = stage(states.total, index)
+        (change,) = jax.vjp(lambda values: mdp.dynamics.drift(values, index), pushed)[1](pairs)
+        return _advanced(states, change, pushed), pairs
+
+    stages = jnp.arange(mdp.horizon, dtype=jnp.int32)
+    if mdp.horizon <= LONG:
+        return lax.scan(stage, mdp.initial, stages)[1]
+    pairs = lax.scan(compensated_stage, Sum.zeros(mdp.initial.shape).add(mdp.initial), stages)[1]
+    return pairs / pairs.sum((1, 2), keepdims=True)
 
 
 def action_gaps(mdp: MDP) -> Float[Array, "H S A"]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -77,6 +78,17 @@ def greedy_plan(key: Array | None, spec: Spec, q_values: Float[Array, "H S A"]) 
     return Plan(jax.vmap(greedy(key, (spec.num_states, spec.num_actions)))(q_values), q_values)
 
 
+def check_backup(table: Array, shape: tuple[int, ...], wanted: str = "Q [S, A]") -> None:
+    message = f"backup must return {wanted}."
+    chex.assert_shape(
+        table,
+        shape,
+        custom_message=message,
+        include_default_message=True,
+        exception_type=ValueError,
+    )
+
+
 def backward_induction(
     key: Array | None, spec: Spec, backup: Backup, arrays: Any, *, policy: Array | None = None
 ) -> Plan:
@@ -116,8 +128,7 @@ def backward_induction(
     def stage(next_values: Array, index: Array) -> tuple[Array, Plan]:
         found = backup(arrays, next_values, index)
         q_values, info = found if isinstance(found, tuple) else (found, None)
-        if q_values.shape != shape:
-            raise ValueError(f"backup must return [S, A] = {shape}, not {q_values.shape}.")
+        check_backup(q_values, shape)
         available = at_stage(spec.available, index, 2)
         q_values = jnp.where(available, q_values, -jnp.inf)
         if given is None:

@@ -1,6 +1,6 @@
 """The planner of continuing MDPs: the same backups, repeated until their values rise evenly."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,10 +11,18 @@ from jaxopt_rl.core.tables import at_stage
 from jaxopt_rl.mdp.interface import Spec
 from jaxopt_rl.mdp.long_run import DAMPING
 from jaxopt_rl.planning.greedy import greedy
-from jaxopt_rl.planning.induction import Backup, Plan, backward_induction
+from jaxopt_rl.planning.induction import Backup, Plan, backward_induction, check_backup
 
 _PATIENCE = 1000  # sweeps, beyond 1/tolerance, after which the model is taken to have several gains
 _DISCOUNTED = 40  # further sweeps, in units of 1/tolerance. They shrink any error by e^-36
+
+
+class _Iterate(NamedTuple):
+    values: Array
+    q_values: Array
+    gain: Array
+    sweeps: Array
+    settled: Array
 
 
 def relative_value_iteration(
@@ -56,25 +64,24 @@ def relative_value_iteration(
     leak = jnp.clip(tolerance, 1e-6, 0.5)
     undiscounted = _PATIENCE + 1 / leak  # sweeps
 
-    def sweep(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        values, _, _, sweeps, _ = carry
+    def sweep(last: _Iterate) -> _Iterate:
+        values, sweeps = last.values, last.sweeps
         discounted = jnp.where(sweeps > undiscounted, 1 - leak, 1) * values
         q_values = backup(arrays, discounted, jnp.int32(0))
-        if q_values.shape != shape:
-            raise ValueError(f"backup must return [S, A] = {shape}, not {q_values.shape}.")
+        check_backup(q_values, shape)
         q_values = jnp.where(available, q_values, -jnp.inf)
         changes = q_values.max(-1) - values
         rounding = 8 * jnp.finfo(values.dtype).eps * (1 + values.max())
         # A NaN ends the iteration too, and shows in the policy.
         settled = ~(changes.max() - changes.min() > jnp.maximum(tolerance, rounding))
         values += DAMPING * changes
-        return values - values.min(), q_values, changes.max(), sweeps + 1, settled
+        return _Iterate(values - values.min(), q_values, changes.max(), sweeps + 1, settled)
 
-    def unfinished(carry: tuple[Array, ...]) -> Array:
-        return ~carry[4] & (carry[3] < undiscounted + _DISCOUNTED / leak)
+    def unfinished(last: _Iterate) -> Array:
+        return ~last.settled & (last.sweeps < undiscounted + _DISCOUNTED / leak)
 
     values, gain = jnp.zeros(shape[0]), jnp.zeros(())
-    first: tuple[Array, ...] = values, jnp.zeros(shape), gain, jnp.int32(0), jnp.array(False)
+    first = _Iterate(values, jnp.zeros(shape), gain, jnp.int32(0), jnp.array(False))
     _, q_values, gain, sweeps, settled = lax.while_loop(unfinished, sweep, first)
     policy = jnp.where(settled & jnp.isfinite(gain), greedy(key, shape)(q_values), -1)
     gain = jnp.where(sweeps - 1 > undiscounted, jnp.nan, gain)

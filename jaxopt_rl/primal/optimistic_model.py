@@ -12,9 +12,9 @@ import numpy as np
 
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.counts import Counts
-from jaxopt_rl.agents.tabular.certificate import check_exact, upper_rewards
-from jaxopt_rl.agents.tabular.ucrl import Optimistic
-from jaxopt_rl.mdp.interface import Spec
+from jaxopt_rl.agents.tabular.certificate import check_exact
+from jaxopt_rl.agents.tabular.confident import ConfidentAgent, staying
+from jaxopt_rl.mdp.interface import Spec, at_ends
 from jaxopt_rl.primal.cones import CONES, point
 from jaxopt_rl.primal.flows import Flow, PrimalSolution, check_size, distributions, summing
 
@@ -69,12 +69,14 @@ def optimistic(agent: Agent, state: Counts, spec: Spec) -> OptimisticSolution:
 
 
 @jax.jit
-def _tables(agent: Optimistic, state: Counts, spec: Spec) -> tuple[jax.Array, ...]:
+def _tables(agent: ConfidentAgent, state: Counts, spec: Spec) -> tuple[jax.Array, ...]:
     """Centers, radii, whether there are visits, and r+, each with a leading axis H."""
 
     def stage(index: jax.Array) -> tuple[jax.Array, ...]:
         here = state.at(index)
         center, radius = agent.confidence.center(here.dense()), agent.radius(here, spec)
-        return center, radius, here.visits > 0, upper_rewards(agent, here, spec, index)
+        known = at_ends(spec, True, here.visits > 0)
+        rewards = agent.upper_rewards(here, spec, index)
+        return staying(spec, center), at_ends(spec, 0, radius), known, rewards
 
     return jax.lax.map(stage, jnp.arange(spec.horizon))

@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import chex
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
@@ -75,11 +76,14 @@ class Ledger(struct.PyTreeNode):
 
 
 def _check_audit(agent: Agent, audit: Audit, shape: tuple[int, ...]) -> None:
-    if not isinstance(audit, Audit) or jnp.shape(audit.covered) or jnp.shape(audit.widths) != shape:
-        raise ValueError(
-            f"{type(agent).__name__}.audit must return None, or an rl.Audit of one boolean and "
-            f"widths [H, S, A] = {shape}."
-        )
+    message = (
+        f"{type(agent).__name__}.audit must return None, or an rl.Audit of one boolean and widths "
+        f"[H, S, A] = {shape}."
+    )
+    if not isinstance(audit, Audit):
+        raise ValueError(message)
+    parts = [jnp.asarray(x) for x in audit]
+    chex.assert_shape(parts, [(), shape], custom_message=message, exception_type=ValueError)
 
 
 def martingale(mdp: MDP, spec: Spec, values: Array, policy: Array, trajectory: Trajectory) -> Array:

@@ -40,7 +40,7 @@ class Progress(struct.PyTreeNode):
         if diagnostics and not isinstance(learner.setting, Episodic):
             raise ValueError(
                 "Diagnostics are the terms of a bound on exact regret in episodes, so a "
-                f"{learner.setting.name} run has none."
+                f"{learner.setting.name} MDP has none."
             )
         (state, carry), tallies = learner.start(key), {}
         if tally:

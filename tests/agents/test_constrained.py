@@ -137,13 +137,11 @@ def test_dope_almost_never_violates_the_constraint():
 
 
 def test_a_baseline_is_checked():
+    with pytest.warns(UserWarning, match="above baseline_cost"):
+        rl.learner(A.dope(0, 0.1, warm_up=0), BANDIT, budget=1)
     for arguments, message in (
         ((1, 0.2), "not safe.* is 1, above the limit"),
-        ((0, 0.1), "above baseline_cost"),
-    ):
-        with pytest.warns(UserWarning, match=message):
-            rl.learner(A.dope(*arguments), BANDIT, budget=1)
-    for arguments, message in (
+        ((0, 0.2), "first 32 episodes.*budget of 1.*warm_up"),  # S^2 A H^3 (0.8/0.2)^2
         ((0, 0.4), "must be below the limit"),
         ((2, 0.2), "baseline: The policy"),
     ):
@@ -229,3 +227,50 @@ def test_the_public_search_with_no_feasible_model_or_a_broken_one():
     assert np.isnan(plan(0.5).policy).all()
     with pytest.raises(ValueError, match=r"rewards \[S, A\] and transitions"):
         rl.constrained_plan(None, BANDIT.spec(1), lambda *_: jnp.ones((1, 2)), None)
+
+
+def test_dope_leaves_its_baseline_after_the_warm_up_and_stays_safe():
+    def curves(warm_up):
+        agent = A.dope(0, 0.2, warm_up=warm_up, scale=0.01)
+        return rl.run(KEY, agent, BANDIT, num_episodes=400, records=400)
+
+    result = curves(10)
+    each = np.diff(result.regret, prepend=0)
+    np.testing.assert_allclose(each[:10], 0.325 - 0.1, rtol=1e-5)
+    assert each[-1] < 0.02 and result.violation[-1] == 0
+    assert np.isnan(jax.jit(curves)(400.0).regret).all()
+
+
+def test_a_run_is_not_resumed_under_another_limit_or_other_costs():
+    half = rl.run(KEY, A.ucrl2(), BANDIT, num_episodes=2, budget=4, records=2)
+
+    def resumed(**changes):
+        mdp = BANDIT.replace(**changes)
+        return rl.run(KEY, A.ucrl2(), mdp, num_episodes=4, records=2, resume=half).violation
+
+    for name, other in ("limit", 0.5), ("costs", np.array([[0.2, 2]])):
+        with pytest.raises(ValueError, match=f"differs in its {name}"):
+            resumed(**{name: other})
+    traced = jax.jit(lambda limit: resumed(limit=limit))
+    assert np.isnan(traced(0.5)[-1]) and traced(0.4)[-1] == resumed()[-1]
+
+
+def test_what_would_ignore_the_constraint_is_refused():
+    spec, agent = BANDIT.spec(1), A.ucrl2()
+    with pytest.raises(ValueError, match="value_bounds would ignore the constraint"):
+        rl.value_bounds(agent, agent.init(KEY, spec), spec, rl.Plan(np.zeros((1, 1), int)))
+    for name in "measure", "tally":
+        with pytest.raises(ValueError, match="'violation', which the results already use"):
+            rl.run(KEY, agent, BANDIT, num_episodes=1, **{name: lambda *_: {"violation": 0}})
+    with pytest.raises(ValueError, match="a continuing spec has none"):
+        rl.Spec.create(1, 2, 1, 1, continuing=True, costs=[[0, 1]], limit=0.5)
+
+
+@pytest.mark.parametrize("horizon", [20_000, pytest.param(100_000, marks=pytest.mark.slow)])
+def test_rounding_hides_no_violation_over_a_long_horizon(horizon):
+    mdp = rl.MDP.from_arrays([[0, 0]], [[0, 1]], horizon=horizon)
+    mdp = mdp.with_constraint([[0, 1]], horizon / 2)
+    setting = rl.learner(Alternating(), mdp, budget=1).setting
+    over = setting.evaluate((jnp.arange(horizon) <= horizon // 2).astype(int)[:, None])
+    assert over["violation"] == 1 and over["regret"] == pytest.approx(-1, abs=0.01)
+    assert not any(setting.evaluate(rl.solve(mdp).policy).values())

@@ -1,7 +1,5 @@
 """float32 after many episodes, and over many stages."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -96,15 +94,27 @@ def test_over_a_long_horizon_an_optimal_policy_still_has_no_regret(engine):
     assert data.regret[1].item() == pytest.approx(300 * 0.9 - 0.1 - 299 * 0.7, 1e-6)
 
 
-def test_actions_that_tie_only_by_rounding_are_named():
-    with pytest.warns(UserWarning, match="cannot tell all actions apart.*jax_enable_x64"):
-        rl.learner(rl.agents.ucbvi(), bandit(100_000, (0.59, 0.6)), budget=1)
-    with warnings.catch_warnings(action="error"):
-        rl.learner(rl.agents.ucbvi(), bandit(1000, (0.59, 0.6)), budget=1)
+def test_actions_that_tie_only_by_rounding_are_refused():
+    mdp, agent = bandit(5000, (0.999, 1)), rl.agents.ucbvi()
+    with pytest.raises(ValueError, match=r"cannot tell all actions apart.*float64"):
+        rl.learner(agent, mdp, budget=1)
+    assert np.isnan(jax.jit(lambda x: rl.run(KEY, agent, x, num_episodes=1))(mdp).regret).all()
+    rl.learner(agent, bandit(1000, (0.59, 0.6)), budget=1)
+    with jax.enable_x64(True):
+        exact = rl.agents.ucbvi(scale=0, known_rewards=True)
+        regret = rl.run(KEY, exact, bandit(5000, (0.999, 1)), num_episodes=2).regret
+    assert regret[1] == regret[0]
+
+
+def test_a_pessimistic_plan_does_not_drift():
+    spec = rl.Spec.create(2, 1, horizon=100_000, num_episodes=1)
+    counts = rl.Counts.from_transitions(spec, [0, 0, 1], [0] * 3, [0.3] * 3, [0, 1, 0])
+    plan = rl.pessimistic_plan(rl.agents.ucrl2(scale=0), counts, spec)
+    np.testing.assert_allclose(plan.q_values[0], 30_000, rtol=3e-7)
 
 
 def test_certified_values_hold_over_100_000_stages():
     mdp, agent = bandit(100_000, (0.3, 0.6)), rl.agents.ucrl2(known_rewards=True)
     counts = continued(agent, agent.init(KEY, mdp.spec(1)), mdp, 1)
     bounds = rl.value_bounds(agent, counts, mdp.spec(1), rl.Plan(jnp.ones((100_000, 1), int)))
-    assert 57_000 < bounds.lower <= 60_000 <= bounds.upper < 63_000
+    assert 59_999.9 < bounds.lower <= 60_000 <= bounds.upper < 60_000.1

@@ -118,3 +118,24 @@ def test_the_gradient_of_a_plan_is_its_slope(name, options):
     assert np.isfinite(jax.tree.leaves(gradient)).all()
     above, below = (total(agent.replace(scale=0.02 + step))[0] for step in (5e-4, -5e-4))
     assert gradient.scale == pytest.approx(float(above - below) / 1e-3, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"rewards": [7.0, 0]}, {"states": [0, 5, 1]}, {"actions": [0, 2]}, {"actions": [1, 1]}],
+    ids=["other units", "an unknown state", "an unknown action", "an unavailable action"],
+)
+@pytest.mark.parametrize("name", ["ucbvi", "ucb_q", "lsvi_ucb"])
+def test_update_refuses_a_wrong_episode_or_gives_nan_if_it_is_traced(name, changes):
+    spec = rl.Spec.create(2, 2, 2, 9, available=[[1, 1], [1, 0]])
+    agent, key = getattr(rl.agents, name)(), jax.random.key(0)
+    sound = rl.Trajectory.from_steps(spec, [0, 1, 1], [0, 0], [1.0, 0])
+    wrong = sound.replace(**{name: jnp.array(x) for name, x in changes.items()})
+
+    def planned(path):
+        return agent.plan(key, agent.update(key, agent.init(key, spec), spec, 0, path), spec, 1)
+
+    with pytest.raises(ValueError, match=r"\[0, 1\]|from 0 to 1|not available"):
+        planned(wrong)
+    traced = jax.jit(planned)
+    assert traced(wrong).policy.min() == -1 and traced(sound).policy.min() == 0

@@ -69,7 +69,7 @@ def test_the_scale_changes_no_reward_free_choice_and_errors_are_no_optimistic_va
 def test_the_error_stays_within_its_bound(name):
     mdp = rl.envs.garnet(4, 2, 2, 3, reward_noise="bernoulli")
     data = rl.sweep(
-        {"a": getattr(A, name)()},
+        rl.grid(getattr(A, name), scale=[0.01, 1]),
         {"e": mdp},
         seeds=2048,
         num_episodes=400,

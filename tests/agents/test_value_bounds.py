@@ -64,7 +64,7 @@ def test_it_holds_any_policys_value_everywhere_and_narrows(agent):
     assert widths[2] < 0.6 * widths[1]
 
 
-def test_it_is_a_measure_and_warns_there_too():
+def test_it_is_a_measure_and_holds_at_any_scale():
     mdp = rl.envs.river_swim(3, 4)
 
     def interval(sets):
@@ -76,11 +76,11 @@ def test_it_is_a_measure_and_warns_there_too():
         return measure
 
     agent, options = A.ucbvi(scale=0.1), {"seeds": 2, "num_episodes": 2000, "records": 2}
-    data = rl.sweep({"a": agent}, {"e": mdp}, measure=interval(A.ucrl2()), **options)
+    data = rl.sweep({"a": agent}, {"e": mdp}, measure=interval(A.ucrl2(scale=0.01)), **options)
     assert ((data.lower > 0) & (data.lower < data.optimal_value)).all()
     assert (data.optimal_value < data.upper).all()
-    with pytest.warns(UserWarning, match="does not hold at scale=0.1"):
-        jax.eval_shape(interval(A.ucrl2(scale=0.1)), rl.Counts.create(mdp.spec(1)), mdp)
+    at_one = rl.sweep({"a": agent}, {"e": mdp}, measure=interval(A.ucrl2()), **options)
+    np.testing.assert_array_equal(data.lower, at_one.lower)
 
 
 def test_refusals():

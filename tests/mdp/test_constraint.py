@@ -132,7 +132,8 @@ def test_a_large_negative_cost_neither_breaks_the_limit_nor_hides_a_violation(re
     best = rl.solve(mdp)
     assert best.policy[0, 0, 0] == pytest.approx(1 / (refund + 2), rel=1e-5)
     assert best.cost == pytest.approx(1, abs=1e-5)
-    assert rl.learner(rl.agents.ucrl2(), mdp, budget=1).excess(jnp.array([[1]])) == 1
+    setting = rl.learner(rl.agents.ucrl2(), mdp, budget=1).setting
+    assert setting.evaluate(jnp.array([[1]]))["violation"] == 1
 
 
 @pytest.mark.parametrize(
@@ -170,6 +171,6 @@ def test_a_limit_of_zero_that_can_be_met_is_accepted():
     assert rl.solve(mdp.with_constraint(costs, 0)).cost == 0
 
 
-def test_a_recommendation_is_said_not_to_be_held_to_the_limit():
-    with pytest.warns(UserWarning, match="Nothing holds the policy that bpi_ucrl recommends"):
+def test_a_recommendation_is_refused_under_a_constraint():
+    with pytest.raises(ValueError, match="Nothing holds the policy that bpi_ucrl recommends"):
         rl.learner(rl.agents.bpi_ucrl(), ONE_STEP.with_constraint(COSTS, 0.4), budget=1)

@@ -41,13 +41,15 @@ def test_a_policy_may_have_several_recurrent_classes():
     np.testing.assert_allclose(found.bias, [-0.4, 0, 0], atol=1e-6)
 
 
-def test_optimal_gains_that_differ_are_refused_with_two_states():
+def test_optimal_gains_that_differ_are_refused_only_for_a_run():
     with pytest.raises(ValueError, match=r"is 1 from state b but 0\.2 from state c"):
-        endless(FORK[:, :1], FORK_PAYS[:, :1], state_names="abc")
+        mdp = endless(FORK[:, :1], FORK_PAYS[:, :1], state_names="abc")
+        rl.learner(rl.agents.ucrl2(), mdp, budget=1)
     mdp = endless(FORK[:, :1], FORK_PAYS[:, :1], initial=2)  # the others cannot be reached
     assert rl.solve(mdp).value == pytest.approx(0.2)
+    rl.learner(rl.agents.ucrl2(), mdp, budget=1)
     with pytest.raises(ValueError, match="both can be reached"):
-        mdp.replace(initial=0)
+        rl.learner(rl.agents.ucrl2(), mdp.replace(initial=0), budget=1)
     traced = jax.jit(lambda start: mdp.replace(initial=start))(0)
     assert np.isnan(traced.bias_gaps).all()
 
@@ -130,12 +132,12 @@ def rooms(leaving, faster, loss, penalty):
 
 @pytest.mark.filterwarnings("ignore:.*reward")
 @pytest.mark.parametrize("case", [(1e-6, 2, 0.1, -100), (5e-5, 1.02, 0.001, 0), (1e-9, 2, 0.1, 0)])
-def test_float32_would_hide_the_best_action_so_it_is_not_used_or_gives_nan(case):
+def test_large_biases_do_not_hide_the_best_action(case):
     mdp, (_, faster, loss, _) = rooms(*case), case
     gain = (faster - loss) / (faster + 1)
     assert rl.solve(mdp).value == pytest.approx(gain, abs=1e-6)
     assert mdp.bias_gaps[0, 0] == pytest.approx(2 * (gain - 0.5), rel=1e-3)
-    assert np.isnan(jax.jit(rl.solve)(mdp).value)
+    assert jax.jit(rl.solve)(mdp).value == pytest.approx(gain, abs=1e-6)
 
 
 @SLOW
@@ -181,3 +183,31 @@ def test_changes_stacks_and_digests():
     assert len({digest_of(x) for x in (bandit, first, second)}) == 3
     with pytest.raises(ValueError, match="being continuing"):
         rl.stack_mdps([bandit, first])
+
+
+def test_any_model_is_planned_in():
+    split = endless([[[0, 0.8, 0.2]], [[0, 1, 0]], [[0, 0, 1]]], [[0], [1], [0]])
+    for found in rl.solve(split), rl.evaluate(split, np.zeros(3, int)), jax.jit(rl.solve)(split):
+        np.testing.assert_allclose(found.gains, [0.8, 1, 0], atol=1e-6)
+        assert found.value == pytest.approx(0.8)
+    # A walk that drifts away from the middle. By symmetry it spends half its time on each side.
+    states, walk = np.arange(41), np.zeros((41, 1, 41))
+    up = 0.5 + 0.4 * np.sign(states - 20)
+    np.add.at(walk, (states, 0, np.minimum(states + 1, 40)), up)
+    np.add.at(walk, (states, 0, np.maximum(states - 1, 0)), 1 - up)
+    for actions in 1, 2:  # a second action that only pays less
+        mdp = endless(walk.repeat(actions, 1), (states > 20)[:, None] - 0.1 * np.arange(actions))
+        assert rl.solve(mdp).value == pytest.approx(0.5, abs=1e-5)
+
+
+def test_a_run_far_shorter_than_the_bias_span_is_refused():
+    """Action 1 leads to a trap that pays nothing, and is left with a chance of 1e-8."""
+    mdp = endless([[[1, 0], [0, 1]], [[1e-8, 1 - 1e-8]] * 2], [[1, 1], [0, 0]], layout="sas")
+
+    def regret(mdp):
+        return rl.run(jax.random.key(0), rl.agents.ucrl2(), mdp, num_episodes=1000).regret
+
+    with pytest.raises(ValueError, match=r"span of 1e\+08.*run's 1,000"):
+        regret(mdp)
+    assert np.isnan(jax.jit(regret)(mdp)[-1])
+    rl.learner(rl.agents.ucrl2(), mdp, budget=10**9)

@@ -63,3 +63,13 @@ def test_stages_masks_and_gradients_on_the_compensated_path():
     np.testing.assert_array_equal(np.isneginf(solution.q_values[0]), ~available)
     gradient = jax.grad(lambda r: rl.solve(mdp.replace(rewards=r)).value)(mdp.rewards)
     np.testing.assert_allclose(gradient, rl.occupancy(mdp, solution.policy), atol=1e-4)
+
+
+@pytest.mark.parametrize("form", ["table", "factored"])
+def test_the_occupancy_of_a_slow_leak_does_not_drift(form):
+    rows = np.array([[1 - 1e-5, 1e-5], [0, 1]])
+    mdp = rl.MDP.from_arrays(rows[:, None], [[0], [1]], horizon=H)
+    if form == "factored":
+        mdp = rl.MDP.from_factors(np.eye(2), rows[None], [[0, 1]], horizon=H)
+    staying = rl.occupancy(mdp, np.zeros((H, 2), int))[:, 0, 0]
+    np.testing.assert_allclose(staying, (1 - 1e-5) ** np.arange(H), rtol=1e-6)

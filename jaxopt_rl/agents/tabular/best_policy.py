@@ -2,59 +2,61 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_rl.agents.base import Agent, Recommendation
+from jaxopt_rl.agents.base import Audit, Demanding, Recommendation
 from jaxopt_rl.agents.counts import Counts
 from jaxopt_rl.agents.options import fixed_policy, policy_option, tie_key
 from jaxopt_rl.agents.tabular import optimism
-from jaxopt_rl.agents.tabular.ucrl import Optimistic, with_set
+from jaxopt_rl.agents.tabular.confident import LOWER, ConfidentAgent, audit_of, set_options
+from jaxopt_rl.agents.tabular.value_bounds import bounds_of
 from jaxopt_rl.confidence import L1, ReverseKL
 from jaxopt_rl.confidence.base import ConfidenceSet
-from jaxopt_rl.core.tables import dot
 from jaxopt_rl.mdp.interface import Spec
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.mdp.simulation import valid_rows
-from jaxopt_rl.planning.induction import Plan, values_of
+from jaxopt_rl.planning.induction import Plan
 
 _L1, _REVERSE_KL = L1(), ReverseKL()
 
 
-class BPIUCRL(Optimistic, trusted=True):
-    continuing = Agent.continuing  # a continuing MDP scores no recommendation
+def _recommendation(agent: ConfidentAgent, key: Array, state: Counts, spec: Spec) -> Recommendation:
+    policy = agent.extreme_plan(LOWER, tie_key(key, agent.ties), state, spec).policy
+    if agent.bonus == "leading":
+        return Recommendation(policy)
+    bounds = bounds_of(agent, state, spec, policy)
+    return Recommendation(policy, bounds.upper - bounds.lower)
+
+
+class BPIUCRL(ConfidentAgent, trusted=True):
+    def plan(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Plan:
+        return optimism.plan(tie_key(key, self.ties), self.terms, state, spec)
 
     def recommend(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Recommendation:
-        upper = optimism.plan(None, self.terms, state, spec)
-        lower = self.lower_plan(tie_key(key, self.ties), state, spec)
-        gap = dot(spec.initial, values_of(upper, spec)[0] - values_of(lower, spec)[0])
-        return Recommendation(lower.policy, jnp.nan if self.bonus == "leading" else gap)
+        return _recommendation(self, key, state, spec)
+
+    def bonuses(self, state: Counts, spec: Spec, plan: Plan) -> Array:
+        return optimism.bonuses(self.terms, state, spec, plan)
+
+    def audit(self, state: Counts, spec: Spec, values: Array, mdp: MDP) -> Audit | None:
+        return audit_of(self, state, spec, values, mdp)
 
 
-class Offline(BPIUCRL, trusted=True):
+class Offline(ConfidentAgent, Demanding, trusted=True):
     behavior: Any
-
-    bonuses = Agent.bonuses  # a fixed behavior has no bonuses
 
     def plan(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Plan:
         return Plan(fixed_policy("behavior", self.behavior, spec))
 
-    def terms(self, here: Counts, spec: Spec, values: Array, stage: Array) -> optimism.Terms:
-        """At scale 0 the plug-in estimate, though the set's center may be smoothed."""
-        terms, plug_in = super().terms(here, spec, values, stage), self.scale == 0
-        return terms._replace(
-            mean=jnp.where(plug_in, here.expect(values, stage), terms.mean),
-            bonus=jnp.where(plug_in, 0, terms.bonus),
-            counted=jnp.where(plug_in, here.visits > 0, terms.counted),
-        )
+    def recommend(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Recommendation:
+        return _recommendation(self, key, state, spec)
 
-    def caveats(self, mdp: MDP) -> list[str]:
-        # Only here can a bad behavior be refused. A sweep asks for every seed's MDP, so be quick.
+    def check(self, mdp: MDP, budget: int) -> None:
+        # A sweep asks for every seed's MDP, so the quick test in NumPy comes first.
         if self.behavior is not None and not _allowed(np.asarray(self.behavior), mdp):
             fixed_policy("behavior", self.behavior, mdp.spec(1))
-        return []
 
 
 def _allowed(policy: np.ndarray, mdp: MDP) -> bool:
@@ -81,7 +83,7 @@ def bpi_ucrl(
     Args:
         confidence: a set from `rl.confidence`, or your own.
         bonus: "exact", "bound" or "leading", as for `optimistic`. The last gives no bound.
-        scale: multiplies the bonus's leading term. Below 1 it voids the bound.
+        scale: multiplies the bonus's leading term. The bound uses a scale of at least 1.
         delta: the probability with which the bound may fail.
         known_rewards: plan with the true mean rewards, as the paper does.
         pooled: share statistics among stages. By default, if the MDP is stationary.
@@ -90,7 +92,7 @@ def bpi_ucrl(
     Returns:
         An agent whose state is an `rl.Counts`.
     """
-    return with_set(BPIUCRL, confidence, bonus, scale, delta, known_rewards, pooled, ties)
+    return BPIUCRL(**set_options(confidence, bonus, scale, delta, known_rewards, pooled, ties))
 
 
 def offline(
@@ -113,8 +115,8 @@ def offline(
         behavior: actions [H, S], probabilities [H, S, A], or one action for every state. By
             default, uniform over the available actions.
         confidence: a set from `rl.confidence`, or your own.
-        scale: multiplies the penalty's leading term. Below 1 it voids the bound. 0 is the plug-in
-            baseline with any set: only a row without visits is still taken at its worst.
+        scale: multiplies the penalty's leading term. 0 is the plug-in baseline with any set: only a
+            row without visits is still taken at its worst. The bound uses a scale of at least 1.
         bonus: "exact", "bound" or "leading", as for `optimistic`. The last gives no bound.
         delta: the probability with which the bound may fail.
         known_rewards: plan with the true mean rewards.
@@ -126,4 +128,4 @@ def offline(
     """
     options = bonus, scale, delta, known_rewards, pooled, ties
     policy = None if behavior is None else policy_option("behavior", behavior)
-    return with_set(Offline, confidence, *options, behavior=policy)
+    return Offline(**set_options(confidence, *options), behavior=policy)

@@ -8,11 +8,11 @@ from jaxtyping import Bool, Float
 
 from jaxopt_rl.agents.base import Agent, check_plan, check_spec
 from jaxopt_rl.agents.counts import Counts
-from jaxopt_rl.agents.tabular import optimism, sets
-from jaxopt_rl.agents.tabular.ucrl import Optimistic
+from jaxopt_rl.agents.tabular import sets
+from jaxopt_rl.agents.tabular.confident import ConfidentAgent
 from jaxopt_rl.confidence.base import defines
 from jaxopt_rl.core.tables import dot, einsum
-from jaxopt_rl.mdp.interface import Spec
+from jaxopt_rl.mdp.interface import Spec, at_ends
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.planning.induction import Plan, values_of
 
@@ -28,8 +28,8 @@ class Certificate(struct.PyTreeNode):
     occupancy: Float[Array, "H S A"]  # of the policy, in `model`
 
 
-def check_has_set(what: str, agent: Agent) -> Optimistic:
-    if not isinstance(agent, Optimistic):
+def check_has_set(what: str, agent: Agent) -> ConfidentAgent:
+    if not isinstance(agent, ConfidentAgent):
         raise ValueError(
             f"{what} needs an agent with a confidence set, such as rl.agents.ucrl2() or any from "
             f"rl.agents.optimistic, not {type(agent).__name__}."
@@ -53,7 +53,7 @@ def check_counts(state: Counts, spec: Spec, pooled: bool | None) -> None:
         )
 
 
-def check_exact(what: str, agent: Agent, state: Counts, spec: Spec) -> Optimistic:
+def check_exact(what: str, agent: Agent, state: Counts, spec: Spec) -> ConfidentAgent:
     """The agent, if the main theorem is about it and `state` is one run's in this MDP."""
     agent = check_has_set(what, agent)
     if agent.bonus != "exact":
@@ -74,10 +74,6 @@ def check_unconstrained(what: str, spec: Spec) -> None:
             f"{what} would ignore the constraint. If you mean that, take the spec of "
             "mdp.replace(costs=None, limit=None)."
         )
-
-
-def upper_rewards(agent: Optimistic, here: Counts, spec: Spec, stage: Array) -> Array:
-    return optimism.reward_bound(agent, here, spec, stage, agent.reward_width(here, spec))
 
 
 def certify(agent: Agent, state: Counts, spec: Spec, plan: Plan) -> Certificate:
@@ -113,7 +109,7 @@ def certify(agent: Agent, state: Counts, spec: Spec, plan: Plan) -> Certificate:
 
 
 @jax.jit
-def _certify(agent: Optimistic, state: Counts, spec: Spec, plan: Plan) -> Certificate:
+def _certify(agent: ConfidentAgent, state: Counts, spec: Spec, plan: Plan) -> Certificate:
     assert plan.q_values is not None
     available = jnp.broadcast_to(spec.available, plan.q_values.shape)
     values = values_of(plan, spec)
@@ -135,17 +131,17 @@ def _certify(agent: Optimistic, state: Counts, spec: Spec, plan: Plan) -> Certif
 
 
 def _best_rows(
-    agent: Optimistic, here: Counts, spec: Spec, values: Array, stage: Array
+    agent: ConfidentAgent, here: Counts, spec: Spec, values: Array, stage: Array
 ) -> tuple[Array, Array, Array, Array]:
     """One stage's model, its optimistic rewards, and each row's slack and feasibility."""
-    confidence, seen = agent.confidence, here.visits > 0
+    confidence, seen = agent.confidence, at_ends(spec, False, here.visits > 0)
     center, radius = sets.centers(confidence, here), agent.radius(here, spec)
-    model = sets.maximizers(confidence, here, values, radius)
+    model = agent.best_rows(here, spec, values)
     spent = jax.vmap(jax.vmap(confidence.divergence))(model, center)
     slack = jnp.where(seen, radius - spent, jnp.inf)
     distribution = (model.min(-1) >= 0) & (jnp.abs(model.sum(-1) - 1) <= 1e-5)
     feasible = distribution & (slack >= -1e-4 * radius - 1e-5)
-    return model, upper_rewards(agent, here, spec, stage), slack, feasible
+    return model, agent.upper_rewards(here, spec, stage), slack, feasible
 
 
 def _roll_forward(spec: Spec, model: Array, policy: Array) -> Float[Array, "H S A"]:

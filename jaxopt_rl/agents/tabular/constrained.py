@@ -1,7 +1,7 @@
 """Optimism under a constraint: OptCMDP, and DOPE, which is also pessimistic about costs."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 from flax import struct
@@ -9,12 +9,12 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.agents.base import Demanding
 from jaxopt_rl.agents.counts import Counts
 from jaxopt_rl.agents.options import fixed_policy, policy_option, shared_options, tie_key
-from jaxopt_rl.agents.tabular import optimism, sets
+from jaxopt_rl.agents.tabular import optimism
 from jaxopt_rl.agents.tabular.base import CountingAgent
-from jaxopt_rl.agents.tabular.ucrl import Optimistic, checked_set
+from jaxopt_rl.agents.tabular.confident import ConfidentAgent, checked_set
 from jaxopt_rl.confidence import L1
 from jaxopt_rl.confidence.base import ConfidenceSet
 from jaxopt_rl.confidence.search import fill
@@ -39,8 +39,52 @@ class PricedCounts(Counts):
 
     multiplier: Any = 0.0
 
+    def after(self, trajectory: Trajectory, plan: Plan | None) -> Self:
+        counts = self.update(trajectory)
+        return counts if plan is None else counts.replace(multiplier=plan.info.multiplier)
 
-class Constrained(CountingAgent):
+
+def _search(
+    agent: "OptCMDP | DOPE", key: Array, counts: Counts, spec: Spec, backup: Any, costs: Array
+) -> Plan:
+    ties, start = tie_key(key, agent.ties), getattr(counts, "multiplier", 0.0)
+    return constrained_plan(
+        ties, spec, backup, counts, costs=costs, start=start, max_passes=agent.max_passes
+    )
+
+
+class OptCMDP(ConfidentAgent, trusted=True):
+    max_passes: int = struct.field(pytree_node=False)
+
+    def init(self, key: Array, spec: Spec) -> PricedCounts:
+        return PricedCounts.create(spec, self.pooled).replace(multiplier=jnp.zeros(()))
+
+    def plan(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Plan:
+        def backup(counts: Counts, next_values: Array, stage: Array) -> tuple[Array, Array]:
+            here = counts.at(stage)
+            return self.upper_rewards(here, spec, stage), self.best_rows(here, spec, next_values)
+
+        return _search(self, key, state, spec, backup, constraint_of(spec, "opt_cmdp")[0])
+
+    def update(
+        self,
+        key: Array,
+        state: Any,
+        spec: Spec,
+        episode: Array,
+        trajectory: Trajectory,
+        *,
+        plan: Plan | None = None,
+    ) -> PricedCounts:
+        return state.after(trajectory, plan)
+
+
+class DOPE(CountingAgent, Demanding, trusted=True):
+    baseline: Array
+    baseline_cost: Array | float
+    scale: Array | float
+    delta: ArrayLike
+    warm_up: ArrayLike | None
     max_passes: int = struct.field(pytree_node=False)
 
     def init(self, key: Array, spec: Spec) -> PricedCounts:
@@ -49,44 +93,14 @@ class Constrained(CountingAgent):
     def update(
         self,
         key: Array,
-        state: Counts,
+        state: Any,
         spec: Spec,
         episode: Array,
         trajectory: Trajectory,
         *,
         plan: Plan | None = None,
-    ) -> Counts:
-        counts = state.update(trajectory)
-        return counts if plan is None else counts.replace(multiplier=plan.info.multiplier)
-
-    def search(self, key: Array, counts: Counts, spec: Spec, backup: Any, costs: Array) -> Plan:
-        start = getattr(counts, "multiplier", 0.0)
-        key_for_ties = tie_key(key, self.ties)
-        return constrained_plan(
-            key_for_ties, spec, backup, counts, costs=costs, start=start, max_passes=self.max_passes
-        )
-
-
-class OptCMDP(Constrained, Optimistic, trusted=True):
-    # The optimist's audit and bonuses do not fit values of `r - lambda c`, which need episodes.
-    audit, bonuses, continuing = Agent.audit, Agent.bonuses, Agent.continuing
-
-    def plan(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Plan:
-        def backup(counts: Counts, next_values: Array, stage: Array) -> tuple[Array, Array]:
-            here = counts.at(stage)
-            rewards = optimism.reward_bound(self, here, spec, stage, self.reward_width(here, spec))
-            return rewards, sets.maximizers(
-                self.confidence, here, next_values, self.radius(here, spec)
-            )
-
-        return self.search(key, state, spec, backup, constraint_of(spec, "opt_cmdp")[0])
-
-
-class DOPE(Constrained, trusted=True):
-    baseline: Array
-    baseline_cost: Array | float
-    scale: Array | float
-    delta: ArrayLike
+    ) -> PricedCounts:
+        return state.after(trajectory, plan)
 
     def box(self, counts: Counts, spec: Spec) -> tuple[Array, Float[Array, "... S A S"]]:
         """Its center and its widths."""
@@ -95,15 +109,26 @@ class DOPE(Constrained, trusted=True):
         radius = self.scale**2 * (math.log(events) - jnp.log(self.delta)) / jnp.maximum(visits, 1)
         center = ConfidenceSet().center(counts.dense())
         widths = jnp.minimum(2 * jnp.sqrt(radius * center * (1 - center)) + 14 / 3 * radius, 1)
-        return center, jnp.where(visits > 0, widths, 1)
+        widths = jnp.where(visits > 0, widths, 1)
+        if spec.ends is None:
+            return center, widths
+        ends, stay, _ = jnp.broadcast_arrays(
+            spec.ends[:, None, None], jnp.eye(spec.num_states)[:, None], center
+        )
+        return jnp.where(ends, stay, center), jnp.where(ends, 0, widths)
+
+    def _warm_up(self, spec: Spec) -> Array:
+        if self.warm_up is not None:
+            return jnp.asarray(self.warm_up)
+        slack = constraint_of(spec, "dope")[1] - self.baseline_cost
+        size = float(spec.num_states**2 * spec.num_actions * spec.horizon**3)
+        return size * (_cost_unit(spec) / slack) ** 2
 
     def plan(self, key: Array, state: Counts, spec: Spec, episode: Array) -> Plan:
         costs, limit = constraint_of(spec, "dope")
         centers, widths = self.box(state, spec)
-        # The paper's costs lie in [0, 1]. Others enter through their span.
-        listed, used = jnp.broadcast_arrays(costs, spec.available)
-        unit = listed.max(where=used, initial=-jnp.inf) - listed.min(where=used, initial=jnp.inf)
-        caution, slack = spec.horizon * unit * widths.sum(-1), limit - self.baseline_cost
+        caution = spec.horizon * _cost_unit(spec) * widths.sum(-1)
+        slack, warm_up = limit - self.baseline_cost, self._warm_up(spec)
 
         def backup(counts: Counts, next_values: Array, stage: Array) -> tuple[Array, Array]:
             here, center, width = (
@@ -121,37 +146,51 @@ class DOPE(Constrained, trusted=True):
             )
             return rewards + spec.horizon / slack * at_stage(caution, stage, 2), best
 
-        plan = self.search(key, state, spec, backup, jnp.add(*jnp.broadcast_arrays(costs, caution)))
-        warm_up = (
-            float(spec.num_states**2 * spec.num_actions * spec.horizon**3) * (unit / slack) ** 2
+        plan = _search(
+            self, key, state, spec, backup, jnp.add(*jnp.broadcast_arrays(costs, caution))
         )
         trusted = (episode >= warm_up) & plan.info.feasible
         policy = jnp.where(trusted, plan.policy, fixed_policy("baseline", self.baseline, spec))
-        broken = jnp.isnan(plan.policy).any() | ~(slack > 0)
+        broken = jnp.isnan(plan.policy).any() | ~(slack > 0) | ~(warm_up < spec.num_episodes)
         return plan.replace(policy=jnp.where(broken, jnp.nan, policy))
 
-    def caveats(self, mdp: MDP) -> list[str]:
-        spec = mdp.spec(1)
-        limit = float(constraint_of(spec, "dope")[1])
+    def check(self, mdp: MDP, budget: int) -> None:
+        limit = float(constraint_of(mdp, "dope")[1])
         if not jnp.asarray(self.baseline_cost, float) < limit:
             raise ValueError(
                 f"baseline_cost={self.baseline_cost:g} must be below the limit {limit:g}: dope "
                 "explores with the difference."
             )
-        cost = evaluate(mdp, fixed_policy("baseline", self.baseline, spec)).cost
+        if (cost := self._least_true_cost(mdp)) > limit:
+            raise ValueError(
+                f"The baseline of dope is not safe: its expected cost is {cost:.5g}, above the "
+                f"limit {limit:g}. Every episode that played it would violate the constraint."
+            )
+        if (warm_up := float(self._warm_up(mdp.spec(budget)))) >= budget:
+            raise ValueError(
+                f"dope would play its baseline for the first {warm_up:,.0f} episodes, and so "
+                f"through the whole budget of {budget:,}. Pass a shorter warm_up, which is as safe."
+            )
+
+    def caveats(self, mdp: MDP) -> list[str]:
+        if (cost := self._least_true_cost(mdp)) <= self.baseline_cost:
+            return []
+        return [
+            f"The baseline of dope has an expected cost of {cost:.5g}, above baseline_cost="
+            f"{self.baseline_cost:g}. It is safe, but dope's regret bound does not hold."
+        ]
+
+    def _least_true_cost(self, mdp: MDP) -> float:
+        """The baseline's, less what rounding may have added."""
+        cost = evaluate(mdp, fixed_policy("baseline", self.baseline, mdp.spec(1))).cost
         assert cost is not None
-        rounding = relative_rounding(mdp.horizon) * abs(cost)
-        if cost - rounding > limit:
-            return [
-                f"The baseline of dope is not safe: its expected cost is {cost:.6g}, above the "
-                f"limit {limit:g}. Every episode that plays it violates the constraint."
-            ]
-        if cost - rounding > self.baseline_cost:
-            return [
-                f"The baseline of dope has an expected cost of {cost:.6g}, above baseline_cost="
-                f"{self.baseline_cost:g}. It is safe, but dope's regret bound does not hold."
-            ]
-        return []
+        return float(cost - relative_rounding(mdp.horizon) * abs(cost))
+
+
+def _cost_unit(spec: Spec) -> Array:
+    """The paper's costs lie in [0, 1]. Others enter through their span."""
+    costs, used = jnp.broadcast_arrays(constraint_of(spec, "dope")[0], spec.available)
+    return costs.max(where=used, initial=-jnp.inf) - costs.min(where=used, initial=jnp.inf)
 
 
 def opt_cmdp(
@@ -196,6 +235,7 @@ def dope(
     baseline: Any,
     baseline_cost: ArrayLike,
     *,
+    warm_up: ArrayLike | None = None,
     scale: ArrayLike = 1.0,
     delta: ArrayLike = 0.05,
     known_rewards: bool = False,
@@ -207,13 +247,14 @@ def dope(
 
     After Bura et al. (2022). It plans in a Bernstein box. With B the sum of a row's widths, a cost
     gains `H B`, and a reward `H^2 B/(limit - baseline_cost)`. The baseline plays whenever that plan
-    is infeasible, and for the first `S^2 A H^3/(limit - baseline_cost)^2` episodes. In all of
-    these, costs count in units of their span.
+    is infeasible, and during the warm-up. In all of these, costs count in units of their span.
 
     Args:
-        baseline: one action, actions [H, S] or probabilities [H, S, A]. If it is not safe, there is
-            a warning.
+        baseline: one action, actions [H, S] or probabilities [H, S, A]. One that is not safe is
+            refused.
         baseline_cost: its expected cost in an episode, or a bound on that. It is below the limit.
+        warm_up: the episodes that the baseline plays first, fewer than the budget. Safety needs
+            none. The default is the regret bound's `S^2 A H^3/(limit - baseline_cost)^2`.
         scale: multiplies the widths' leading term. Below 1 it voids the guarantee.
         delta: the probability with which the guarantee may fail.
         known_rewards: plan with the true mean rewards.
@@ -227,6 +268,7 @@ def dope(
     return DOPE(
         baseline=policy_option("baseline", baseline),
         baseline_cost=checks.number("baseline_cost", baseline_cost),
+        warm_up=None if warm_up is None else checks.number("warm_up", warm_up, 0),
         max_passes=checks.integer("max_passes", max_passes),
         **shared_options(
             scale=scale, delta=delta, known_rewards=known_rewards, pooled=pooled, ties=ties

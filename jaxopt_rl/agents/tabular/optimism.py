@@ -17,7 +17,7 @@ from jaxtyping import Bool, Float
 from jaxopt_rl.agents.counts import Counts
 from jaxopt_rl.agents.options import log_term
 from jaxopt_rl.agents.tabular.base import CountingAgent
-from jaxopt_rl.mdp.interface import Spec
+from jaxopt_rl.mdp.interface import Spec, at_ends
 from jaxopt_rl.planning.induction import Plan, backward_induction, values_of
 
 
@@ -33,6 +33,11 @@ class Terms(NamedTuple):
     def future(self, values: Array) -> Float[Array, "S A"]:
         """The most that the next values may be worth."""
         return jnp.where(self.counted, self.mean + self.bonus, values.max())
+
+    def with_ends(self, spec: Spec, values: Array) -> "Terms":
+        """A terminal state's rows are known: they stay put, and need no bonus."""
+        known = spec.end_reward, spec.end_reward, values[:, None], 0, True
+        return Terms(*(at_ends(spec, x, term) for x, term in zip(known, self, strict=True)))
 
 
 TermsOf = Callable[[Counts, Spec, Array, Array], Terms]
@@ -68,6 +73,6 @@ def reward_bound(
 ) -> Float[Array, "S A"]:
     """An end of the reward's interval: the estimate plus `shift`, or `unseen` without visits."""
     rewards = agent.rewards(here, spec, stage)
-    if agent.known_rewards:
-        return rewards
-    return jnp.where(here.visits > 0, jnp.clip(rewards + shift, 0, 1), unseen)
+    if not agent.known_rewards:
+        rewards = jnp.where(here.visits > 0, jnp.clip(rewards + shift, 0, 1), unseen)
+    return at_ends(spec, spec.end_reward, rewards)

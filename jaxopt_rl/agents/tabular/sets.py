@@ -47,6 +47,15 @@ def apply(
     return rows.mean, bonus, counted
 
 
+def drift(confidence: ConfidenceSet, here: Counts, values: Array) -> Float[Array, "S A"]:
+    """`center.values - values(state)`, which large values do not round as they do the mean."""
+    rows = _rows(confidence, "bound", here, values)
+    listed = (rows.mass * (rows.values - values[:, None, None])).sum(-1)
+    if rows.floor is None:
+        return listed
+    return listed + rows.floor * len(values) * (values.mean() - values[:, None])
+
+
 def maximizers(
     confidence: ConfidenceSet, here: Counts, values: Array, radius: Array
 ) -> Float[Array, "S A S"]:

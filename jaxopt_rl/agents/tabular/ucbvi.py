@@ -54,7 +54,7 @@ class UCBVI(CountingAgent, trusted=True):
                 width = optimism.hoeffding(1, spec, self.scale, self.delta) * jnp.sqrt(inverse)
             upper = jnp.where(seen, jnp.clip(rewards + width, 0, 1), 1)
         counted = seen | jnp.isnan(bonus) if callable(self.bonus) else seen
-        return optimism.Terms(rewards, upper, mean, bonus, counted)
+        return optimism.Terms(rewards, upper, mean, bonus, counted).with_ends(spec, values)
 
     def _bonus(
         self, here: Counts, spec: Spec, values: Array, stage: Array, inverse: Array

@@ -1,7 +1,5 @@
 """The conjugate, turned round: certified values, and the policy that has the highest."""
 
-import dataclasses
-import warnings
 from typing import Any
 
 import jax
@@ -13,11 +11,9 @@ from jaxtyping import Float
 
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.counts import Counts
-from jaxopt_rl.agents.tabular import optimism
-from jaxopt_rl.agents.tabular.best_policy import Offline
 from jaxopt_rl.agents.tabular.certificate import check_counts, check_has_set, check_unconstrained
+from jaxopt_rl.agents.tabular.confident import LOWER, UPPER, ConfidentAgent
 from jaxopt_rl.agents.tabular.posteriors import Posterior
-from jaxopt_rl.agents.tabular.ucrl import Optimistic
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.sums import LONG
 from jaxopt_rl.core.tables import dot
@@ -46,11 +42,9 @@ def value_bounds(agent: Agent, state: Any, spec: Spec, plan: Plan) -> ValueBound
     It composes with `jit` and `vmap`, so it can be a measure.
 
     Args:
-        agent: gives the confidence sets, as `rl.agents.kl_ucrl()` does. The interval holds only if
-            its `scale` is at least 1; a lower one gets a warning, unless it is traced.
-        state: an `rl.Counts`, or the state of `psrl`. Any agent may have gathered it. But `psrl`
-            and `opsrl` count rewards as coin flips, which Gaussian noise biases: with such noise,
-            use their counts only with `known_rewards=True`.
+        agent: gives the confidence sets, as `rl.agents.kl_ucrl()` does. A `scale` below 1 counts
+            as 1, since no smaller set need hold the truth.
+        state: an `rl.Counts`, or the state of `psrl` or `opsrl`. Any agent may have gathered it.
         spec: its `num_episodes` must be at least the number of episodes counted. Traced counts
             that exceed it give NaN.
         plan: any policy's. Only `plan.policy` is read.
@@ -71,12 +65,6 @@ def value_bounds(agent: Agent, state: Any, spec: Spec, plan: Plan) -> ValueBound
     agent, counts = _checked("value_bounds", agent, state, spec)
     if not isinstance(plan, Plan):
         raise ValueError(f"plan must be an rl.Plan(policy), not {type(plan).__name__}.")
-    if not checks.traced(agent.scale) and agent.scale < 1:
-        warnings.warn(
-            f"value_bounds does not hold at scale={agent.scale:g}. Give it the agent at scale=1; "
-            "the counts and the policy may still come from this one.",
-            stacklevel=2,
-        )
     return _bounds(agent, counts, spec, as_policy(spec, plan.policy))
 
 
@@ -104,12 +92,10 @@ def pessimistic_plan(agent: Agent, counts: Any, spec: Spec) -> Plan:
         [[1]]
     """
     agent, counts = _checked("pessimistic_plan", agent, counts, spec)
-    check_unconstrained("pessimistic_plan", spec)
-    options = {field.name: getattr(agent, field.name) for field in dataclasses.fields(Optimistic)}
-    return _pessimistic(Offline(**options, behavior=None), counts, spec)
+    return _pessimistic(agent, counts, spec)
 
 
-def _checked(what: str, agent: Agent, state: Any, spec: Spec) -> tuple[Optimistic, Counts]:
+def _checked(what: str, agent: Agent, state: Any, spec: Spec) -> tuple[ConfidentAgent, Counts]:
     agent = check_has_set(what, agent)
     if agent.bonus == "leading":
         raise ValueError(f'{what} needs bonus="exact" or "bound": "leading" bounds nothing.')
@@ -117,6 +103,13 @@ def _checked(what: str, agent: Agent, state: Any, spec: Spec) -> tuple[Optimisti
     # A log's stages may be kept apart, though the agent would have pooled them.
     by_stage = isinstance(counts, Counts) and agent.pooled is None and counts.sparse().ndim == 4
     check_counts(counts, spec, False if by_stage else agent.pooled)
+    check_unconstrained(what, spec)
+    clipped = isinstance(state, Posterior) and state.squares is None and spec.noisy_rewards
+    if clipped and not agent.known_rewards:
+        raise ValueError(
+            f'{what} cannot use these rewards: under reward_prior="beta" they are coin flips, '
+            "which Gaussian noise biases. Leave reward_prior out, or pass known_rewards=True."
+        )
     visits = counts.sparse()
     if not checks.traced(visits) and np.sum(np.asarray(visits)) > spec.num_episodes * spec.horizon:
         raise ValueError(
@@ -133,21 +126,24 @@ def _beyond_budget(counts: Counts, spec: Spec) -> Array:
 
 
 @jax.jit
-def _pessimistic(agent: Optimistic, counts: Counts, spec: Spec) -> Plan:
-    plan, beyond = agent.lower_plan(None, counts, spec), _beyond_budget(counts, spec)
+def _pessimistic(agent: ConfidentAgent, counts: Counts, spec: Spec) -> Plan:
+    plan, beyond = agent.extreme_plan(LOWER, None, counts, spec), _beyond_budget(counts, spec)
     assert plan.q_values is not None
     return Plan(jnp.where(beyond, -1, plan.policy), jnp.where(beyond, jnp.nan, plan.q_values))
 
 
-@jax.jit
-def _bounds(agent: Optimistic, counts: Counts, spec: Spec, policy: Array) -> ValueBounds:
-    worst = agent.lower_plan(None, counts, spec, policy)
+def bounds_of(agent: ConfidentAgent, counts: Counts, spec: Spec, policy: Array) -> ValueBounds:
+    worst = agent.certifying().extreme_plan(LOWER, None, counts, spec, policy)
     assert worst.q_values is not None
     lower = jnp.pad(policy_values(worst.q_values, policy, spec.available), ((0, 1), (0, 0)))
-    upper = values_of(optimism.plan(None, agent.terms, counts, spec), spec)
-    if spec.horizon > LONG:  # each stage rounds a value as large as the steps that are left
-        drift = jnp.finfo(upper.dtype).eps * jnp.arange(spec.horizon, -1, -1.0)[:, None] ** 2
-        lower, upper = jnp.maximum(lower - drift, 0), upper + drift
-    bounds = ValueBounds(dot(spec.initial, lower[0]), dot(spec.initial, upper[0]), lower, upper)
-    beyond = _beyond_budget(counts, spec)
+    upper = values_of(agent.certifying().extreme_plan(UPPER, None, counts, spec), spec)
+    if spec.horizon > LONG:  # the values are so large that their last digits matter
+        rounding = 4 * jnp.finfo(upper.dtype).eps
+        lower, upper = lower * (1 - rounding), upper * (1 + rounding)
+    return ValueBounds(dot(spec.initial, lower[0]), dot(spec.initial, upper[0]), lower, upper)
+
+
+@jax.jit
+def _bounds(agent: ConfidentAgent, counts: Counts, spec: Spec, policy: Array) -> ValueBounds:
+    bounds, beyond = bounds_of(agent, counts, spec, policy), _beyond_budget(counts, spec)
     return jax.tree.map(lambda x: jnp.where(beyond, jnp.nan, x), bounds)

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.agents.base import Agent, recommends
+from jaxopt_rl.agents.catalog import name_of
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.planning.constrained import constrained_optimum, constraint_of, relative_rounding
 from jaxopt_rl.runner.settings.base import Sums
@@ -25,6 +26,16 @@ class Constrained(Episodic):
     @property
     def sums(self) -> tuple[str, ...]:
         return "regret", "violation", "net_violation"
+
+    @classmethod
+    def agent_for(cls, agent: Agent, mdp: MDP) -> Agent:
+        if recommends(agent):
+            raise ValueError(
+                f"Nothing holds the policy that {name_of(agent)} recommends to the limit, so it "
+                "cannot be scored under a constraint. To drop the constraint, pass "
+                "mdp.replace(costs=None, limit=None)."
+            )
+        return agent
 
     @classmethod
     def fixed(cls, mdp: MDP) -> dict[str, Array]:

@@ -3,11 +3,13 @@
 from typing import Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxopt_rl.agents.base import Agent, is_trusted, recommends
 from jaxopt_rl.agents.catalog import name_of, serving
 from jaxopt_rl.core.tables import take
+from jaxopt_rl.mdp.continuing import checked_span
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.mdp.simulation import step_from
 from jaxopt_rl.planning.exact import action_gaps
@@ -24,7 +26,21 @@ class Continuing(Exact):
 
     @classmethod
     def create(cls, agent: Agent, mdp: MDP, budget: int) -> Self:
-        return cls(mdp, action_gaps(mdp), is_trusted(agent))
+        gaps = action_gaps(mdp)
+        # No gap exceeds the bias's span by more than one reward.
+        unit = mdp.reward_range[1] - mdp.reward_range[0]
+        gaps = jnp.where(gaps > (_longest_span(budget) + 1) * unit, jnp.nan, gaps)
+        return cls(mdp, gaps, is_trusted(agent))
+
+    @classmethod
+    def check(cls, agent: Agent, mdp: MDP, budget: int) -> None:
+        span = checked_span(mdp.dynamics, mdp.rewards, mdp.available, mdp.initial, mdp.state_names)
+        if (steps := span / float(np.ptp(mdp.reward_range))) > _longest_span(budget):
+            raise ValueError(
+                f"This MDP's bias has a span of {span:.3g}, so the effect of one step may last "
+                f"{steps:.2g} steps or more, and the regret would count losses far beyond the "
+                f"run's {budget:,}. Run longer, or give the MDP a horizon."
+            )
 
     @classmethod
     def agent_for(cls, agent: Agent, mdp: MDP) -> Agent:
@@ -62,3 +78,8 @@ class Continuing(Exact):
 
     def _fits(self, q_values: Array) -> bool:
         return jnp.shape(q_values) == self.gaps.shape
+
+
+def _longest_span(budget: int) -> float:
+    """Of the bias, in units of the rewards' range: ten times what the whole run could earn."""
+    return 10.0 * max(budget, 10)

@@ -15,7 +15,7 @@ from jaxopt_rl.core import checks
 from jaxopt_rl.core.tables import take
 from jaxopt_rl.mdp.constraint import constraint_tables
 from jaxopt_rl.mdp.limits import check_horizon
-from jaxopt_rl.mdp.validation import DEVIATIONS, on_device, validate
+from jaxopt_rl.mdp.validation import DEVIATIONS, on_device, terminal_states, validate
 
 _ROUNDING = 1e-5  # by which a reward that was mapped to [0, 1] may miss it
 ALIGN = (
@@ -157,9 +157,10 @@ class Spec(struct.PyTreeNode):
 
 
 def _ends(terminal: Any, end_reward: Any, rewards: Array | None, size: int) -> dict[str, Any]:
-    if terminal is None:
+    ends = terminal_states(terminal, size)
+    if not (checks.traced(ends) or ends.any()):
         return {}
-    ends = jnp.zeros(size, bool).at[np.asarray(terminal)].set(True)
+    ends = jnp.asarray(ends)
     if rewards is None:
         paid = checks.number("end_reward", 0.0 if end_reward is None else end_reward, 0, 1)
         return {"ends": ends, "end_reward": jnp.asarray(paid, float)}

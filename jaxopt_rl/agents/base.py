@@ -5,7 +5,7 @@ import inspect
 import math
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import chex
 import jax
@@ -70,6 +70,9 @@ class Agent(struct.PyTreeNode):
         ...     def update(self, key, state, spec, episode, trajectory):
         ...         return state
     """
+
+    # Whether a plan follows one drawn model. Without episodes, such a plan must not be kept long.
+    samples_a_model: ClassVar[bool] = False
 
     def __init_subclass__(
         cls, *, engine: str | None = None, trusted: bool = False, **options: Any
@@ -211,6 +214,16 @@ class Agent(struct.PyTreeNode):
         return None
 
 
+class Wrapper(Agent):
+    """An agent around another, whose declarations and recommendations it passes on."""
+
+    agent: Agent
+
+
+def unwrapped(agent: Agent) -> Agent:
+    return unwrapped(agent.agent) if isinstance(agent, Wrapper) else agent
+
+
 class Demanding:
     """A built-in agent with options that only a concrete MDP and a budget can show to be wrong."""
 
@@ -220,7 +233,7 @@ class Demanding:
 
 
 def recommends(agent: Agent) -> bool:
-    return type(agent).recommend is not Agent.recommend
+    return type(unwrapped(agent)).recommend is not Agent.recommend
 
 
 def updated(
@@ -246,11 +259,11 @@ def check_like(agent: Agent, before: Any, after: Any) -> None:
 
 
 def is_trusted(agent: Agent) -> bool:
-    return type(agent) in _TRUSTED
+    return type(agent) in _TRUSTED and (not isinstance(agent, Wrapper) or is_trusted(agent.agent))
 
 
 def preferred_engine(agent: Agent) -> str:
-    return next((_ENGINES[x] for x in type(agent).__mro__ if x in _ENGINES), "kernel")
+    return next((_ENGINES[x] for x in type(unwrapped(agent)).__mro__ if x in _ENGINES), "kernel")
 
 
 def _checking_steps(update: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,27 +1,46 @@
-"""The doubling rule of UCRL2 (Jaksch, Ortner & Auer 2010), around any agent."""
+"""Planning rarely, as UCRL2 does (Jaksch, Ortner & Auer 2010), around any agent."""
 
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array, lax
+from jax import Array
+from jax.typing import ArrayLike
 from jaxtyping import Int
 
-from jaxopt_rl.agents.base import Agent, updated
-from jaxopt_rl.core.tables import add_at, take
+from jaxopt_rl.agents.base import Agent, Audit, Demanding, Recommendation, Wrapper, updated
+from jaxopt_rl.agents.growth import Rule, rules_for
+from jaxopt_rl.agents.slots import with_lists, without_lists
+from jaxopt_rl.core import checks
+from jaxopt_rl.core.branches import when
 from jaxopt_rl.core.threefry import subkey
-from jaxopt_rl.mdp.interface import Spec, Trajectory
+from jaxopt_rl.mdp.interface import Spec
+from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.planning.induction import Plan
+
+A = TypeVar("A", bound=Agent)
+
+
+class KeptPlan(Plan):
+    """A plan with its number, by which the runner knows that it has evaluated it before."""
+
+    epoch: Int[Array, ""] | None = None
 
 
 class Epoch(struct.PyTreeNode):
     """The state of `Epochs`. Any other attribute is that of `learned`."""
 
     learned: Any  # the agent's own state
-    plan: Plan
+    plan: Any
     epochs: Int[Array, ""]  # how many plans were made
-    _visits: Int[Array, "S A"]
-    _earlier: Int[Array, "S A"]  # the visits when the plan was made
+    rules: list[Rule]
+    snapshot: Any  # of `learned` when the plan was made, if the agent has bonuses or an audit
+
+    @property
+    def planned_from(self) -> Any:
+        """The agent's state when the plan was made."""
+        return with_lists(self.snapshot, self.learned)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "learned":
@@ -29,48 +48,96 @@ class Epoch(struct.PyTreeNode):
         return getattr(self.learned, name)
 
 
-class Epochs(Agent):
-    """An agent for a continuing MDP, which plans again only when some row's count has doubled.
+class Epochs(Wrapper, Demanding, trusted=True):
+    """An agent that keeps its plan until its data have grown by the factor `growth`.
 
-    The agent's `update` gets every step, as an episode of one. Its `plan` gets the number of steps
-    so far as `episode`, and costs nothing between epochs.
+    Between plans an episode costs a rollout and an update, and regret is still exact. A tabular
+    agent plans again after an episode in which some row's count reached `max(1, ceil(growth n))`,
+    where n was its count at the last plan. A linear agent, whose state holds an
+    `rl.linear.Ellipsoid` or `Regression`, does so once some determinant has grown by `growth`. A
+    built-in agent's option `replan` is this wrapper.
 
     Attributes:
-        agent: the one that learns and plans. The state has its state as `learned`, and the number
-            of its plans as `epochs`.
+        agent: the one that learns and plans. Its `update` gets every episode, and its `plan` gets
+            the number of episodes so far. The state has its state as `learned`, and the number of
+            its plans as `epochs`.
+        growth: a number above 1.
+
+    Example:
+        >>> agent, mdp = rl.Epochs(rl.agents.ucbvi()), rl.MDP.from_arrays([[0]], [[1]], horizon=1)
+        >>> print(rl.run(jax.random.key(0), agent, mdp, num_episodes=10).state.epochs)
+        5
     """
 
-    agent: Agent
+    growth: ArrayLike = 2.0
+
+    def init(self, key: Array, spec: Spec) -> Epoch:
+        self._check_options()
+        learned = self.agent.init(key, spec)
+        rules = rules_for(self.agent, learned, spec)
+        plan, rules, snapshot = self._begin(key, learned, spec, jnp.int32(0), rules)
+        return Epoch(learned, plan, jnp.int32(1), rules, snapshot)
+
+    def plan(self, key: Array, state: Epoch, spec: Spec, episode: Array) -> Any:
+        plan = state.plan
+        if not isinstance(plan, Plan):
+            return plan
+        return KeptPlan(plan.policy, plan.q_values, plan.info, plan.converged, state.epochs)
+
+    def update(
+        self, key: Array, state: Epoch, spec: Spec, episode: Array, trajectory: Any
+    ) -> Epoch:
+        learned = updated(self.agent, key, state.learned, spec, episode, trajectory, state.plan)
+        rules, ended = zip(*(rule.after(learned, trajectory) for rule in state.rules), strict=True)
+        due = jnp.stack(ended).any()
+        plan, renewed, snapshot = when(
+            due,
+            lambda: self._begin(key, learned, spec, jnp.asarray(episode + 1), list(rules)),
+            (state.plan, list(rules), state.snapshot),
+        )
+        return Epoch(learned, plan, state.epochs + due, renewed, snapshot)
+
+    def _begin(
+        self, key: Array, learned: Any, spec: Spec, episode: Array, rules: list[Rule]
+    ) -> tuple[Any, list[Rule], Any]:
+        plan = self.agent.plan(subkey(key, 1), learned, spec, episode)
+        kind = type(self.agent)
+        explains = kind.bonuses is not Agent.bonuses or kind.audit is not Agent.audit
+        snapshot = without_lists(learned) if explains and not spec.continuing else None
+        renewed = [rule.renewed(learned, self.growth) for rule in rules]
+        return jax.tree.map(jnp.asarray, (plan, renewed, snapshot))
 
     def continuing(self) -> "Epochs":
         return self
 
-    def init(self, key: Array, spec: Spec) -> Epoch:
-        if not spec.continuing:
-            raise ValueError("rl.Epochs is for a continuing MDP: use mdp.continuing().")
-        learned, none = self.agent.init(key, spec), jnp.zeros(spec.available.shape, jnp.int32)
-        plan = self.agent.plan(subkey(key, 0), learned, spec, jnp.int32(0))
-        return Epoch(learned, plan, jnp.int32(1), none, none)
+    def recommend(self, key: Array, state: Epoch, spec: Spec, episode: Array) -> Recommendation:
+        return self.agent.recommend(key, state.learned, spec, episode)
 
-    def plan(self, key: Array, state: Epoch, spec: Spec, episode: Array) -> Plan:
-        return state.plan
+    def audit(self, state: Epoch, spec: Spec, values: Array, mdp: MDP) -> Audit | None:
+        return self.agent.audit(state.planned_from, spec, values, mdp)
 
-    def update(
-        self, key: Array, state: Epoch, spec: Spec, episode: Array, trajectory: Trajectory
-    ) -> Epoch:
-        learned = updated(self.agent, key, state.learned, spec, episode, trajectory, state.plan)
-        row = trajectory.states[0], trajectory.actions[0]
-        visits, earlier = add_at(state._visits, 1, *row), take(state._earlier, *row)  # noqa: SLF001
-        doubled = take(visits, *row) - earlier >= jnp.maximum(earlier, 1)
+    def bonuses(self, state: Epoch, spec: Spec, plan: Plan) -> Array:
+        return self.agent.bonuses(state.planned_from, spec, plan)
 
-        def planned() -> tuple[Plan, Array]:
-            return self.agent.plan(subkey(key, 0), learned, spec, episode + 1), visits
+    def check(self, mdp: MDP, budget: int) -> None:
+        self._check_options()
+        if isinstance(self.agent, Demanding):
+            self.agent.check(mdp, budget)
 
-        def once(carry: tuple[Array, Any]) -> tuple[Array, Any]:
-            return jnp.array(False), lax.cond(carry[0], planned, lambda: carry[1])
+    def caveats(self, mdp: MDP) -> list[str]:
+        return self.agent.caveats(mdp)
 
-        # Under vmap a `cond` alone runs both branches, and a `while` only if some run needs it. Out
-        # of a `while` alone, a compiler would hoist the plan, which the loop does not change.
-        current = state.plan, state._earlier  # noqa: SLF001
-        _, (plan, earlier) = lax.while_loop(lambda carry: carry[0], once, (doubled, current))
-        return Epoch(learned, plan, state.epochs + doubled, visits, earlier)
+    def pools_stages(self, spec: Spec) -> bool | None:
+        return self.agent.pools_stages(spec)
+
+    def _check_options(self) -> None:
+        if not isinstance(self.agent, Agent):
+            raise ValueError(f"rl.Epochs takes an rl.Agent, not {self.agent!r}.")
+        checks.number("growth", self.growth, 1, strict=True)
+
+
+def replanning(agent: A, replan: ArrayLike | None) -> A | Epochs:
+    """For the option that the built-in agents share."""
+    if replan is None:
+        return agent
+    return Epochs(agent, checks.number("replan", replan, 1, strict=True))

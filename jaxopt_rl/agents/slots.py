@@ -49,5 +49,32 @@ def check_layout(state: Any, fresh: Any) -> Array | bool:
 
 
 def _lists(state: Any) -> list[Array | None]:
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Slotted))
-    return [node.successors for node in nodes if isinstance(node, Slotted)]
+    nodes = jax.tree.leaves(state, is_leaf=_is_slotted)
+    return [node.successors for node in nodes if _is_slotted(node)]
+
+
+def without_lists(state: Any) -> Any:
+    """For a second copy of a state, since the successor lists are the same for all runs."""
+    return jax.tree.map(
+        lambda node: node.replace(successors=None) if _is_slotted(node) else node,
+        state,
+        is_leaf=_is_slotted,
+    )
+
+
+def with_lists(copy: Any, state: Any) -> Any:
+    """The copy from `without_lists`, with the lists of the state."""
+    if copy is None:
+        return None
+    return jax.tree.map(
+        lambda node, other: (
+            node.replace(successors=other.successors) if _is_slotted(node) else node
+        ),
+        copy,
+        state,
+        is_leaf=_is_slotted,
+    )
+
+
+def _is_slotted(node: Any) -> bool:
+    return isinstance(node, Slotted)

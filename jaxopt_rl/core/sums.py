@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxopt_rl.core.tables import add_at, put, take
 
 LONG = 256  # a plain sum of more terms than this may drift beyond 1e-5 of itself
+_SWEPT = 4  # entries for each term, up to which a pass over the table is quicker than look-ups
 T = TypeVar("T")
 
 
@@ -39,6 +40,13 @@ class Sum(struct.PyTreeNode):
         """Add each term of a path to its entry. The first index is the stage, as for `take`."""
         if self.total.ndim == len(indices) or len(terms) == 1:  # no two steps share an entry
             return self.put(self.take(*indices).add(terms), *indices)
+
+        if self.total.size > _SWEPT * len(terms):
+
+            def add_step(sums: Self, step: tuple[Array, ...]) -> tuple[Self, None]:
+                return sums.put(sums.take(*step[1:]).add(step[0]), *step[1:]), None
+
+            return lax.scan(add_step, self, (terms, *indices))[0]
 
         def add_block(sums: Self, block: tuple[Array, ...]) -> Self:
             return sums.add(add_at(jnp.zeros_like(sums.total), *block))

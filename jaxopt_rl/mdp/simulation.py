@@ -67,11 +67,14 @@ def rollout(key: Array, mdp: MDP, policy: Array) -> Trajectory:
     policy = as_policy(mdp, policy)
     stages = jnp.arange(mdp.horizon, dtype=jnp.int32)
     uniforms = threefry.uniform(key, (mdp.horizon + 1,))
-    if policy.ndim == 3:
-        policy = _draw_actions(policy, threefry.uniform(key, (mdp.horizon, 1), 2))
+    coins = threefry.uniform(key, (mdp.horizon,), 2)
 
     def step(state: Array, stage: Array) -> tuple[Array, tuple[Array, Array, Array]]:
-        action = take(policy, stage, state)
+        if policy.ndim == 2:
+            action = take(policy, stage, state)
+        else:
+            chances = take(policy, stage, state, jnp.arange(mdp.num_actions, dtype=jnp.int32))
+            action = _draw_action(chances, at_stage(coins, stage, 0))
         next_state, slot = mdp.dynamics.sample(at_stage(uniforms, stage, 0), stage, state, action)
         return next_state, (state, action, slot)
 
@@ -84,14 +87,12 @@ def rollout(key: Array, mdp: MDP, policy: Array) -> Trajectory:
 def step_from(key: Array, mdp: MDP, policy: Array, state: Array) -> Trajectory:
     """One step of a continuing MDP. `policy` is that state's: [1, 1] or [1, 1, A]."""
     uniforms = threefry.uniform(key, (2,))
-    action = (_draw_actions(policy, uniforms[None, 1:]) if policy.ndim == 3 else policy)[0, 0]
+    action = _draw_action(policy[0, 0], uniforms[1]) if policy.ndim == 3 else policy[0, 0]
     next_state, slot = mdp.dynamics.sample(uniforms[0], 0, state, action)
     reward = draw_rewards(mdp, key, 0, state, action, slot)
     return Trajectory(jnp.stack([state, next_state]), action[None], reward[None], slot[None])
 
 
-def _draw_actions(chances: Array, uniforms: Array) -> Array:
-    """An action for each stage and state. One state is met at a stage, so they share a draw."""
-    edges = jnp.cumsum(chances, axis=-1)
-    passed = edges <= uniforms[..., None] * edges[..., -1:]
-    return passed.sum(-1, dtype=jnp.int32)
+def _draw_action(chances: Array, uniform: Array) -> Array:
+    edges = jnp.cumsum(chances)
+    return (edges <= uniform * edges[-1]).sum(dtype=jnp.int32)

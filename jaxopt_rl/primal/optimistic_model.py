@@ -5,6 +5,7 @@ every divergence here scales with its arguments: `D(J, q center) <= q radius`.
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +28,7 @@ class OptimisticSolution(PrimalSolution):
     model: np.ndarray  # [H, S, A, S]; the set's center in rows that the occupancy avoids
 
 
-def optimistic(agent: Agent, state: Counts, spec: Spec) -> OptimisticSolution:
+def optimistic(agent: Agent, state: Any, spec: Spec) -> OptimisticSolution:
     """Maximize `sum q r+` over occupancies and over all models in the agent's confidence sets.
 
     By the main theorem, the value is the start value of `agent.plan`, for rewards in [0, 1]. Each
@@ -42,7 +43,7 @@ def optimistic(agent: Agent, state: Counts, spec: Spec) -> OptimisticSolution:
         A record with `value`, `occupancy`, `policy` and `model` [H, S, A, S]. Rows that the
         occupancy avoids hold their center.
     """
-    agent = check_exact("rl.primal.optimistic", agent, state, spec)
+    agent, state = check_exact("rl.primal.optimistic", agent, state, spec)
     if type(agent.confidence) not in CONES:
         raise ValueError(
             "rl.primal.optimistic knows the cones of the five built-in sets, but not of "

@@ -21,6 +21,7 @@ from jaxopt_rl.runner.admission import admit, agent_for, check_agent, check_mdp
 from jaxopt_rl.runner.faults import FOREIGN_STATE
 from jaxopt_rl.runner.settings import setting_of
 from jaxopt_rl.runner.settings.base import Setting, Sums
+from jaxopt_rl.runner.settings.kept import keeping
 
 # Each use of randomness has its own key, a function of the run's key and the episode alone.
 _INIT, _PLAN, _PLAY, _UPDATE, _RECOMMEND, _START = range(6)
@@ -169,7 +170,8 @@ def learner(agent: Agent, mdp: MDP, *, budget: int) -> Learner:
     agent, mdp, budget = check_agent(agent), check_mdp(mdp), checks.integer("budget", budget)
     admit(agent, [mdp], budget)
     agent = agent_for(agent, mdp)
-    return Learner(agent, mdp, mdp.spec(budget), setting_of(mdp).create(agent, mdp, budget))
+    setting = keeping(setting_of(mdp).create(agent, mdp, budget), agent)
+    return Learner(agent, mdp, mdp.spec(budget), setting)
 
 
 def _strongly_typed(state: Any) -> Any:

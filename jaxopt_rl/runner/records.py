@@ -20,6 +20,7 @@ from jaxopt_rl.runner.diagnostics import Diagnostics, Ledger
 from jaxopt_rl.runner.episodes import Learner, Outcome
 from jaxopt_rl.runner.faults import BAD_RECOMMENDATION
 from jaxopt_rl.runner.settings.episodic import Episodic
+from jaxopt_rl.runner.settings.kept import Kept
 from jaxopt_rl.runner.variables import VARIABLES
 
 Measure = Callable[..., dict[str, Any]]
@@ -37,7 +38,7 @@ class Progress(struct.PyTreeNode):
 
     @classmethod
     def create(cls, key: Array, learner: Learner, diagnostics: bool, tally: Tally | None) -> Self:
-        if diagnostics and not isinstance(learner.setting, Episodic):
+        if diagnostics and not isinstance(learner.setting, Episodic | Kept):
             raise ValueError(
                 "Diagnostics are the terms of a bound on exact regret in episodes, so a "
                 f"{learner.setting.name} MDP has none."
@@ -131,7 +132,7 @@ def play(
 def _recommended(key: Array, learner: Learner, state: Any, episode: Array) -> dict[str, Array]:
     mdp, (policy, bound) = learner.mdp, learner.recommend(key, state, episode)
     available = jnp.broadcast_to(mdp.available, (mdp.horizon, mdp.num_states, mdp.num_actions))
-    assert isinstance(learner.setting, Episodic)
+    assert isinstance(learner.setting, Episodic | Kept)
     error = learner.setting.evaluate(policy)["regret"]
     error = jnp.where(valid_rows(policy, available).all(), error, jnp.nan)
     return {

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
+from jaxopt_rl.agents.epochs import Epochs, replanning
 from jaxopt_rl.agents.linear.base import LinearOptimism, linear_options
 from jaxopt_rl.agents.options import tie_key
 from jaxopt_rl.confidence.arithmetic import ratio, sqrt
@@ -122,7 +123,8 @@ def eleanor(
     known_rewards: bool = False,
     pooled: bool | None = None,
     ties: str = "random",
-) -> Eleanor:
+    replan: ArrayLike | None = None,
+) -> Eleanor | Epochs:
     """ELEANOR: global optimism in linear MDPs, by a local search from many starts.
 
     After Zanette, Lazaric, Kochenderfer & Brunskill (2020); the search is ours. It shifts each
@@ -141,11 +143,12 @@ def eleanor(
         known_rewards: plan with the true mean rewards.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
+        replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
 
     Returns:
         An agent whose state is an `rl.linear.Regression`.
     """
-    return Eleanor(
+    agent = Eleanor(
         starts=checks.integer("starts", starts, 1, 2**16),
         steps=checks.integer("steps", steps),
         **linear_options(
@@ -158,3 +161,4 @@ def eleanor(
             ties=ties,
         ),
     )
+    return replanning(agent, replan)

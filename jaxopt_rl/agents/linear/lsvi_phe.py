@@ -7,6 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.agents.epochs import Epochs, replanning
 from jaxopt_rl.agents.linear.base import fitted, ridge_for
 from jaxopt_rl.agents.options import noise_factor, shared_options, tie_key
 from jaxopt_rl.core import checks, threefry
@@ -59,7 +60,8 @@ def lsvi_phe(
     known_rewards: bool = False,
     pooled: bool | None = None,
     ties: str = "random",
-) -> LSVIPHE:
+    replan: ArrayLike | None = None,
+) -> LSVIPHE | Epochs:
     """LSVI-PHE: least-squares value iteration that explores by the best of several noisy fits.
 
     After Ishfaq et al. (2021), with no guarantee. At each stage it draws weights
@@ -75,13 +77,15 @@ def lsvi_phe(
         known_rewards: plan with the true mean rewards.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
+        replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
 
     Returns:
         An agent whose state is an `rl.linear.Regression`.
     """
     shared = shared_options(scale=scale, known_rewards=known_rewards, pooled=pooled, ties=ties)
-    return LSVIPHE(
+    agent = LSVIPHE(
         ridge=ridge_for(ridge, shared["scale"]),
         samples=checks.integer("samples", samples),
         **shared,
     )
+    return replanning(agent, replan)

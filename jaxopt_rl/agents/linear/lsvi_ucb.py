@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_rl.agents.base import Audit
+from jaxopt_rl.agents.epochs import Epochs, replanning
 from jaxopt_rl.agents.linear.base import LinearOptimism, linear_options
 from jaxopt_rl.agents.options import tie_key
 from jaxopt_rl.core.tables import at_stage
@@ -75,7 +76,8 @@ def lsvi_ucb(
     known_rewards: bool = False,
     pooled: bool | None = None,
     ties: str = "random",
-) -> LSVIUCB:
+    replan: ArrayLike | None = None,
+) -> LSVIUCB | Epochs:
     """LSVI-UCB: least-squares value iteration with a local bonus, for linear MDPs.
 
     After Jin, Yang, Wang & Jordan (2020), with a width of our own:
@@ -94,11 +96,12 @@ def lsvi_ucb(
         known_rewards: plan with the true mean rewards.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
+        replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
 
     Returns:
         An agent whose state is an `rl.linear.Regression`.
     """
-    return LSVIUCB(
+    agent = LSVIUCB(
         **linear_options(
             ridge,
             beta,
@@ -109,3 +112,4 @@ def lsvi_ucb(
             ties=ties,
         )
     )
+    return replanning(agent, replan)

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
+from jaxopt_rl.agents.epochs import Epochs, replanning
 from jaxopt_rl.agents.linear.base import LinearOptimism, linear_options
 from jaxopt_rl.agents.linear.encoder import Encoder, descend, inputs_of, random_weights
 from jaxopt_rl.agents.options import tie_key
@@ -164,7 +165,8 @@ def neural_lsvi_ucb(
     known_rewards: bool = False,
     pooled: bool | None = None,
     ties: str = "random",
-) -> NeuralLSVIUCB:
+    replan: ArrayLike | None = None,
+) -> NeuralLSVIUCB | Epochs:
     """LSVI-UCB on learned features. It has no guarantee, and needs a `scale` well below 1.
 
     A network maps a state's observation to features. An MDP without observations gives it its
@@ -188,12 +190,13 @@ def neural_lsvi_ucb(
         known_rewards: plan with the true mean rewards.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
+        replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
 
     Returns:
         An agent. Its state has `learned`, with the network's `weights`, its `features` [S, D] and
         their `regression`; and `replay`, a trajectory with a leading axis `memory`.
     """
-    return NeuralLSVIUCB(
+    agent = NeuralLSVIUCB(
         dim=checks.integer("dim", dim),
         width=checks.integer("width", width),
         period=checks.integer("period", period, 1, 2**31 - 1),
@@ -212,3 +215,4 @@ def neural_lsvi_ucb(
             ties=ties,
         ),
     )
+    return replanning(agent, replan)

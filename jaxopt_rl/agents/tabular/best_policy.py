@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_rl.agents.base import Audit, Demanding, Recommendation
 from jaxopt_rl.agents.counts import Counts
+from jaxopt_rl.agents.epochs import Epochs, replanning
 from jaxopt_rl.agents.options import fixed_policy, policy_option, tie_key
 from jaxopt_rl.agents.tabular import optimism
 from jaxopt_rl.agents.tabular.confident import LOWER, ConfidentAgent, audit_of, set_options
@@ -74,7 +75,8 @@ def bpi_ucrl(
     known_rewards: bool = True,
     pooled: bool | None = None,
     ties: str = "random",
-) -> BPIUCRL:
+    replan: ArrayLike | None = None,
+) -> BPIUCRL | Epochs:
     """BPI-UCRL: play the best model of a confidence set, and recommend by the worst.
 
     After Kaufmann et al. (2021), whose set is the KL ball; the widths, and the use of any set, are
@@ -88,11 +90,13 @@ def bpi_ucrl(
         known_rewards: plan with the true mean rewards, as the paper does.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
+        replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
 
     Returns:
         An agent whose state is an `rl.Counts`.
     """
-    return BPIUCRL(**set_options(confidence, bonus, scale, delta, known_rewards, pooled, ties))
+    agent = BPIUCRL(**set_options(confidence, bonus, scale, delta, known_rewards, pooled, ties))
+    return replanning(agent, replan)
 
 
 def offline(

@@ -1,13 +1,16 @@
 """The main theorem on one plan, with no solver: a model in the set attains the plan's values."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from jaxopt_rl.agents.base import Agent, check_plan, check_spec
+from jaxopt_rl.agents.base import Agent, check_plan, check_spec, unwrapped
 from jaxopt_rl.agents.counts import Counts
+from jaxopt_rl.agents.epochs import Epoch
 from jaxopt_rl.agents.tabular import sets
 from jaxopt_rl.agents.tabular.confident import ConfidentAgent
 from jaxopt_rl.confidence.base import defines
@@ -29,6 +32,7 @@ class Certificate(struct.PyTreeNode):
 
 
 def check_has_set(what: str, agent: Agent) -> ConfidentAgent:
+    agent = unwrapped(agent)
     if not isinstance(agent, ConfidentAgent):
         raise ValueError(
             f"{what} needs an agent with a confidence set, such as rl.agents.ucrl2() or any from "
@@ -53,17 +57,18 @@ def check_counts(state: Counts, spec: Spec, pooled: bool | None) -> None:
         )
 
 
-def check_exact(what: str, agent: Agent, state: Counts, spec: Spec) -> ConfidentAgent:
-    """The agent, if the main theorem is about it and `state` is one run's in this MDP."""
+def check_exact(what: str, agent: Agent, state: Any, spec: Spec) -> tuple[ConfidentAgent, Counts]:
+    """The agent and the counts behind its plan, if the main theorem is about them."""
+    state = state.planned_from if isinstance(state, Epoch) else state
     agent = check_has_set(what, agent)
     if agent.bonus != "exact":
         raise ValueError(
             f'{what} needs bonus="exact": no model in the set need attain the values of '
             f'bonus="{agent.bonus}".'
         )
-    check_counts(state, spec, agent.pooled)
     check_unconstrained(what, spec)
-    return agent
+    check_counts(state, spec, agent.pooled)
+    return agent, state
 
 
 def check_unconstrained(what: str, spec: Spec) -> None:
@@ -76,7 +81,7 @@ def check_unconstrained(what: str, spec: Spec) -> None:
         )
 
 
-def certify(agent: Agent, state: Counts, spec: Spec, plan: Plan) -> Certificate:
+def certify(agent: Agent, state: Any, spec: Spec, plan: Plan) -> Certificate:
     """Build the optimistic model behind `plan`, and check the plan against it.
 
     Each row of the model is the set's maximizer for the plan's next values, as in extended value
@@ -98,7 +103,7 @@ def certify(agent: Agent, state: Counts, spec: Spec, plan: Plan) -> Certificate:
         `radius - divergence` of a visited row. `residual` is the largest error in
         `Q = r+ + model.V`, also where the policy never goes.
     """
-    agent = check_exact("certify", agent, state, spec)
+    agent, state = check_exact("certify", agent, state, spec)
     shape = spec.horizon, spec.num_states, spec.num_actions
     check_size("The certificate's model", *shape, spec.num_states)
     check_plan(spec, plan)

@@ -11,6 +11,7 @@ from jaxtyping import Float
 
 from jaxopt_rl.agents.base import Demanding
 from jaxopt_rl.agents.counts import Counts
+from jaxopt_rl.agents.epochs import Epochs, replanning
 from jaxopt_rl.agents.options import fixed_policy, policy_option, shared_options, tie_key
 from jaxopt_rl.agents.tabular import optimism
 from jaxopt_rl.agents.tabular.base import CountingAgent
@@ -201,8 +202,9 @@ def opt_cmdp(
     known_rewards: bool = False,
     pooled: bool | None = None,
     ties: str = "random",
+    replan: ArrayLike | None = None,
     max_passes: int = MAX_PASSES,
-) -> OptCMDP:
+) -> OptCMDP | Epochs:
     """OptCMDP: the best policy and model in the sets, among those that meet the limit.
 
     After Efroni, Mannor & Pirotta (2020), who solve a linear program where we call
@@ -216,12 +218,13 @@ def opt_cmdp(
         known_rewards: plan with the true mean rewards.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
+        replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
         max_passes: of one search. To reach it is a fault.
 
     Returns:
         An agent whose state is an `rl.Counts` with the last lambda as `multiplier`.
     """
-    return OptCMDP(
+    agent = OptCMDP(
         confidence=checked_set(confidence, "maximizer", "opt_cmdp"),
         bonus="exact",
         max_passes=checks.integer("max_passes", max_passes),
@@ -229,6 +232,7 @@ def opt_cmdp(
             scale=scale, delta=delta, known_rewards=known_rewards, pooled=pooled, ties=ties
         ),
     )
+    return replanning(agent, replan)
 
 
 def dope(
@@ -241,8 +245,9 @@ def dope(
     known_rewards: bool = False,
     pooled: bool | None = None,
     ties: str = "random",
+    replan: ArrayLike | None = None,
     max_passes: int = MAX_PASSES,
-) -> DOPE:
+) -> DOPE | Epochs:
     """DOPE: explore without ever violating the constraint, from a policy that is known to be safe.
 
     After Bura et al. (2022). It plans in a Bernstein box. With B the sum of a row's widths, a cost
@@ -260,12 +265,13 @@ def dope(
         known_rewards: plan with the true mean rewards.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
+        replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
         max_passes: of one search. To reach it is a fault.
 
     Returns:
         An agent whose state is an `rl.Counts` with the last lambda as `multiplier`.
     """
-    return DOPE(
+    agent = DOPE(
         baseline=policy_option("baseline", baseline),
         baseline_cost=checks.number("baseline_cost", baseline_cost),
         warm_up=None if warm_up is None else checks.number("warm_up", warm_up, 0),
@@ -274,3 +280,4 @@ def dope(
             scale=scale, delta=delta, known_rewards=known_rewards, pooled=pooled, ties=ties
         ),
     )
+    return replanning(agent, replan)

@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.counts import Counts
-from jaxopt_rl.agents.epochs import Epochs
+from jaxopt_rl.agents.epochs import Epochs, replanning
 from jaxopt_rl.agents.options import shared_options, tie_key
 from jaxopt_rl.agents.tabular.base import CountingAgent
 from jaxopt_rl.core import checks
@@ -39,7 +39,8 @@ def epsilon_greedy(
     known_rewards: bool = False,
     pooled: bool | None = None,
     ties: str = "random",
-) -> EpsilonGreedy:
+    replan: ArrayLike | None = None,
+) -> EpsilonGreedy | Epochs:
     """Greedy in the estimated model, but uniformly random with probability `epsilon`.
 
     Its regret is that of the randomized policy. Rows without visits pay 0 and lead nowhere or,
@@ -50,11 +51,13 @@ def epsilon_greedy(
         known_rewards: plan with the true mean rewards.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
+        replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
 
     Returns:
         An agent whose state is an `rl.Counts`.
     """
-    return EpsilonGreedy(
+    agent = EpsilonGreedy(
         epsilon=checks.number("epsilon", epsilon, 0, 1),
         **shared_options(known_rewards=known_rewards, pooled=pooled, ties=ties),
     )
+    return replanning(agent, replan)

@@ -3,9 +3,11 @@
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.counts import Counts
+from jaxopt_rl.agents.epochs import Epochs, replanning
 from jaxopt_rl.agents.options import shared_options, tie_key
 from jaxopt_rl.agents.tabular.base import known_means
 from jaxopt_rl.agents.tabular.posteriors import PRIORS, Posterior
@@ -70,7 +72,8 @@ def opsrl(
     known_rewards: bool = False,
     pooled: bool | None = None,
     ties: str = "random",
-) -> OPSRL:
+    replan: ArrayLike | None = None,
+) -> OPSRL | Epochs:
     """OPSRL: posterior sampling that takes the best of several draws in each row.
 
     As in the experiments of Tiapkin et al. (2022), with no guarantee. Each episode draws pairs
@@ -84,12 +87,14 @@ def opsrl(
         known_rewards: plan with the true mean rewards.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
+        replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
 
     Returns:
         An agent whose state is like that of `psrl`.
     """
-    return OPSRL(
+    agent = OPSRL(
         samples=checks.integer("samples", samples),
         reward_prior=checks.choice("reward_prior", reward_prior, PRIORS),
         **shared_options(known_rewards=known_rewards, pooled=pooled, ties=ties),
     )
+    return replanning(agent, replan)

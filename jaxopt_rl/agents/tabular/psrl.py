@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.counts import Counts
-from jaxopt_rl.agents.epochs import Epochs
+from jaxopt_rl.agents.epochs import Epochs, replanning
 from jaxopt_rl.agents.options import shared_options, tie_key
 from jaxopt_rl.agents.tabular.base import known_means
 from jaxopt_rl.agents.tabular.posteriors import PRIORS, Posterior
@@ -31,6 +31,8 @@ class PSRL(Agent, trusted=True):
     known_rewards: bool = struct.field(pytree_node=False)
     pooled: bool | None = struct.field(pytree_node=False)
     ties: str = struct.field(pytree_node=False)
+
+    samples_a_model = True
 
     def pools_stages(self, spec: Spec) -> bool:
         return not stage_axis(spec, self.pooled)
@@ -100,7 +102,8 @@ def psrl(
     known_rewards: bool = False,
     pooled: bool | None = None,
     ties: str = "random",
-) -> PSRL:
+    replan: ArrayLike | None = None,
+) -> PSRL | Epochs:
     """Posterior sampling: each episode, plan in a model drawn from the posterior.
 
     After Osband, Russo & Van Roy (2013). Each row is drawn from `Dirichlet(prior + counts)`.
@@ -117,13 +120,15 @@ def psrl(
         known_rewards: plan with the true mean rewards.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
+        replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
 
     Returns:
         An agent. Its state has `counts`, an `rl.Counts` whose rewards are the wins under "beta";
         and `squares.total`, the sum of each row's squared rewards under "normal_gamma".
     """
-    return PSRL(
+    agent = PSRL(
         prior=None if prior is None else _checked_prior(prior),
         reward_prior=checks.choice("reward_prior", reward_prior, PRIORS),
         **shared_options(known_rewards=known_rewards, pooled=pooled, ties=ties),
     )
+    return replanning(agent, replan)

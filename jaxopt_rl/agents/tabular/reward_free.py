@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_rl.agents.base import Recommendation
 from jaxopt_rl.agents.counts import Counts
+from jaxopt_rl.agents.epochs import Epochs, replanning
 from jaxopt_rl.agents.options import shared_options, tie_key
 from jaxopt_rl.agents.tabular.base import CountingAgent
 from jaxopt_rl.core.tables import dot
@@ -93,7 +94,8 @@ def rf_ucrl(
     delta: ArrayLike = 0.05,
     pooled: bool | None = None,
     ties: str = "random",
-) -> RFUCRL:
+    replan: ArrayLike | None = None,
+) -> RFUCRL | Epochs:
     """RF-UCRL: explore without rewards, until the model is good for any.
 
     As in the code of Kaufmann et al. (2021), without its optional cap. It plays greedily in
@@ -109,13 +111,15 @@ def rf_ucrl(
         delta: the probability with which the bound may fail.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
+        replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
 
     Returns:
         An agent whose state is an `rl.Counts`.
     """
-    return RFUCRL(
+    agent = RFUCRL(
         **shared_options(scale=scale, delta=delta, known_rewards=True, pooled=pooled, ties=ties)
     )
+    return replanning(agent, replan)
 
 
 def rf_express(
@@ -124,7 +128,8 @@ def rf_express(
     delta: ArrayLike = 0.05,
     pooled: bool | None = None,
     ties: str = "random",
-) -> RFExpress:
+    replan: ArrayLike | None = None,
+) -> RFExpress | Epochs:
     """RF-Express: reward-free exploration with a bonus in 1/n.
 
     As in the experiments of Menard et al. (2021), which do not cap W at H. It plays greedily in
@@ -139,10 +144,12 @@ def rf_express(
         delta: the probability with which the bound may fail.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
+        replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
 
     Returns:
         An agent whose state is an `rl.Counts`.
     """
-    return RFExpress(
+    agent = RFExpress(
         **shared_options(scale=scale, delta=delta, known_rewards=True, pooled=pooled, ties=ties)
     )
+    return replanning(agent, replan)

@@ -5,6 +5,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_rl.agents.counts import Counts
+from jaxopt_rl.agents.epochs import Epochs, replanning
 from jaxopt_rl.agents.options import noise_factor, shared_options, tie_key
 from jaxopt_rl.agents.tabular.base import CountingAgent
 from jaxopt_rl.core import threefry
@@ -31,7 +32,8 @@ def rlsvi(
     known_rewards: bool = False,
     pooled: bool | None = None,
     ties: str = "random",
-) -> RLSVI:
+    replan: ArrayLike | None = None,
+) -> RLSVI | Epochs:
     """Randomized value iteration, in the tabular form of Russo (2019).
 
     Each stage's rewards get Gaussian noise of deviation `scale (H - h)/sqrt(N + 1)`; this width
@@ -43,10 +45,12 @@ def rlsvi(
         known_rewards: plan with the true mean rewards.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
+        replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
 
     Returns:
         An agent whose state is an `rl.Counts`.
     """
-    return RLSVI(
+    agent = RLSVI(
         **shared_options(scale=scale, known_rewards=known_rewards, pooled=pooled, ties=ties)
     )
+    return replanning(agent, replan)

@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_rl.agents.counts import Counts
+from jaxopt_rl.agents.epochs import Epochs, replanning
 from jaxopt_rl.agents.options import log_term, noise_factor, shared_options, tie_key
 from jaxopt_rl.agents.tabular import optimism
 from jaxopt_rl.agents.tabular.base import CountingAgent
@@ -87,7 +88,8 @@ def ucbvi(
     known_rewards: bool = False,
     pooled: bool | None = None,
     ties: str = "random",
-) -> UCBVI:
+    replan: ArrayLike | None = None,
+) -> UCBVI | Epochs:
     """UCB-VI: value iteration in the estimated model, with a bonus on the values.
 
     After Azar, Osband & Munos (2017). With R = H - 1 - h stages remaining, N visits and
@@ -108,15 +110,17 @@ def ucbvi(
         known_rewards: plan with the true mean rewards.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
+        replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
 
     Returns:
         An agent whose state is an `rl.Counts`.
     """
     if not callable(bonus):
         checks.choice("bonus", bonus, ("hoeffding", "bernstein", "simplified"))
-    return UCBVI(
+    agent = UCBVI(
         bonus=bonus,
         **shared_options(
             scale=scale, delta=delta, known_rewards=known_rewards, pooled=pooled, ties=ties
         ),
     )
+    return replanning(agent, replan)

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_rl.agents.base import Agent, Audit
 from jaxopt_rl.agents.counts import Counts
-from jaxopt_rl.agents.epochs import Epochs
+from jaxopt_rl.agents.epochs import Epochs, replanning
 from jaxopt_rl.agents.options import tie_key
 from jaxopt_rl.agents.tabular import optimism
 from jaxopt_rl.agents.tabular.confident import ConfidentAgent, audit_of, set_options
@@ -55,7 +55,8 @@ def optimistic(
     known_rewards: bool = False,
     pooled: bool | None = None,
     ties: str = "random",
-) -> Optimistic:
+    replan: ArrayLike | None = None,
+) -> Optimistic | Epochs:
     """Plan in the best model of any confidence set.
 
     By the main theorem of Neu & Pike-Burke (2020), that is the backup
@@ -70,11 +71,13 @@ def optimistic(
         known_rewards: plan with the true mean rewards.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
+        replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
 
     Returns:
         An agent whose state is an `rl.Counts`.
     """
-    return Optimistic(**set_options(confidence, bonus, scale, delta, known_rewards, pooled, ties))
+    agent = Optimistic(**set_options(confidence, bonus, scale, delta, known_rewards, pooled, ties))
+    return replanning(agent, replan)
 
 
 def ucrl2(
@@ -85,7 +88,8 @@ def ucrl2(
     known_rewards: bool = False,
     pooled: bool | None = None,
     ties: str = "random",
-) -> Optimistic:
+    replan: ArrayLike | None = None,
+) -> Optimistic | Epochs:
     """UCRL2: optimism in an L1 ball.
 
     This is `optimistic(rl.confidence.L1())`. After Jaksch, Ortner & Auer (2010).
@@ -97,11 +101,13 @@ def ucrl2(
         known_rewards: plan with the true mean rewards.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
+        replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
 
     Returns:
         An agent whose state is an `rl.Counts`.
     """
-    return Optimistic(**set_options(L1(), bonus, scale, delta, known_rewards, pooled, ties))
+    agent = Optimistic(**set_options(L1(), bonus, scale, delta, known_rewards, pooled, ties))
+    return replanning(agent, replan)
 
 
 def ucrl2b(
@@ -112,7 +118,8 @@ def ucrl2b(
     known_rewards: bool = False,
     pooled: bool | None = None,
     ties: str = "random",
-) -> Optimistic:
+    replan: ArrayLike | None = None,
+) -> Optimistic | Epochs:
     """UCRL2B: optimism in a Bernstein box.
 
     This is `optimistic(rl.confidence.Bernstein())`. After Fruit, Pirotta & Lazaric.
@@ -124,11 +131,13 @@ def ucrl2b(
         known_rewards: plan with the true mean rewards.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
+        replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
 
     Returns:
         An agent whose state is an `rl.Counts`.
     """
-    return Optimistic(**set_options(Bernstein(), bonus, scale, delta, known_rewards, pooled, ties))
+    agent = Optimistic(**set_options(Bernstein(), bonus, scale, delta, known_rewards, pooled, ties))
+    return replanning(agent, replan)
 
 
 def kl_ucrl(
@@ -139,7 +148,8 @@ def kl_ucrl(
     known_rewards: bool = False,
     pooled: bool | None = None,
     ties: str = "random",
-) -> Optimistic:
+    replan: ArrayLike | None = None,
+) -> Optimistic | Epochs:
     """KL-UCRL as Filippi et al. define it: KL(estimate, q).
 
     This is `optimistic(rl.confidence.ReverseKL())`. After Filippi, Cappe & Garivier (2010).
@@ -151,11 +161,13 @@ def kl_ucrl(
         known_rewards: plan with the true mean rewards.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
+        replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
 
     Returns:
         An agent whose state is an `rl.Counts`.
     """
-    return Optimistic(**set_options(ReverseKL(), bonus, scale, delta, known_rewards, pooled, ties))
+    agent = Optimistic(**set_options(ReverseKL(), bonus, scale, delta, known_rewards, pooled, ties))
+    return replanning(agent, replan)
 
 
 def forward_kl_ucrl(
@@ -166,7 +178,8 @@ def forward_kl_ucrl(
     known_rewards: bool = False,
     pooled: bool | None = None,
     ties: str = "random",
-) -> Optimistic:
+    replan: ArrayLike | None = None,
+) -> Optimistic | Epochs:
     """The talk's KL row: KL(q, estimate).
 
     This is `optimistic(rl.confidence.ForwardKL())`. After Neu & Pike-Burke (2020).
@@ -178,11 +191,13 @@ def forward_kl_ucrl(
         known_rewards: plan with the true mean rewards.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
+        replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
 
     Returns:
         An agent whose state is an `rl.Counts`.
     """
-    return Optimistic(**set_options(ForwardKL(), bonus, scale, delta, known_rewards, pooled, ties))
+    agent = Optimistic(**set_options(ForwardKL(), bonus, scale, delta, known_rewards, pooled, ties))
+    return replanning(agent, replan)
 
 
 def chi2_ucrl(
@@ -193,7 +208,8 @@ def chi2_ucrl(
     known_rewards: bool = False,
     pooled: bool | None = None,
     ties: str = "random",
-) -> Optimistic:
+    replan: ArrayLike | None = None,
+) -> Optimistic | Epochs:
     """Optimism in a chi-square ball.
 
     This is `optimistic(rl.confidence.ChiSquared())`. After Maillard, Mann & Mannor (2014).
@@ -205,8 +221,12 @@ def chi2_ucrl(
         known_rewards: plan with the true mean rewards.
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
+        replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
 
     Returns:
         An agent whose state is an `rl.Counts`.
     """
-    return Optimistic(**set_options(ChiSquared(), bonus, scale, delta, known_rewards, pooled, ties))
+    agent = Optimistic(
+        **set_options(ChiSquared(), bonus, scale, delta, known_rewards, pooled, ties)
+    )
+    return replanning(agent, replan)

@@ -11,6 +11,7 @@ from jaxtyping import Float
 
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.counts import Counts
+from jaxopt_rl.agents.epochs import Epoch
 from jaxopt_rl.agents.tabular.certificate import check_counts, check_has_set, check_unconstrained
 from jaxopt_rl.agents.tabular.confident import LOWER, UPPER, ConfidentAgent
 from jaxopt_rl.agents.tabular.posteriors import Posterior
@@ -99,6 +100,7 @@ def _checked(what: str, agent: Agent, state: Any, spec: Spec) -> tuple[Confident
     agent = check_has_set(what, agent)
     if agent.bonus == "leading":
         raise ValueError(f'{what} needs bonus="exact" or "bound": "leading" bounds nothing.')
+    state = state.learned if isinstance(state, Epoch) else state
     counts = state.counts if isinstance(state, Posterior) else state
     # A log's stages may be kept apart, though the agent would have pooled them.
     by_stage = isinstance(counts, Counts) and agent.pooled is None and counts.sparse().ndim == 4

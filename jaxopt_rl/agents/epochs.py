@@ -92,7 +92,7 @@ class Epochs(Wrapper, Demanding, trusted=True):
         due = jnp.stack(ended).any()
         plan, renewed, snapshot = when(
             due,
-            lambda: self._begin(key, learned, spec, jnp.asarray(episode + 1), list(rules)),
+            lambda old: self._begin(key, learned, spec, jnp.asarray(episode + 1), old[1]),
             (state.plan, list(rules), state.snapshot),
         )
         return Epoch(learned, plan, state.epochs + due, renewed, snapshot)

@@ -9,14 +9,14 @@ from jax import Array, lax
 T = TypeVar("T")
 
 
-def when(test: Array, compute: Callable[[], T], otherwise: T) -> T:
-    """`compute()` if `test` holds, at no cost unless it holds for some run of a batch.
+def when(test: Array, change: Callable[[T], T], value: T) -> T:
+    """`change(value)` if `test` holds, at no cost unless it holds for some run of a batch.
 
     Under `vmap` a `cond` alone runs both branches, and a `while` runs only if some run needs it.
-    Out of a `while` alone, a compiler would hoist `compute`, which the loop does not change.
+    Out of a `while` alone, a compiler would hoist whatever does not depend on `value`.
     """
 
     def once(carry: tuple[Array, T]) -> tuple[Array, T]:
-        return jnp.array(False), lax.cond(carry[0], compute, lambda: carry[1])
+        return jnp.array(False), lax.cond(carry[0], change, lambda same: same, carry[1])
 
-    return lax.while_loop(lambda carry: carry[0], once, (test, otherwise))[1]
+    return lax.while_loop(lambda carry: carry[0], once, (test, value))[1]

@@ -29,7 +29,7 @@ def induction_by_changes(
     best_actions = greedy(key, (spec.num_states, spec.num_actions))
 
     def stage(ahead: Sum, index: Array) -> tuple[Sum, Plan]:
-        relative = (ahead.total - ahead.total.max()) - ahead.excess
+        relative = (ahead.total - ahead.total[spec.initial.argmax()]) - ahead.excess
         available = at_stage(spec.available, index, 2)
         changes = jnp.where(available, change(relative, index), -jnp.inf)
         q_values = ahead.total[:, None] + (changes - ahead.excess[:, None])

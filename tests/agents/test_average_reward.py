@@ -1,5 +1,7 @@
 """Agents in continuing MDPs."""
 
+import itertools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -180,9 +182,12 @@ def test_counts_and_sums_at_the_limit_of_steps():
     counts = first.state.learned.replace(
         _slots=visits[..., None], _rewards=Sum.zeros((1, 2)).add(0.3 * visits)
     )
+    limits = jnp.array([[2**30, 1]], jnp.int32) + jnp.array([[2**30, 0]], jnp.int32)  # overflows
+    rule = first.state.rules[0].replace(limits=limits, remaining=limits - visits)
+    before = Sum.zeros().add(jnp.float32(0.4 * done))
     late = first.replace(
-        state=first.state.replace(learned=counts, _visits=visits, _earlier=jnp.array([[2**30, 0]])),
-        sums=(Sum.zeros().add(jnp.float32(0.4 * done)), *first.sums[1:]),
+        state=first.state.replace(learned=counts, rules=[rule]),
+        progress=first.progress.replace(sums={"regret": before}),
         schedule=(done,),
     )
     last = rl.run(KEY, Stubborn(), mdp, num_episodes=end, records=1, resume=late)
@@ -190,7 +195,7 @@ def test_counts_and_sums_at_the_limit_of_steps():
     assert float(last.state.total_rewards[0, 0]) - float(
         counts.total_rewards[0, 0]
     ) == pytest.approx(600, abs=64)
-    assert float(last.regret[-1]) - float(late.sums[0].total) == pytest.approx(800, abs=64)
+    assert float(last.regret[-1]) - float(before.total) == pytest.approx(800, abs=64)
 
 
 class EveryStep(rl.Agent):
@@ -227,3 +232,17 @@ def test_an_agent_may_act_at_every_step_and_its_faults_are_found():
 def test_a_bonus_that_exceeds_the_span_of_the_values_still_converges():
     result = rl.run(KEY, A.ucrl2(bonus="leading"), RIVER, num_episodes=200)
     assert 0 < result.regret[-1] < 200
+
+
+def test_psrl_does_not_keep_one_bad_draw_for_long():
+    """In plain NumPy, doubling alone loses 22,127 +- 5,579 here, and both rules 2,316 +- 693."""
+    transitions = np.zeros((7, 2, 7))
+    for length, action, gained in itertools.product(range(7), range(2), range(4)):
+        served, arrives = (0.1, 0.9)[action], (0.65, 0.2, 0.1, 0.05)[gained]
+        for lost, chance in (1, served), (0, 1 - served):
+            transitions[length, action, np.clip(length + gained - lost, 0, 6)] += arrives * chance
+    costs = np.arange(7)[:, None] + np.array([[0, 3]])
+    queue = rl.MDP.from_arrays(transitions, costs, horizon=1, costs=True).continuing()
+    agents = {"psrl": rl.agents.psrl(known_rewards=True)}
+    data = rl.sweep(agents, {"queue": queue}, seeds=64, num_episodes=50_000, records=1)
+    assert data.regret.mean() == pytest.approx(2316, abs=1100)  # both samples' errors

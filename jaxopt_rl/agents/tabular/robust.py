@@ -16,15 +16,14 @@ from jaxopt_rl.confidence import L1, ChiSquared, ForwardKL, ReverseKL
 from jaxopt_rl.confidence.base import ConfidenceSet, defines
 from jaxopt_rl.confidence.rows import Rows
 from jaxopt_rl.core import checks
-from jaxopt_rl.core.sums import LONG, Sum
 from jaxopt_rl.core.tables import at_stage
 from jaxopt_rl.mdp.detours import SPARE, Payments, on_arrival, payments, scatter, varies_by_outcome
 from jaxopt_rl.mdp.dynamics import Factored, at_slots
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP, check_single
 from jaxopt_rl.mdp.simulation import as_policy
+from jaxopt_rl.planning.changes import induction_by_changes
 from jaxopt_rl.planning.exact import Solution, solution_of
-from jaxopt_rl.planning.induction import backward_induction, greedy_plan, policy_values
 
 _ON_SUPPORT = ForwardKL(), ChiSquared()  # they move no mass to a state that a row cannot reach
 _TO_THE_WORST = L1(), ReverseKL()  # they move mass to only one such state, the worst
@@ -91,41 +90,11 @@ def _worst_case(
         # A traced radius went unchecked.
         return jnp.where(radius >= 0, at_stage(mdp.rewards, stage, 2) - loss, jnp.nan)
 
-    def backup(_: None, next_values: Array, stage: Array) -> Array:
-        return net_rewards(next_values, stage) + mdp.dynamics.expect(next_values, stage)
+    def change(next_values: Array, stage: Array) -> Array:
+        return net_rewards(next_values, stage) + mdp.dynamics.drift(next_values, stage)
 
-    if mdp.horizon > LONG:
-        return _compensated(mdp, net_rewards, policy)
-    plan = backward_induction(None, mdp.spec(1), backup, None, policy=policy)
+    plan = induction_by_changes(None, mdp.spec(1), change, policy)
     return solution_of(mdp, plan, greedy=policy is None)
-
-
-def _compensated(
-    mdp: MDP, net_rewards: Callable[[Array, Array], Array], policy: Array | None
-) -> Solution:
-    """Over a long horizon, V is a compensated sum of its small changes from stage to stage."""
-
-    def stage(ahead: Sum, index: Array) -> tuple[Sum, tuple[Array, Array, Array]]:
-        # A conjugate depends only on the differences of values, which large values would round.
-        relative = (ahead.total - ahead.total[mdp.initial.argmax()]) - ahead.excess
-        drift = mdp.dynamics.drift(ahead.total, index) - mdp.dynamics.drift(ahead.excess, index)
-        available = at_stage(mdp.available, index, 2)
-        changes = jnp.where(available, net_rewards(relative, index) + drift, -jnp.inf)
-        if policy is None:
-            change = changes.max(-1)
-        else:
-            change = policy_values(changes, at_stage(policy, index, policy.ndim - 1), available)
-        values, q_values = (
-            ahead.add(change),
-            ahead.total[:, None] + (changes - ahead.excess[:, None]),
-        )
-        return values, (values.total, q_values, changes)
-
-    stages, start = jnp.arange(mdp.horizon, dtype=jnp.int32), Sum.zeros((mdp.num_states,))
-    values, q_values, changes = lax.scan(stage, start, stages, reverse=True)[1]
-    policy = greedy_plan(None, mdp.spec(1), changes).policy if policy is None else policy
-    values = jnp.pad(values, ((0, 1), (0, 0)))
-    return Solution((mdp.initial * values[0]).sum(), values, q_values, policy)
 
 
 def _losses(

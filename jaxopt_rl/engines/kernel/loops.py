@@ -10,7 +10,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from jaxopt_rl.engines.kernel.graph import (
@@ -116,7 +116,10 @@ class _Scheduler:
         if isinstance(inner, Function):
             self._insert(inner, None)
         elif accessors or isinstance(inner, Steps):
-            self._insert(inner, _ahead_of(accessors, scope).before)
+            # A copy begins an update of its table, which is in place if no reader comes later.
+            users = [x for buffer in _read_within(inner) for x in self._accessors[buffer]]
+            copies = [x for x in users if isinstance(x, Copy) and x.parent is scope]
+            self._insert(inner, _ahead_of([*accessors, *copies], scope).before)
         else:
             return
         for buffer in inner.outputs:  # so that the writes of their first values are live
@@ -320,6 +323,17 @@ def _fuse_with_earlier_loops(
             break
         fused[axis], cursor = index_of(matching[-1]), Cursor(matching[-1], None)
     return fused, cursor
+
+
+def _read_within(scope: Scope) -> Iterator[Buffer]:
+    """The large buffers that a scope's graph reads."""
+    for item in (*scope.items, *scope.results):
+        if isinstance(item, Scope):
+            yield from _read_within(item)
+            continue
+        for node, _ in (source for ref in item.operands for source in ref.sources()):
+            if isinstance(node, Contents) and node.buffer.size > _SMALL:
+                yield node.buffer
 
 
 def _carries_nothing(statement: Statement) -> bool:

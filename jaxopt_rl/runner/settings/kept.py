@@ -42,7 +42,7 @@ class Kept(Setting):
 
     def play(self, key: Array, carry: Score, plan: KeptPlan) -> Played:
         epoch = jnp.asarray(plan.epoch)
-        score = when(epoch != carry.epoch, lambda: Score(epoch, *self.setting.score(plan)), carry)
+        score = when(epoch != carry.epoch, lambda _: Score(epoch, *self.setting.score(plan)), carry)
         return Played(score, self.setting.follow(key, plan), score.fault, score.sums)
 
 

@@ -326,8 +326,11 @@ def checked_trajectory(spec: Spec, trajectory: P) -> P:
         _on_path(xp, spec.available, 2, states, actions),
     )
     if xp is jnp:
-        sound = (states == given[0]).all() & (actions == given[1]) & available & mapped
+        sound = (states == given[0]).all() & (actions == given[1]).all() & available.all() & mapped
         rewards = jnp.where(sound, rewards, jnp.nan)
+        # The NaN must go to a row that the agent plans with.
+        allowed = take(spec.available.argmax(-1), jnp.arange(len(actions)), states[:-1])
+        actions = jnp.where(available, actions, allowed.astype(jnp.int32))
         return trajectory.replace(states=states, actions=actions, rewards=rewards)
     if not available.all():
         h = available.argmin()

@@ -16,7 +16,7 @@ from jaxopt_rl.core.digests import digest
 from jaxopt_rl.engines.contract import Leaves
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.planning.solutions import evaluate, solve
-from jaxopt_rl.runner.episodes import check_mdp
+from jaxopt_rl.runner.admission import check_mdp
 from jaxopt_rl.storage import manifests, migrate
 from jaxopt_rl.storage.manifests import EVERY_SEED, Described, Version
 from jaxopt_rl.sweeps.programs import structure

@@ -19,7 +19,8 @@ from jaxopt_rl.core.digests import digest
 from jaxopt_rl.engines import cache
 from jaxopt_rl.engines.contract import Leaves, Process
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.runner.episodes import Learner, agent_for, check_agent, learner, warn_of_caveats
+from jaxopt_rl.runner.admission import admit, check_agent
+from jaxopt_rl.runner.episodes import Learner, learner
 from jaxopt_rl.runner.records import Measure, Progress, Tally, measured, play
 from jaxopt_rl.runner.schedule import check_length
 from jaxopt_rl.storage.manifests import OPAQUE, Shapes
@@ -67,8 +68,7 @@ def generator() -> str:
 def check_run(agent: Agent, mdps: Sequence[MDP], num_episodes: int, budget: int) -> None:
     """Refuse what `rl.run` would refuse in any of the MDPs, and warn of one's caveats."""
     check_length(num_episodes, budget, max(mdp.horizon for mdp in mdps))
-    agent_for(check_agent(agent), mdps[0])  # a refusal comes before any caveat
-    warn_of_caveats(agent, next(filter(agent.caveats, mdps), mdps[0]))
+    admit(check_agent(agent), mdps, budget)
 
 
 def program_for(agent: Agent, mdp: MDP, options: RunOptions) -> "RunProgram":

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.agents.epochs import Epochs
 from jaxopt_rl.agents.tabular.sets import BUILT_IN
 from jaxopt_rl.confidence.base import ConfidenceSet
 from jaxopt_rl.confidence.f_divergence import FDivergence
@@ -134,7 +135,10 @@ def identities(options: Mapping[str, Any]) -> dict[str, str]:
 
 
 def describe_agent(label: str, agent: Agent) -> Described:
-    fields = {field.name: getattr(agent, field.name) for field in dataclasses.fields(agent)}
+    replan = {}
+    if type(agent) is Epochs:  # it is an option of the agent within
+        agent, replan = agent.agent, {"replan": agent.growth}
+    fields = {x.name: getattr(agent, x.name) for x in dataclasses.fields(agent)} | replan
     options = {name: setting(value) for name, value in fields.items() if value is not None}
     settings = {**options, "name": type(agent).__name__, **getattr(label, "settings", {})}
     return Described(settings, {**identities(fields), **getattr(label, "identities", {})})

@@ -44,7 +44,7 @@ def test_the_main_theorem_holds_with_an_end():
     certificate = rl.certify(agent, counts, spec, plan)
     assert certificate.ok and (certificate.model[:, 1, 0, 1] == 1).all()
     best = rl.primal.optimistic(agent, counts, spec).value
-    assert best == pytest.approx(plan.q_values[0, 0, 0], abs=1e-5) and best < 1
+    assert best == pytest.approx(float(plan.q_values[0, 0, 0]), abs=1e-5) and best < 1
     assert not rl.bonuses(agent, counts, spec, plan)[:, 1].any()
 
 

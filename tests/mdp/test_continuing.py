@@ -202,7 +202,7 @@ def test_any_model_is_planned_in():
 
 def test_a_run_far_shorter_than_the_bias_span_is_refused():
     """Action 1 leads to a trap that pays nothing, and is left with a chance of 1e-8."""
-    mdp = endless([[[1, 0], [0, 1]], [[1e-8, 1 - 1e-8]] * 2], [[1, 1], [0, 0]], layout="sas")
+    mdp = endless([[[1, 0], [0, 1]], [[1e-8, 1 - 1e-8]] * 2], [[1, 1], [0, 0]])
 
     def regret(mdp):
         return rl.run(jax.random.key(0), rl.agents.ucrl2(), mdp, num_episodes=1000).regret

@@ -153,14 +153,19 @@ def check_measure(measure: Any, name: str = "measure") -> Measure | None:
 
 
 def measured(
-    key: Array, learner: Learner, state: Any, episode: Array, measure: Measure
+    key: Array,
+    learner: Learner,
+    state: Any,
+    episode: Array,
+    measure: Measure,
+    kind: str = "measure",
 ) -> dict[str, Array]:
     named = set(list(inspect.signature(measure).parameters)[2:])
     named -= set(measure.keywords if isinstance(measure, functools.partial) else ())
     keywords: dict[str, Any] = {"episode": episode} if "episode" in named else {}
     if "plan" in named:
         keywords["plan"] = learner.plan(key, state, episode)
-    return _arrays("measure", measure(state, learner.mdp, **keywords))
+    return _arrays(kind, measure(state, learner.mdp, **keywords))
 
 
 def _arrays(function: str, returned: Any) -> dict[str, Array]:

@@ -158,7 +158,9 @@ class RunProgram:
     ) -> tuple[Leaves, Leaves]:
         key, loop = self._learner(shared, per_run)
         assert self._options.final
-        finals = measured(key, loop, self._unpack(state, loop).state, span[1], self._options.final)
+        finals = measured(
+            key, loop, self._unpack(state, loop).state, span[1], self._options.final, "final"
+        )
         axes = [x for name, shape in self._curves.items() for x in array_dims(name, len(shape))]
         _check_names("final", finals, [*self._curves, *axes])
         self._finals = {name: x.shape for name, x in finals.items()}

@@ -136,7 +136,9 @@ def identities(options: Mapping[str, Any]) -> dict[str, str]:
 
 def describe_agent(label: str, agent: Agent) -> Described:
     replan = {}
-    if type(agent) is Epochs:  # it is an option of the agent within
+    if (
+        isinstance(agent, Epochs) and type(agent).plan is Epochs.plan
+    ):  # it is an option of the agent within
         agent, replan = agent.agent, {"replan": agent.growth}
     fields = {x.name: getattr(agent, x.name) for x in dataclasses.fields(agent)} | replan
     options = {name: setting(value) for name, value in fields.items() if value is not None}

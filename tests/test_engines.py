@@ -129,7 +129,11 @@ def test_a_disagreement_is_attributed_and_saved(tmp_path):
 
 @pytest.mark.slow
 def test_plans_agree_again_and_again_under_load(tmp_path):
-    """XLA's runtime has threads, so a race there would need busy cores and many tries."""
+    """XLA's runtime has threads, so a race there would need busy cores and many tries.
+
+    `PLAN_ROUNDS=20` compiles it so many times. A failure names the opinions that differ, among
+    XLA, the kernel and NumPy, and saves every array.
+    """
     agent, mdp = agent_and_mdp("epsilon_greedy")
     with ThreadPoolExecutor(4) as pool:
         for _ in range(int(os.environ.get("PLAN_ROUNDS", 3))):

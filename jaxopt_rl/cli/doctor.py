@@ -1,5 +1,6 @@
 """`jaxopt-rl doctor`: what this machine can run, and whether it gets the right numbers there."""
 
+import os
 import warnings
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from jaxopt_rl.agents import ucbvi
 from jaxopt_rl.engines import cache, hardware
 from jaxopt_rl.engines.hardware import Device
-from jaxopt_rl.engines.kernel import cpu
+from jaxopt_rl.engines.kernel import cpu, tuning
 from jaxopt_rl.envs import river_swim
 from jaxopt_rl.sweeps.api import compute, prepare, request_for
 from jaxopt_rl.sweeps.display import Display
@@ -28,11 +29,15 @@ def examine() -> bool:
     memory = hardware.in_words(hardware.host_memory())
     print(cache.versions())
     print(f"CPU: {host.name}, {hardware.cores()} cores of {host.lanes} lanes, {memory}\n")
-    checks = [("kernel", x) for x in (hardware.CPU, *gpus.usable)]
-    checks += [("xla", x) for x in dict.fromkeys([*hardware.xla_devices("cpu")[:1], *accelerators])]
+    for_xla = dict.fromkeys([*hardware.xla_devices("cpu")[:1], *accelerators])
+    checks = [("kernel", hardware.CPU, "")]
+    checks += [("kernel", x, str(warps)) for x in gpus.usable for warps in tuning.widths()]
+    checks += [("xla", x, "") for x in for_xla]
     reference = None  # the regrets of the first check: the kernel engine on the CPU
     passed = True
-    for engine, device in checks:
+    for engine, device, warps in checks:
+        if warps:
+            os.environ[tuning.SWITCH] = warps
         try:
             with jax.enable_x64(False):
                 regret = _regret(engine, device)
@@ -41,7 +46,8 @@ def examine() -> bool:
         except Exception as error:  # a broken installation may raise anything; go on to the next
             problem = f"{type(error).__name__}: {error}"
         passed &= not problem
-        print(f"{engine:<8}{device!s:<40}{f'FAILED: {problem}' if problem else 'ok'}", flush=True)
+        place = f"{device}, W = {warps}" if warps else str(device)
+        print(f"{engine:<8}{place:<47} {f'FAILED: {problem}' if problem else 'ok'}", flush=True)
     if not gpus.usable:
         print(f"\nThe kernel engine has no GPU. {gpus.reason}")
     if (gpus.usable or gpus.fixable) and accelerators[0].kind == "cpu":

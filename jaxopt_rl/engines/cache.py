@@ -84,3 +84,13 @@ def _store(path: Path, content: bytes) -> None:
             break
         excess -= entry.stat().st_size
         os.unlink(entry)
+
+
+def recalled(key: Iterable[Any] | None) -> Any:
+    """What is `remembered` under the key, or None. It builds and keeps nothing."""
+
+    def absent() -> None:
+        raise LookupError
+
+    with contextlib.suppress(LookupError):
+        return remembered(key, absent)

@@ -11,6 +11,7 @@ from jaxopt_rl.engines import cache, jaxprs
 from jaxopt_rl.engines.hardware import Device
 
 Leaves = list[Any]  # arrays, or their shapes and types
+VECTOR, BLOCK = 16, 32  # the runs that take no longer than one, on a core and on a GPU
 
 
 class Process:
@@ -83,6 +84,10 @@ class Group(NamedTuple):
     own: Leaves
     state: Leaves | None = None  # None: from the start
 
+    def only(self, runs: slice) -> "Group":
+        state = self.state and [x[runs] for x in self.state]
+        return Group(self.shared, [x[runs] for x in self.own], state)
+
 
 class Cancelled(Exception):
     """A batch was told to stop. Its states and its latest records mean nothing."""
@@ -114,6 +119,25 @@ class Batch(Protocol):
 
 
 Executable = Callable[[Sequence[Group]], Batch]
+
+
+class MovableBatch(Batch, Protocol):
+    """On a GPU whose runs have the same bits on a core."""
+
+    def most_episodes(self) -> int:
+        """For the next call."""
+
+    def release(self, runs: int) -> list[Leaves]:
+        """Go on without the last runs. Returns their states, for each group that had some."""
+
+    def tune(self) -> None:
+        """The batch will last, so it may pay to look for quicker code."""
+
+
+class MovableExecutable(Protocol):
+    room: int  # the runs that fill its share of the device
+
+    def __call__(self, groups: Sequence[Group]) -> MovableBatch: ...
 
 
 def most_steps(process: Process, runs: int) -> int:
@@ -177,10 +201,10 @@ class Engine(Protocol):
 
     @classmethod
     def suited(cls, process: Process, demand: Demand, notify: Callable[[str], None]) -> Self:
-        """Devices and tile size follow from the demand and the machine, never from a timing."""
+        """Devices and tile size follow from the demand and the machine, never from a timing.
 
-    def on_cpu(self) -> Self:
-        """The same engine on the CPU, if it can run there."""
+        GPUs that are followed by the CPU share their runs with it, as `dispatch` decides.
+        """
 
     def memory(self, process: Process, runs: int) -> Memory:
         """At the peak, with so many runs in all."""
@@ -191,7 +215,10 @@ class Engine(Protocol):
     def compile(
         self, process: Process, device: Device, members: Sequence[Leaves], sample: Group
     ) -> Executable:
-        """For groups whose shared arrays are among `members`. It may raise `Unsound`."""
+        """For groups whose shared arrays are among `members`.
+
+        With no `identity`, a GPU gets a `MovableExecutable`, or else `Unsound` is raised.
+        """
 
 
 def ceil_div(total: int, size: int) -> int:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -139,6 +139,16 @@ def _limits(controller: str, *files: str) -> Iterator[list[int]]:
                     numbers = [int(word) for text in texts for word in text.split()]
                     if numbers and numbers[0] > 0:
                         yield numbers
+
+
+def describe(devices: Sequence[Device]) -> str:
+    """Such as "2 x NVIDIA H100", or "the CPU, 8 cores, with 2 x NVIDIA H100 where that gains"."""
+    others = [x for x in devices if x.kind != "cpu"]
+    cpu = f"the CPU, {cores()} {'core' if cores() == 1 else 'cores'}"
+    if not others:
+        return cpu
+    cards = f"{len(others)} x {others[0].name}"
+    return f"{cpu}, with {cards} where that gains" if CPU in devices else cards
 
 
 def in_words(size: float) -> str:

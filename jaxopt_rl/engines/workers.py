@@ -8,54 +8,29 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, cast
 
-import jax
 import numpy as np
 
-from jaxopt_rl.engines import hardware
-from jaxopt_rl.engines.contract import Batch, Engine, Executable, Group, Leaves, Process, Unsound
-from jaxopt_rl.engines.hardware import Device
+from jaxopt_rl.engines import hardware, threads
+from jaxopt_rl.engines.contract import (
+    Batch,
+    Executable,
+    Leaves,
+    MovableBatch,
+    MovableExecutable,
+    Process,
+    Unsound,
+)
+from jaxopt_rl.engines.dispatch import Dispatcher, Play
+from jaxopt_rl.engines.hardware import CPU, Device
+from jaxopt_rl.engines.jobs import Build, Job
 from jaxopt_rl.engines.signals import Signals
 
 # Results do not depend on where chunks end, so their length can follow the clock.
 _CHUNK_SECONDS = 0.25
 _POLL_SECONDS = 0.1
 _STOP_SECONDS = 10  # to wait for running chunks, since a user's loop may be endless
-
-
-class Part(Protocol):
-    """A group whose arrays are fetched only when it starts, since states are large."""
-
-    @property
-    def shared(self) -> Leaves: ...
-
-    def __len__(self) -> int: ...
-
-    def group(self) -> Group: ...
-
-    def sample(self, runs: int) -> Group:
-        """Its first runs, from the start."""
-
-
-class Build(NamedTuple):
-    """What is compiled once, for any number of jobs."""
-
-    process: Process
-    ending: Process | None  # one more step, from the last state
-    engine: Engine
-    device: Device
-
-
-P = TypeVar("P", bound=Part)
-
-
-class Job(NamedTuple, Generic[P]):
-    """Parts that advance together on one device."""
-
-    build: Build
-    done: int  # episodes
-    parts: list[P]
 
 
 class Chunk(NamedTuple):
@@ -93,7 +68,7 @@ class Pace:
 
 
 class Workers:
-    """Everything compiles ahead, while each device works through a queue of its own.
+    """Threads that compile ahead, and threads that play what a `Dispatcher` gives them.
 
     Jobs play to the last of `episodes`, with states every `period` seconds and at the end.
     """
@@ -109,45 +84,44 @@ class Workers:
         self._episodes, self._budget, self._compiling = episodes, budget, compiling
         self._signals, self._period = signals, period
         self._stop, self._closed = threading.Event(), threading.Event()
+        self._turn = threading.Condition()  # at the dispatcher; it tells idle workers of changes
         # Chunks, errors, and None from each worker that ends. Bounded, since states are large.
         self._events: queue.Queue[Chunk | BaseException | None] = queue.Queue(2 * hardware.cores())
         self._builds: dict[Build, Future[list[Executable]]] = {}
+        self._members: dict[Process, dict[int, Leaves]] = collections.defaultdict(dict)
         self._paces: dict[Any, Pace] = {}
         self._open: set[Batch] = set()
-        # These settings of JAX are thread-local, so each worker gets a copy.
-        self._settings = [
-            (x, x.value)
-            for x in (jax.enable_x64, jax.threefry_partitionable, jax.default_prng_impl)
-        ]
-        self.rejected: list[tuple[Job, Unsound]] = []  # whose device failed its trial
+        self.rejected: list[tuple[Job, Exception]] = []  # by a GPU, which left them to the cores
 
     def run(self, jobs: list[Job]) -> Generator[Chunk, None, None]:
         """Whatever stops it, the chunks that were running end first and yield their states."""
-        queues: dict[Any, collections.deque[Job]] = collections.defaultdict(collections.deque)
-        members: dict[Process, dict[int, Leaves]] = collections.defaultdict(dict)
+        until, cores = int(self._episodes[-1]), hardware.cores()
+        self._dispatcher = Dispatcher(jobs, until, cores, time.perf_counter)
+        needed: dict[Build, Job] = {}
+        optional: set[Device] = set()  # GPUs that compile only what may pay
         for job in jobs:
-            device = job.build.device
-            queues["cpu" if device.kind == "cpu" else device].append(job)
-            members[job.build.process] |= {id(part.shared): part.shared for part in job.parts}
-        unbuilt: collections.deque[Job] = collections.deque()
-        for job in jobs:
-            if job.build not in self._builds:
-                self._builds[job.build] = Future()
-                unbuilt.append(job)
-        workers = [
-            self._thread(self._work, waiting)
-            for place, waiting in queues.items()
-            for _ in range(min(hardware.cores(), len(waiting)) if place == "cpu" else 1)
-        ]
-        # Threads overlap XLA's compilations. llvmlite has one lock, so LLVM's take turns.
-        compilers = [self._thread(self._build, unbuilt, members) for _ in range(hardware.cores())]
+            build = job.build
+            self._members[build.process] |= {id(part.shared): part.shared for part in job.parts}
+            needed.setdefault(build.on_cores(), job._replace(build=build.on_cores()))
+            if build.movable and CPU in build.engine.devices:
+                optional.add(build.device)
+            else:
+                needed.setdefault(build, job)
+        self._builds = {build: Future() for build in (*needed, *(job.build for job in jobs))}
+        places = [x for x, count in self._dispatcher.workers().items() for _ in range(count)]
         try:
-            for thread in compilers + workers:
-                thread.start()
-            yield from self._collect(len(workers))
+            # Threads overlap XLA's compilations. llvmlite has one lock, so LLVM's take turns.
+            unbuilt = collections.deque(needed.values())
+            for _ in range(cores):
+                threads.start(self._build_all, unbuilt)
+            for gpu in optional:
+                threads.start(self._build_what_pays, gpu, awaited=True)
+            for place in places:
+                threads.start(self._work, place)
+            yield from self._collect(len(places))
         finally:
-            self._stop.set()
             self._closed.set()
+            self._halt()
             for batch in list(self._open):
                 batch.cancel()
 
@@ -165,66 +139,115 @@ class Workers:
                 else:
                     failure = failure or event
             if (failure or self._signals.count) and not self._stop.is_set():
-                self._stop.set()
+                self._halt()
                 deadline = time.monotonic() + _STOP_SECONDS
         if failure:
             raise failure
         self._signals.check()
 
-    def _thread(self, function: Callable[..., None], *arguments: Any) -> threading.Thread:
-        """A daemon, so that a user's endless loop cannot keep Python from exiting."""
+    def _halt(self) -> None:
+        with self._changing() as dispatcher:
+            self._stop.set()
+            dispatcher.stop()
 
-        def configured() -> None:
-            with contextlib.ExitStack() as stack:
-                for setting, value in self._settings:
-                    stack.enter_context(setting(value))
-                function(*arguments)
-
-        return threading.Thread(target=configured, daemon=True)
-
-    def _next(self, waiting: collections.deque[Job]) -> Iterator[Job]:
-        with contextlib.suppress(IndexError):
-            while not self._stop.is_set():
-                yield waiting.popleft()
-
-    def _build(self, waiting: collections.deque[Job], members: dict[Process, Any]) -> None:
-        for job in self._next(waiting):
-            building, shared = self._builds[job.build], members[job.build.process].values()
-            try:
-                with self._compiling(job):
-                    executables = _compile(job, list(shared))
-                building.set_result(executables)
-            except BaseException as error:
-                building.set_exception(error)
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[Dispatcher]:
+        """For a change that may give an idle worker something to do."""
+        with self._turn:
+            yield self._dispatcher
+            self._turn.notify_all()
 
     def _emit(self, event: Chunk | BaseException | None) -> None:
         while not self._closed.is_set():
             with contextlib.suppress(queue.Full):
                 return self._events.put(event, timeout=_POLL_SECONDS)
 
-    def _work(self, waiting: collections.deque[Job]) -> None:
+    # Compiling
+
+    def _build_all(self, waiting: collections.deque[Job]) -> None:
+        with contextlib.suppress(IndexError):
+            while not self._stop.is_set():
+                with self._compiling(job := waiting.popleft()):
+                    self._build(job)
+
+    def _build_what_pays(self, gpu: Device) -> None:
+        while not self._stop.wait(_POLL_SECONDS):
+            with self._turn:
+                job = self._dispatcher.worth_building(gpu)
+            if job:
+                self._build(job)
+
+    def _build(self, job: Job) -> None:
+        """The run, and then any ending."""
+        process, ending, engine, device = build = job.build
         try:
-            for job in self._next(waiting):
-                self._start(job)
+            members = list(self._members[process].values())
+            sample = job.parts[0].sample(engine.width)
+            built = [engine.compile(x, device, members, sample) for x in (process, ending) if x]
+        except Unsound as error:
+            self._reject(job, error)
+        except BaseException as error:
+            self._emit(error)
+        else:
+            self._builds[build].set_result(built)
+            if build.movable:
+                with self._changing() as dispatcher:
+                    dispatcher.open(build, cast(MovableExecutable, built[0]).room)
+
+    def _reject(self, job: Job, error: Exception) -> None:
+        with self._changing() as dispatcher:
+            self.rejected.append((job._replace(groups=None), error))
+            dispatcher.bar(job.build)
+
+    # Playing
+
+    def _work(self, place: Device) -> None:
+        try:
+            while play := self._take(place):
+                try:
+                    self._start(play)
+                finally:
+                    with self._turn:
+                        self._dispatcher.end(play)
+                        if play.build.movable or not self._dispatcher.pending():
+                            self._turn.notify_all()
         except BaseException as error:
             self._emit(error)
         self._emit(None)
 
-    def _start(self, job: Job) -> None:
-        building = self._builds[job.build]
+    def _take(self, place: Device) -> Play | None:
+        with self._turn:
+            while not self._closed.is_set():
+                play = self._dispatcher.take(place)
+                if play and play.build.movable:  # the GPU may now be too full for other jobs
+                    self._turn.notify_all()
+                if play or not self._dispatcher.pending():
+                    return play
+                self._turn.wait()
+        return None
+
+    def _start(self, play: Play) -> None:
+        building, job = self._builds[play.build], play.job
         while not (building.done() or self._stop.is_set()):
             with contextlib.suppress(TimeoutError):
                 building.exception(_POLL_SECONDS)
-        if self._stop.is_set():
+        if self._stop.is_set() and not (job.groups and building.done()):
             return
+        executable, *ending = building.result()
+        groups = job.groups or [part.group() for part in job.parts]
         try:
-            executable, *ending = building.result()
-        except Unsound as error:
-            self.rejected.append((job, error))
-            return
-        groups = [part.group() for part in job.parts]
-        with self._opened(executable(groups)) as batch:
-            self._play(job, batch, lambda: self._finals(ending, groups, batch))
+            batch = executable(groups)
+        except MemoryError as error:  # another process may have taken the GPU's memory
+            if not play.build.movable:
+                raise
+            self._reject(job, error)
+            with self._changing() as dispatcher:
+                return dispatcher.offer(job)
+        with self._turn:
+            play.job = job._replace(groups=[x._replace(state=None) for x in groups])
+        del job, groups  # the batch has the states now
+        with self._opened(batch):
+            self._play(play, batch, ending)
 
     @contextlib.contextmanager
     def _opened(self, batch: Batch) -> Iterator[Batch]:
@@ -235,41 +258,49 @@ class Workers:
             self._open.discard(batch)
             batch.close()
 
-    def _play(self, job: Job, batch: Batch, get_finals: Callable[[], Sequence[Leaves]]) -> None:
+    def _play(self, play: Play, batch: Batch, ending: list[Executable]) -> None:
         episodes, until = self._episodes, int(self._episodes[-1])
-        pace = self._paces.setdefault((job.build, sum(map(len, job.parts))), Pace())
-        nothing: list[Leaves] = [[] for _ in job.parts]
-        done, saved_at, last = job.done, time.monotonic(), False
-        while not last:
-            ahead = episodes[np.searchsorted(episodes, done, "right") :][: batch.most_steps]
-            since, done = done, min(done + pace.episodes, int(ahead.max(initial=done)))
+        pace = self._paces.setdefault((play.build, play.job.runs()), Pace())
+        on_gpu = cast(MovableBatch, batch) if play.build.movable else None
+        saved_at, last = time.monotonic(), False
+        while play.job.parts and not last:
+            since, parts = play.job.done, play.job.parts
+            ahead = episodes[np.searchsorted(episodes, since, "right") :][: batch.most_steps]
+            length = min(pace.episodes, on_gpu.most_episodes()) if on_gpu else pace.episodes
+            done = min(since + length, int(ahead.max(initial=since)))
             reached, clock = ahead[ahead <= done], time.perf_counter()
             # A job with no episodes left takes one empty step, and then its finals.
             edges = np.union1d([since, done], reached) if since < done else np.array([done, done])
             if done not in reached:
                 edges[-1] = ~done  # marks a pause, at which no measure is needed
             records = batch.advance(edges)
-            pace.update(done - since, time.perf_counter() - clock)
-            last = done == until or self._stop.is_set()
-            states: Sequence[Leaves | None] = [None] * len(job.parts)
+            seconds = time.perf_counter() - clock
+            pace.update(done - since, seconds)
+            with self._turn:
+                self._dispatcher.report(play, done, seconds)
+                last = done == until or self._stop.is_set()
+                surplus = 0 if last else self._dispatcher.surplus(play)
+                if on_gpu and self._dispatcher.worth_tuning(play):
+                    on_gpu.tune()
+            nothing: list[Leaves] = [[] for _ in parts]
+            states: Sequence[Leaves | None] = [None] * len(parts)
             if self._period is not None and (last or time.monotonic() - saved_at >= self._period):
                 states = nothing if done == self._budget else batch.states()
                 saved_at = time.monotonic()
-            finals = get_finals() if done == until else nothing
-            for part, *arrays in zip(job.parts, records, finals, states, strict=True):
-                self._emit(Chunk(part, job.build.device, since, done, reached, *arrays))  # type: ignore[arg-type]
+            finals = (
+                self._finals(ending[0], play.job, batch) if ending and done == until else nothing
+            )
+            for part, *arrays in zip(parts, records, finals, states, strict=True):
+                self._emit(Chunk(part, play.build.device, since, done, reached, *arrays))  # type: ignore[arg-type]
+            if surplus:  # after the chunks, so that each run's chunks arrive in order
+                kept, given = play.job.cut(play.job.runs() - surplus)
+                given = given.moved(on_gpu.release(surplus) if on_gpu else batch.states())
+                with self._changing() as dispatcher:
+                    dispatcher.move(play, kept, given)
 
-    def _finals(self, ending: list[Executable], groups: list[Group], played: Batch) -> list[Leaves]:
-        if not ending:
-            return [[] for _ in groups]
-        groups = [x._replace(state=state) for x, state in zip(groups, played.states(), strict=True)]
-        with self._opened(ending[0](groups)) as batch:
+    def _finals(self, ending: Executable, job: Job, played: Batch) -> list[Leaves]:
+        groups = job.moved(played.states()).groups
+        played.close()
+        with self._opened(ending(groups or [])) as batch:
             records = batch.advance(self._episodes[[-1, -1]])
         return [[x[:, 0] for x in record] for record in records]
-
-
-def _compile(job: Job, members: list[Leaves]) -> list[Executable]:
-    """The run, and then any ending."""
-    process, ending, engine, device = job.build
-    sample = job.parts[0].sample(engine.width)
-    return [engine.compile(x, device, members, sample) for x in (process, ending) if x]

@@ -71,7 +71,7 @@ def sweep(
         diagnostics: as in `rl.run`.
         engine: "kernel" compiles a whole run into one function; "xla" takes any JAX code, networks,
             float64 and TPUs. "auto" takes the kernel where it can, and what a folder began with.
-        device: "cpu" or "gpu". "auto" takes the GPUs when the job is wide enough to gain.
+        device: "cpu" or "gpu". With "auto", GPUs join the cores wherever they turn out to gain.
         tile_size: how many runs advance together on a core, or on any device under XLA.
         out: a folder for results and checkpoints. A call computes only the runs that it lacks, and
             may ask for any agents, environments and seeds, or for more episodes, up to `budget`.

@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxopt_rl.engines.contract import Engine, Group, Leaves
+from jaxopt_rl.engines.jobs import Build, Job
 from jaxopt_rl.engines.kernel.driver import DriverError
 from jaxopt_rl.engines.signals import Signals
-from jaxopt_rl.engines.workers import Build, Chunk, Job, Workers
+from jaxopt_rl.engines.workers import Chunk, Workers
 from jaxopt_rl.runner.faults import CAUSES
 from jaxopt_rl.storage.manifests import Fault
 from jaxopt_rl.storage.results import Runs
@@ -37,6 +38,9 @@ class Task:
 
     def __len__(self) -> int:
         return len(self.seeds)
+
+    def __getitem__(self, runs: slice) -> "Task":
+        return dataclasses.replace(self, seeds=self.seeds[runs])
 
     @property
     def shared(self) -> Leaves:
@@ -69,7 +73,7 @@ def execute(
     period: float | None,
     compiling: Callable[[Cell], contextlib.AbstractContextManager[None]],
 ) -> Generator[Piece, None, None]:
-    """Play the tasks as `Workers` do. The CPU takes over those of a GPU that fails its trial."""
+    """Play the tasks as `Workers` do, and tell of a GPU that fails."""
     if not tasks:
         signals.check()
         return
@@ -94,10 +98,6 @@ def execute(
             "checks the device.",
             stacklevel=2,
         )
-    if left := [task for job, _ in workers.rejected for task in job.parts]:
-        yield from execute(
-            left, lambda cell: engine_of(cell).on_cpu(), episodes, signals, period, compiling
-        )
 
 
 def jobs(tasks: list[Task], engine_of: Callable[[Cell], Engine]) -> list[Job[Task]]:
@@ -106,7 +106,7 @@ def jobs(tasks: list[Task], engine_of: Callable[[Cell], Engine]) -> list[Job[Tas
         alike[task.program, engine_of(task.cell), task.done].append(task)
     for (program, engine, done), peers in alike.items():
         for device, slices in engine.split(program.process, [*map(len, peers)], turns):
-            parts = [dataclasses.replace(peers[k], seeds=peers[k].seeds[x]) for k, x in slices]
+            parts = [peers[k][x] for k, x in slices]
             found.append(Job(Build(program.process, program.ending, engine, device), done, parts))
     return found
 

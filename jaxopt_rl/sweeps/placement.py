@@ -161,9 +161,7 @@ class Placement:
         """The devices and engines in words, such as "2 x NVIDIA H100 (kernel engine)"."""
 
         def place(engine: Engine) -> str:
-            first, count = engine.devices[0], hardware.cores()
-            cpu = "the CPU, 1 core" if count == 1 else f"the CPU, {count} cores"
-            name = cpu if first.kind == "cpu" else f"{len(engine.devices)} x {first.name}"
+            name = hardware.describe(engine.devices)
             return f"{name} ({engine.name.replace('xla', 'XLA')} engine)"
 
         return " and ".join(dict.fromkeys(map(place, dict.fromkeys(map(self.engine, cells)))))

@@ -108,7 +108,8 @@ class Checkpointer:
 
     def flush(self) -> None:
         # Finished tiles get a separate file, so that files of superseded states can be removed.
-        for last in True, False:
+        # It comes second, since an unfinished piece may hold an earlier state of the same runs.
+        for last in False, True:
             if pieces := [x for x in self._unsaved.values() if self._is_last(x) == last]:
                 self._folder.save([self._tile(piece) for piece in pieces])
                 for piece in pieces:

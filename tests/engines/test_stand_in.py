@@ -135,6 +135,8 @@ def main():
         found[order] = outcome(launched, next(gpus), "two_writers")
     gpu = next(gpus)
     found["laziness"] = outcome(laziness, gpu)
+    launched(gpu, "junk")
+    found["reloaded"] = outcome(launched, gpu, "junk")
     found["malformed"] = outcome(gpu.load, PTX.replace("bar.sync 0", "bar.sink 0"))
     found["named_barrier"] = outcome(gpu.load, PTX.replace("bar.sync 0", "bar.sync 1, 64"))
     Path(sys.argv[1]).write_text(json.dumps(found))
@@ -208,6 +210,10 @@ def test_warps_run_in_several_orders(found):
 
 def test_a_block_must_have_the_shape_that_its_kernel_requires(found):
     assert found["required"]["result"] == "cuLaunchKernel gave CUDA_ERROR_INVALID_VALUE"
+
+
+def test_a_module_is_unloaded_once_nothing_needs_it(found):
+    assert found["reloaded"]["log"]["modules"] == 1
 
 
 def test_a_module_that_does_not_load_says_why(found):

@@ -1,6 +1,7 @@
 """Choosing engines and devices, and sharing the work."""
 
 import collections
+import types
 
 import hypothesis
 import hypothesis.strategies as st
@@ -13,7 +14,8 @@ import jaxopt_rl as rl
 from jaxopt_rl.cli.launch import own_gpus
 from jaxopt_rl.engines import hardware
 from jaxopt_rl.engines.kernel import driver
-from jaxopt_rl.engines.workers import Pace
+from jaxopt_rl.engines.workers import Pace, Workers
+from jaxopt_rl.sweeps import resuming
 from jaxopt_rl.sweeps.execution import jobs
 from jaxopt_rl.sweeps.resuming import resume
 from tests.support import layout_of, values_of
@@ -51,7 +53,8 @@ def test_shards_take_every_run_once_and_about_equally_many(cells, seeds, count, 
 
 @pytest.fixture
 def eight_gpus(monkeypatch):
-    gpus = [hardware.Device("gpu", "a GPU", number) for number in range(8)]
+    cards = [driver.Gpu(number, None, "a GPU", 9, 132, False, True, 2**30) for number in range(8)]
+    gpus = [hardware.Device("gpu", "a GPU", card) for card in cards]
     monkeypatch.setattr(hardware, "xla_devices", lambda platform=None: gpus)
     monkeypatch.setattr(hardware, "gpus", lambda: hardware.Gpus(gpus))
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -71,8 +74,10 @@ def test_eight_gpus_get_equal_shares_and_little_padding(engine, cells, seeds, ei
     assert engine == "xla" or len(todo) == 8  # a grid shares a launch
 
 
-def test_a_narrow_job_stays_on_the_cpu_unless_told(eight_gpus):
-    assert places(layout(2, 64)) == "the CPU, 8 cores (kernel engine)"
+def test_even_a_narrow_shard_may_use_its_gpus(eight_gpus):
+    found = layout(1, 2048, shard=(3, 8))
+    assert places(found) == "the CPU, 8 cores, with 8 x a GPU where that gains (kernel engine)"
+    assert places(layout(2, 64, device="cpu")) == "the CPU, 8 cores (kernel engine)"
     assert places(layout(2, 64, device="gpu")) == "8 x a GPU (kernel engine)"
 
 
@@ -85,10 +90,11 @@ def test_a_folder_does_not_hold_a_gpu_to_narrow_tiles_without_a_word(request, tm
     assert found.engine(found.cells[0]).width == 256
 
 
-def test_jaxs_preallocation_is_named(eight_gpus, monkeypatch):
+def test_jaxs_preallocation_is_named_where_it_cuts_a_launch(eight_gpus, monkeypatch):
     monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE")
+    layout(2, 64)
     with pytest.warns(UserWarning, match="XLA_PYTHON_CLIENT_PREALLOCATE=false"):
-        layout(2, 64, device="gpu")
+        layout(2, 10**6)
 
 
 @pytest.mark.parametrize("name", ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
@@ -193,6 +199,22 @@ def test_a_task_keeps_the_gpus_that_slurm_bound_to_it():
     unbound = {"CUDA_VISIBLE_DEVICES": "0,1,2,3", "SLURM_LOCALID": "1"}  # it sees the whole node's
     assert own_gpus(unbound | {"SLURM_GPUS_PER_TASK": "1"}) == [1]
     assert own_gpus(unbound | {"SLURM_GPUS_PER_TASK": "a100:2"}) == [2, 3]
+
+
+def test_runs_that_leave_their_batch_keep_their_latest_checkpoint(played, monkeypatch, tmp_path):
+    """As when cores finish a GPU's runs, whose earlier state is still waiting to be saved."""
+    run, options = Workers.run, {"seeds": 8, "budget": 20, "records": [10, 20], "out": tmp_path}
+
+    def parting(self, jobs):
+        self._period = 0
+        for chunk in run(self, jobs):
+            yield chunk._replace(part=chunk.part[:]) if chunk.done == 10 else chunk
+
+    monkeypatch.setattr(Workers, "run", parting)
+    monkeypatch.setattr(resuming, "time", types.SimpleNamespace(monotonic=lambda: 0.0))
+    rl.sweep(ONE, RIVER, num_episodes=10, **options)
+    rl.sweep(ONE, RIVER, num_episodes=20, **options)
+    assert played() == 8 * 20
 
 
 def test_chunks_recover_from_a_stall():

@@ -78,9 +78,13 @@ class Module:
             raise DriverError(f"{error} ({said})" if said else error) from None
         # Not at exit, when another thread may still be in a kernel.
         weakref.finalize(self, gpu.discard, "cuModuleUnload", self._handle).atexit = False
+        self._functions: dict[str, Any] = {}
 
     def function(self, name: str) -> Any:
-        return self._gpu.call("cuModuleGetFunction", self._handle, name.encode())
+        if name not in self._functions:
+            found = self._gpu.call("cuModuleGetFunction", self._handle, name.encode())
+            self._functions[name] = found
+        return self._functions[name]
 
     def usage(self, name: str) -> tuple[int, int]:
         """A thread's registers, and its bytes of local memory, which is where they spill."""

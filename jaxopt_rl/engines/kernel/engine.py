@@ -1,6 +1,9 @@
 """The kernel as an `Engine`. A run has the same bits at any tile size, and on any device."""
 
+import contextlib
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar, Self
 
@@ -8,6 +11,8 @@ import numpy as np
 
 from jaxopt_rl.engines import hardware
 from jaxopt_rl.engines.contract import (
+    VECTOR,
+    Batch,
     Demand,
     Executable,
     Group,
@@ -17,23 +22,20 @@ from jaxopt_rl.engines.contract import (
     Process,
     Unsound,
     ceil_div,
-    most_steps,
     power_of_two,
     tiles,
 )
 from jaxopt_rl.engines.hardware import CPU, Device
-from jaxopt_rl.engines.kernel import cpu, cuda, gpu
+from jaxopt_rl.engines.kernel import cpu, cuda, gpu, tuning
 from jaxopt_rl.engines.kernel.codegen import Target
 from jaxopt_rl.engines.kernel.compiler import Compilation
 from jaxopt_rl.engines.kernel.driver import DriverError
 
 _LARGEST_VECTOR, _LARGEST_TILE = 2**32, 2**26  # bytes
-_TILES = 16, 256  # the fewest and the most runs
-# A thread is far slower than a lane, so a GPU needs about this many runs to match each core.
-_RUNS_PER_CORE = 256
-_FULL_GPU = 2**18  # threads
-_TRIAL_RUNS, _TRIAL_EPISODES = 4, 3
-Parts = list[tuple[int, slice]]
+_TILES = VECTOR, 256  # the fewest and the most runs
+_FULL_GPU = 2**13  # blocks
+_HOST_COPIES = 4  # of a GPU's states: packed, then unpacked and encoded for a checkpoint
+_CHECKED_RUNS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Kernel:
     name: ClassVar[str] = "kernel"
     devices: tuple[Device, ...]
     width: int  # on the CPU
+    runs: int  # of a process in this shard, as far as the demand tells
 
     @property
     def identity(self) -> None:
@@ -59,38 +62,31 @@ class Kernel:
         runs = max(seeds * demand.cells // (4 * hardware.cores()), _TILES[0])
         fit = max(_LARGEST_TILE // process.run_bytes(), processor(process).lanes)
         width = demand.tile_size or power_of_two(min(runs, fit, _TILES[1]))
-        return cls(tuple(_devices(demand.device, seeds * demand.peers, notify)), width)
+        runs = seeds * max(demand.peers, 1)
+        return cls(_devices(demand.device, runs * process.run_bytes(), notify), width, runs)
 
-    def on_cpu(self) -> Self:
-        return dataclasses.replace(self, devices=(CPU,))
+    @property
+    def _gpus(self) -> list[Device]:
+        return [device for device in self.devices if device is not CPU]
 
     def memory(self, process: Process, runs: int) -> Memory:
         # States are packed on their way in, and unpacked and encoded on their way to a checkpoint.
-        if self.devices[0] is CPU:
-            host = processor(process)
-            layout, lanes = compilation(process, host.target).layout, host.lanes
-            tile = max(min(self.width, runs), lanes)
-            words = 3 * tile * layout.run_words + lanes * layout.scratch_words + layout.table_words
-            return Memory(4 * words * min(ceil_div(runs, self.width), hardware.cores()), 0)
-        layout = compilation(process, cuda.target(1)).layout
-        warps = _warps_per_launch(process, self.devices[0], 1)
-        runs = min(runs, warps * cuda.WARP * len(self.devices))
-        words = 4 * layout.run_words + 4 * most_steps(process, runs) * layout.record_words
-        return Memory(4 * runs * words, 0)  # launches are cut to fit the device
+        host = processor(process)
+        layout, lanes = compilation(process, host.target).layout, host.lanes
+        tile = max(min(self.width, runs), lanes)
+        words = 3 * tile * layout.run_words + lanes * layout.scratch_words + layout.table_words
+        on_cores = 4 * words * min(ceil_div(runs, self.width), hardware.cores())
+        packed = 4 * _HOST_COPIES * layout.run_words * runs
+        for_gpus = min(packed, _host_share()) if self._gpus else 0
+        return Memory(on_cores * (CPU in self.devices) + for_gpus, 0)  # a GPU takes what fits
 
     def split(self, process: Process, sizes: list[int], turns: Iterator[int]) -> list[Launch]:
-        if self.devices[0] is CPU:
+        if not (gpus := self._gpus):
             return [Launch(CPU, [tile]) for tile in tiles(sizes, self.width)]
         # Every GPU gets an equal share of each process, since processes differ in cost.
-        launches, warps = [], [ceil_div(size, cuda.WARP) for size in sizes]
-        whole = [(group, slice(0, size)) for group, size in enumerate(sizes)]
-        for share in _bundles(whole, ceil_div(sum(warps), len(self.devices))):
-            device = self.devices[next(turns) % len(self.devices)]
-            launches += [
-                Launch(device, x)
-                for x in _bundles(share, _warps_per_launch(process, device, min(warps)))
-            ]
-        return launches
+        blocks = sum(ceil_div(size, cuda.WARP) for size in sizes)
+        shares = _bundles(sizes, ceil_div(blocks, len(gpus)))
+        return [Launch(gpus[next(turns) % len(gpus)], share) for share in shares]
 
     def compile(
         self, process: Process, device: Device, members: Sequence[Leaves], sample: Group
@@ -99,15 +95,13 @@ class Kernel:
         reference = cpu.executable(compilation(process, host.target), members, host)
         if device is CPU:
             return reference
+        load = functools.partial(_checked, process, members, device, reference, sample)
+        room = functools.partial(_room, members=len(members), gpus=len(self._gpus))
+        blocks = min(ceil_div(self.runs, cuda.WARP * len(self._gpus)), _FULL_GPU)
         try:
-            executable = gpu.executable(
-                compilation(process, cuda.target(1)), members, device.handle
-            )
-            if _trial(executable, sample) != _trial(reference, sample):
-                raise Unsound("its first episodes differ from the CPU's")
+            return tuning.Kernels(process, device.handle, load, room, blocks)
         except (DriverError, MemoryError) as error:
             raise Unsound(str(error)) from None
-        return executable
 
 
 def processor(process: Process) -> cpu.Processor:
@@ -134,56 +128,79 @@ def listing(process: Process, shared: Leaves, form: str) -> str:
     return f"{schedule.arguments_text()}\n\n{body}"
 
 
-def _devices(wanted: str, runs: int, notify: Callable[[str], None]) -> list[Device]:
+def _devices(wanted: str, size: int, notify: Callable[[str], None]) -> tuple[Device, ...]:
+    """For runs of so many bytes. Nothing is done on a GPU yet, so a short job need not wait."""
     if wanted == "cpu":
-        return [CPU]
+        return (CPU,)
+    tuning.widths()  # refuses a wrong setting before any work is done
     gpus = hardware.gpus()
     if wanted == "gpu" and not gpus.usable:
         raise ValueError(f"No GPU can be used. {gpus.reason}")
     if gpus.fixable:
         notify(f"An NVIDIA GPU is here, but cannot be used. {gpus.reason}")
-    if not gpus.usable or (wanted == "auto" and runs < _RUNS_PER_CORE * max(hardware.cores(), 4)):
-        return [CPU]
-    if advice := hardware.reservation():
+    # A batch takes up to half of the quarter that JAX may have left.
+    is_large = gpus.usable and 8 * size > sum(x.handle.total_bytes for x in gpus.usable)
+    if is_large and (advice := hardware.reservation()):
         notify(advice)
-    return gpus.usable
+    return (*gpus.usable, CPU) if wanted == "auto" else tuple(gpus.usable)
 
 
-def _bundles(parts: Parts, warps: int) -> Iterator[Parts]:
-    """The same runs in order, in lists of that many warps. A warp has runs of one group only."""
-    bundle: Parts = []
-    left = warps
-    for group, runs in parts:
-        start = runs.start
-        while start < runs.stop:
-            stop = min(start + left * cuda.WARP, runs.stop)
+def _bundles(sizes: list[int], blocks: int) -> Iterator[list[tuple[int, slice]]]:
+    """Groups in order, cut into lists of that many blocks. A block has runs of one group only."""
+    bundle, left = [], blocks
+    for group, size in enumerate(sizes):
+        start = 0
+        while start < size:
+            stop = min(start + left * cuda.WARP, size)
             bundle.append((group, slice(start, stop)))
             left, start = left - ceil_div(stop - start, cuda.WARP), stop
             if not left:
                 yield bundle
-                bundle, left = [], warps
+                bundle, left = [], blocks
     if bundle:
         yield bundle
 
 
-def _warps_per_launch(process: Process, device: Device, warps_per_group: int) -> int:
-    """What fits in half of the free memory. The driver's stacks and the records get the rest."""
-    layout = compilation(process, cuda.target(1)).layout
-    words = cuda.WARP * (layout.run_words + layout.scratch_words + layout.record_words)
-    try:
-        free = device.free_bytes() or 0
-    except (DriverError, MemoryError):  # `compile` will report the device as unsound
-        free = 0
-    each = 4 * (words + layout.table_words // warps_per_group)
-    return int(np.clip(free // 2 // each, 1, _FULL_GPU // cuda.WARP))
+def _host_share() -> int:
+    """The bytes of the host's memory through which all GPUs' states pass."""
+    return hardware.host_memory() // 4
 
 
-def _trial(executable: Executable, sample: Group) -> list[bytes]:
-    """The bits of a few runs' first records and states."""
-    state = sample.state and [x[:_TRIAL_RUNS] for x in sample.state]
-    batch = executable([Group(sample.shared, [x[:_TRIAL_RUNS] for x in sample.own], state)])
+def _room(code: gpu.Code, members: int, gpus: int) -> int:
+    """The runs that fit in half of the free memory. Stacks and records get the rest."""
+    layout, words = code.compilation.layout, code.gpu.free_bytes() // 8
+    each = cuda.WARP * (layout.run_words + layout.scratch_words + layout.record_words)
+    # There are tables for each block or for each member, whichever are fewer.
+    tables = layout.table_words
+    on_gpu = max(words // (each + tables), (words - members * tables) // each)
+    on_host = _host_share() // (4 * _HOST_COPIES * cuda.WARP * layout.run_words * gpus)
+    return cuda.WARP * max(min(on_gpu, on_host, _FULL_GPU), 1)
+
+
+def _checked(
+    process: Process,
+    members: Sequence[Leaves],
+    device: Device,
+    reference: Executable,
+    sample: Group,
+    warps: int,
+) -> gpu.Code:
+    """The code for a GPU, once a few runs' first episodes have had the bits of `reference`."""
+    groups = [sample.only(slice(_CHECKED_RUNS))]
     try:
-        records = batch.advance(np.array([0, _TRIAL_EPISODES]))[0]
-        return [x.tobytes() for x in (*records, *batch.states()[0])]
-    finally:
-        batch.close()
+        code = gpu.executable(compilation(process, cuda.target(warps)), members, device.handle)
+        # Under a watchdog, nobody knows yet whether a launch has time for two episodes.
+        edges = [0, 1, 2] if device.handle.watchdog else [0, 1, 3]
+        bits = _bits(code(groups), edges)
+    except Exception as error:  # a GPU must not end a sweep that the cores can play
+        raise Unsound(str(error) or repr(error)) from error
+    if bits != _bits(reference(groups), edges):
+        raise Unsound("its first episodes differ from the CPU's")
+    return code
+
+
+def _bits(batch: Batch, edges: list[int]) -> list[bytes]:
+    """Of the records at the edges, and of the last state."""
+    with contextlib.closing(batch):
+        records = [batch.advance(np.array(span))[0] for span in itertools.pairwise(edges)]
+        return [x.tobytes() for arrays in (*records, batch.states()[0]) for x in arrays]

@@ -1,20 +1,24 @@
 """Loading the PTX that `cuda` makes, and launching it. A block plays 32 runs."""
 
+import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Sequence
-from typing import Any
+from time import perf_counter as clock
 
 import numpy as np
 
-from jaxopt_rl.engines.contract import Executable, Group, Leaves, ceil_div, most_steps
-from jaxopt_rl.engines.kernel.compiler import Compilation, unpack
+from jaxopt_rl.engines.contract import Group, Leaves, ceil_div, most_steps
+from jaxopt_rl.engines.kernel.compiler import Compilation, Field, unpack
 from jaxopt_rl.engines.kernel.cpu import Tables
 from jaxopt_rl.engines.kernel.cuda import ARGUMENTS, WARP, ptx
 from jaxopt_rl.engines.kernel.driver import Gpu, Module, Stream
 
 CAPS = 128, 168  # the most registers with which a multiprocessor holds 16 warps, and 12
 _BLOCK_REGISTERS, _THREAD_REGISTERS = 2**16, 255  # the most that a block and a thread may have
+# A display's watchdog allows 2 seconds or more. A launch may meet several others, and slow down.
+_WATCHED_SECONDS = 0.1
 
 
 def capped(text: str, registers: int) -> str:
@@ -35,62 +39,122 @@ def load(text: str, gpu: Gpu, warps: int) -> Module:
     return widest
 
 
-def executable(compilation: Compilation, members: Sequence[Leaves], gpu: Gpu) -> Executable:
+def executable(compilation: Compilation, members: Sequence[Leaves], gpu: Gpu) -> "Code":
     tables = Tables(compilation, members)
     key = gpu.capability, tables.key
     build = functools.partial(ptx, compilation, tables.known, gpu.capability)
     text = compilation.cached(key, lambda: compilation.remembered(key, build))
     module = compilation.cached((gpu, key), lambda: load(text, gpu, compilation.target.warps))
-    return functools.partial(GpuBatch, compilation, module, tables, gpu)
+    return Code(compilation, module, tables, gpu)
+
+
+@dataclasses.dataclass(eq=False)
+class Code:
+    """A process that is loaded on a GPU, for blocks of one shape. Calling it opens a batch."""
+
+    compilation: Compilation
+    module: Module
+    tables: Tables
+    gpu: Gpu
+
+    def __call__(self, groups: Sequence[Group]) -> "GpuBatch":
+        return GpuBatch(self, groups)
+
+
+@dataclasses.dataclass
+class Allowance:
+    """What one launch may do under a watchdog: first more blocks, and then more episodes."""
+
+    fewest: int  # blocks; fewer would end no sooner
+    blocks: int
+    episodes: int = 1
+
+    def update(self, blocks: int, episodes: int, seconds: float, whole: bool) -> None:
+        """From a launch's time. It was `whole` if it had all of its batch's blocks."""
+        factor = _WATCHED_SECONDS / max(seconds, _WATCHED_SECONDS / 4)
+        if factor < 1 and episodes > 1:
+            self.episodes = max(int(factor * episodes), 1)
+        elif factor < 1:
+            self.blocks, self.episodes = max(int(factor * blocks), self.fewest), 1
+        elif whole:
+            self.episodes = max(int(factor * episodes), self.episodes)
+        else:
+            self.blocks = max(int(factor * blocks), self.blocks)
 
 
 class GpuBatch:
-    """Groups on a stream of their own. Only records come back, until the states are asked for."""
+    """Groups on a stream of their own. Only records come back, until the states are asked for.
 
-    def __init__(
-        self,
-        compilation: Compilation,
-        module: Module,
-        tables: Tables,
-        gpu: Gpu,
-        groups: Sequence[Group],
-    ) -> None:
-        self._compilation, self._module, self._stream = compilation, module, Stream(gpu)
+    Attributes:
+        each: the seconds that the launches of the latest call took for an episode.
+    """
+
+    def __init__(self, code: Code, groups: Sequence[Group]) -> None:
+        compilation, gpu = code.compilation, code.gpu
+        self._layout = compilation.layout  # of runs and records, which all shapes of block share
         self._sizes = [len(group.own[0]) for group in groups]
-        blocks = [ceil_div(size, WARP) for size in self._sizes]
-        self._cuts, self._blocks = np.cumsum(blocks)[:-1], sum(blocks)
-        runs = self._blocks * WARP
+        self._shared = {id(group.shared): group.shared for group in groups}
+        least = gpu.multiprocessors
+        self._allowance = Allowance(least, least) if gpu.watchdog else None
+        runs, self.each = self.blocks * WARP, 0.0
         self.most_steps = most_steps(compilation.process, runs)
+        numbers = {key: number for number, key in enumerate(self._shared)}
+        members = np.repeat([numbers[id(x.shared)] for x in groups], np.diff(self._starts()))
+        self._code: Code | None = None
         self._pointers: dict[str, int] = {}
-        shared = {id(group.shared): group.shared for group in groups}
-        numbers = {key: number for number, key in enumerate(shared)}
-        members = np.repeat([numbers[id(group.shared)] for group in groups], blocks)
+        self._words: dict[str, int] = {}
+        self._stream = Stream(gpu)
         try:
             self._upload("members", members.astype(np.int64))
-            self._upload("tables", np.stack([tables.of(x) for x in shared.values()]))
-            self._allocate("spans", self.most_steps + 1)
-            self._upload("runs", np.concatenate([compilation.pack(x.own, x.state) for x in groups]))
-            self._allocate("records", runs * self.most_steps * compilation.layout.record_words)
-            self._allocate("scratch", runs * compilation.layout.scratch_words)
+            self._reserve("spans", self.most_steps + 1)
+            self._reserve("runs", runs * self._layout.run_words)
+            for group, start in zip(groups, self._starts(), strict=False):
+                self._stream.upload(self._runs_at(start), compilation.pack(group.own, group.state))
+            self._reserve("records", runs * self.most_steps * self._layout.record_words)
+            self.use(code)
             if groups[0].state is None:
-                self._launch("start", 0)
+                self._launch("start", 0, 0)
         except BaseException:
             self.close()
             raise
 
+    @property
+    def blocks(self) -> int:
+        return self._starts()[-1]
+
+    def use(self, code: Code) -> None:
+        """Launch this code from now on. If memory runs out, the batch keeps its old code."""
+        if code is not self._code:
+            self._reserve("scratch", self.blocks * WARP * code.compilation.layout.scratch_words)
+            self._upload("tables", np.stack([code.tables.of(x) for x in self._shared.values()]))
+            self._code = code
+
+    def most_episodes(self) -> int:
+        return self._allowance.episodes if self._allowance else 2**30
+
     def advance(self, edges: np.ndarray) -> list[Leaves]:
-        steps, compilation = len(edges) - 1, self._compilation
+        steps, layout = len(edges) - 1, self._layout
         assert 0 < steps <= self.most_steps
+        episodes = int(max(edges[-1], ~edges[-1]) - edges[0])
         self._upload("spans", edges.astype(np.int32))
-        self._launch("advance", steps)
-        return self._fetch(
-            "records", compilation.layout.record, steps, compilation.layout.record_words
-        )
+        self.each = self._launch("advance", steps, episodes) / max(episodes, 1)
+        return self._fetch("records", layout.record, (steps, layout.record_words))
 
     def states(self) -> list[Leaves]:
-        return self._fetch(
-            "runs", self._compilation.layout.state, self._compilation.layout.run_words
-        )
+        return self._fetch("runs", self._layout.state, (self._layout.run_words,))
+
+    def release(self, runs: int) -> list[Leaves]:
+        """Only the blocks that hold these runs are copied."""
+        layout, states = self._layout, []
+        while runs:
+            size, start = self._sizes[-1], self._starts()[-2]
+            kept = max(size - runs, 0)
+            address = self._runs_at(start + kept // WARP)
+            blocks, skipped = ceil_div(size, WARP) - kept // WARP, kept % WARP
+            words = self._stream.download(address, (blocks, layout.run_words, WARP))
+            states.append([x[skipped:] for x in unpack(words, layout.state, skipped + size - kept)])
+            self._sizes[-1:], runs = [kept] if kept else [], runs - (size - kept)
+        return states[::-1]
 
     def cancel(self) -> None:
         """The driver cannot stop a kernel, short of destroying the context that JAX shares."""
@@ -98,20 +162,50 @@ class GpuBatch:
     def close(self) -> None:
         self._stream.close()
 
-    def _allocate(self, name: str, words: int) -> None:
-        self._pointers[name] = self._stream.allocate(4 * max(words, 1))
+    def _starts(self) -> list[int]:
+        """Each group's first block, and then the number of blocks."""
+        return [0, *itertools.accumulate(ceil_div(size, WARP) for size in self._sizes)]
+
+    def _runs_at(self, block: int) -> int:
+        return self._pointers["runs"] + 4 * WARP * self._layout.run_words * block
+
+    def _reserve(self, name: str, words: int) -> None:
+        """Make room for so many. What the buffer held is lost if it grows."""
+        if words > self._words.get(name, -1):
+            address = self._stream.allocate(4 * max(words, 1))
+            if name in self._pointers:
+                self._stream.free(self._pointers[name])
+            self._pointers[name], self._words[name] = address, words
 
     def _upload(self, name: str, array: np.ndarray) -> None:
-        if name not in self._pointers:
-            self._allocate(name, array.nbytes // 4)
+        self._reserve(name, array.nbytes // 4)
         self._stream.upload(self._pointers[name], array)
 
-    def _launch(self, name: str, count: int) -> None:
-        pointers = [self._pointers[x] for x in ARGUMENTS]
-        block = WARP, self._compilation.target.warps, 1
-        self._stream.launch(self._module, name, self._blocks, block, count, *pointers)
+    def _launch(self, name: str, steps: int, episodes: int) -> float:
+        """Run all blocks, in several launches if there is a watchdog. Returns the seconds."""
+        assert self._code
+        layout, allowance, total = self._layout, self._allowance, self.blocks
+        strides = {  # in bytes, from block to block. Launches in turn can share their scratch
+            "members": 8,
+            "runs": 4 * WARP * layout.run_words,
+            "records": 4 * WARP * layout.record_words * steps,
+        }
+        shape, first, elapsed = (WARP, self._code.compilation.target.warps, 1), 0, 0.0
+        self._stream.wait()
+        while first < total:
+            blocks = min(allowance.blocks if allowance else total, total - first)
+            pointers = [self._pointers[x] + first * strides.get(x, 0) for x in ARGUMENTS]
+            began = clock()
+            self._stream.launch(self._code.module, name, blocks, shape, steps, *pointers)
+            self._stream.wait()
+            seconds = clock() - began
+            if allowance and episodes:
+                allowance.update(blocks, episodes, seconds, blocks == total)
+            first, elapsed = first + blocks, elapsed + seconds
+        return elapsed
 
-    def _fetch(self, name: str, fields: Any, *shape: int) -> list[Leaves]:
-        words = self._stream.download(self._pointers[name], (self._blocks, *shape, WARP))
-        parts = zip(np.split(words, self._cuts), self._sizes, strict=True)
+    def _fetch(self, name: str, fields: list[Field], shape: tuple[int, ...]) -> list[Leaves]:
+        *starts, blocks = self._starts()
+        words = self._stream.download(self._pointers[name], (blocks, *shape, WARP))
+        parts = zip(np.split(words, starts[1:]), self._sizes, strict=True)
         return [unpack(part, fields, size) for part, size in parts]

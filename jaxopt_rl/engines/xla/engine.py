@@ -55,9 +55,6 @@ class Xla:
             )
         return cls(tuple(devices), width)
 
-    def on_cpu(self) -> Self:
-        return dataclasses.replace(self, devices=tuple(hardware.xla_devices("cpu")) or self.devices)
-
     def memory(self, process: Process, runs: int) -> Memory:
         tile, count = self.width * process.run_bytes(_TEMPORARIES), ceil_div(runs, self.width)
         if self.devices[0].free_bytes() is None:

@@ -120,10 +120,17 @@ def read(variables: Variables, options: LoadOptions) -> MDP:
         mdp = dataclasses.replace(mdp, **validation.on_device({x: load(x) for x in _CONSTRAINT}))
     if load(MARKER) < 3 and states and re.fullmatch("end_*", states[-1]):
         mdp = _with_end(mdp)
-    elif (mdp.terminal & ~at_rest(mdp)).any():
+    elif mdp.ends is not None and (mdp.ends & ~at_rest(mdp)).any():
         raise ValueError("terminal marks a state that does not stay put and pay 0.")
-    known = states or [str(i) for i in range(mdp.num_states)]
-    changes: dict[str, Any] = {"horizon": horizon if options.horizon is None else options.horizon}
+    return _with_options(mdp, options)
+
+
+def _with_options(mdp: MDP, options: LoadOptions) -> MDP:
+    """`replace` also checks a stored constraint, even if no option changes anything."""
+    known = mdp.state_names or [str(i) for i in range(mdp.num_states)]
+    changes: dict[str, Any] = {"horizon": mdp.horizon}
+    if options.horizon is not None:
+        changes["horizon"] = options.horizon
     if options.initial is not None:
         changes["initial"] = labels.start(options.initial, known)
     if options.terminal is not None:
@@ -271,10 +278,8 @@ def _check_entries(load: Callable[[str], Any], keys: set[str], horizon: int) -> 
             checks.number("mixing", table("mixing").item(), 0, 1)
         elif "successor_rewards" in keys:
             _check_payoffs(table, span)
-    if (
-        "detour_states" in keys
-        and not np.isin(load("detour_states"), range(SPARE, num_states)).all()
-    ):
+    detours = load("detour_states") if "detour_states" in keys else SPARE
+    if not SPARE <= np.min(detours) <= np.max(detours) < num_states:
         raise ValueError(f"detour_states must be in {SPARE}..{num_states - 1}.")
     optional = "features", "observations", "state_names", "action_names"
     parts = {key: load(key) if key in keys else None for key in optional}

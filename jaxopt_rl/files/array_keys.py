@@ -28,11 +28,7 @@ class Keys:
 
 
 def search(
-    variables: Variables,
-    first: int,
-    needed: Sequence[str],
-    names: dict[str, str],
-    options: LoadOptions,
+    variables: Variables, needed: Sequence[str], names: dict[str, str], options: LoadOptions
 ) -> Keys:
     """Match the roles, by the user's `names` or else by the usual ones."""
     left, seen = _flattened(variables, options.ignored)
@@ -63,14 +59,19 @@ def search(
             f"The {missing[0]} must be saved as {usual}, but the file holds "
             f"{', '.join(seen) or 'no array'}. {roles.how_to_supply(missing[0])}"
         )
-    if paid := found.get("rewards"):
-        roles.check_no_costs(paid.name, options)
-        if options.costs and "rewards" not in names and "reward" in paid.word:
-            raise ValueError(
-                f"By its name, {paid.name} holds no costs. Drop costs=True or, if it does hold "
-                f"them, also pass {spell_option('names', {'rewards': paid.name})}."
-            )
-    return Keys(found, left, seen, first)
+    if "rewards" in needed:
+        _check_sense(found["rewards"], "rewards" in names, options)
+    return Keys(found, left, seen, found[needed[0]].first)
+
+
+def _check_sense(paid: Variable, named: bool, options: LoadOptions) -> None:
+    """Refuse costs that would be maximized, and rewards that would be minimized."""
+    roles.check_no_costs(paid.name, options)
+    if options.costs and not named and "reward" in paid.word:
+        raise ValueError(
+            f"By its name, {paid.name} holds no costs. Drop costs=True or, if it does hold them, "
+            f"also pass {spell_option('names', {'rewards': paid.name})}."
+        )
 
 
 def _flattened(variables: Variables, ignored: Sequence[str]) -> tuple[Variables, list[str]]:
@@ -155,11 +156,13 @@ def _terminal_rewards(variable: Variable, num_states: int, options: LoadOptions)
 def _may_belong(variable: Variable, sizes: tuple[int, ...], first: int) -> bool:
     """Whether a leftover has an axis of states or pairs, lists states, or may be a discount.
 
-    `sizes` are S, A, H and the number of rows that have outcomes.
+    A usual name in another form counts too. `sizes` are S, A, H and the number of nonzero rows.
     """
     num_states, axes = sizes[0], {sizes[0], sizes[0] * sizes[1], sizes[3]} & set(variable.shape)
     if variable.is_text or not variable.count or variable.word in roles.words(roles.COUNTERS):
         return False
+    if any(variable.word in roles.words(roles.ARRAYS[role][0]) for role in _OPTIONAL[1:]):
+        return True
     if variable.kind == "cell":
         return any(getattr(x, "dtype", np.dtype(str)).kind in "biuf" for x in variable.read().flat)
     if variable.kind == "pickle" or variable.count > max(num_states, *axes, 0):
@@ -209,6 +212,6 @@ def rewards(variable: Variable, axes: Axes, given: str | None) -> tuple[Callable
     num_states, num_actions = axes.shape("sa")
     # MATLAB has no vectors [S], only [S, 1] and [1, S].
     thin = variable.shape in ((num_states, 1), (1, num_states)) and num_actions > 1
-    shape = (num_states,) if thin and variable.dtype is None else variable.shape
+    shape = (num_states,) if thin and variable.first else variable.shape
     layout = axes.reward_layout(shape, given)
     return lambda: arrays.dense("rewards", variable.read()).reshape(shape), layout

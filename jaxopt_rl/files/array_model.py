@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.files import archive, array_keys, csv_text, roles
-from jaxopt_rl.files.containers import Variable, Variables, first_index, open_arrays
+from jaxopt_rl.files.containers import Variables, open_arrays
 from jaxopt_rl.files.options import LoadOptions, naming, spell_option
 from jaxopt_rl.files.source import ModelSource, choose_horizon
 from jaxopt_rl.mdp.build import arrays, doubts
@@ -29,23 +29,14 @@ def read(path: Path, options: LoadOptions) -> ModelSource | MDP:
         second, tabled = options.second_file, csv_text.is_table(options.second_file)
         options.refuse("a file of arrays", "reward_layout" if tabled else "where")
         known = roles.ARRAYS | roles.NUMBERS | (roles.COLUMNS if tabled else {})
-        names, needed = roles.named(options, list(known)), ["transitions", "rewards"]
-        files = [
-            array_keys.search(
-                variables, first_index(path), needed[: 1 + (not second)], names, options
-            )
-        ]
+        names = roles.named(options, list(known))
+        needed = ["transitions"] if second else ["transitions", "rewards"]
+        files = [array_keys.search(variables, needed, names, options)]
         if second and not tabled:
             with naming(second):
                 variables = stack.enter_context(open_arrays(second))
-                files.append(
-                    array_keys.search(variables, first_index(second), ["rewards"], names, options)
-                )
-        found = files[-1].found | files[0].found
-        if options.constraint is not None and "constraint" not in found:
-            hint = checks.nearest(options.constraint, files[0].seen)
-            raise ValueError(f"The file has no {options.constraint!r} for the constraint. {hint}")
-        source = _source(found, options, files[0].first)
+                files.append(array_keys.search(variables, ["rewards"], names, options))
+        source = _source(files[-1].found | files[0].found, options, files[0].first)
         files[0] = dataclasses.replace(files[0], first=int(source.states[0]))
         for keys in files:
             source = array_keys.with_stored(source, keys, options)
@@ -112,7 +103,8 @@ def _read_arrays(found: Variables, options: LoadOptions, first: int) -> tuple[Ou
         transitions = arrays.stack("transitions", array_keys.matrices(stored))
         layout = layout_of_matrices(layout)
     elif len(stored.shape) == 2:
-        check_outcomes("The next states", 0 if stored.kind == "sparse" else stored.count)
+        if stored.kind != "sparse":
+            check_outcomes("The next states", stored.count)
         transitions = stored.read()
         if layout is None:
             doubts.check_not_chances(transitions, paid.shape if paid else (), spell_option)
@@ -124,25 +116,15 @@ def _read_arrays(found: Variables, options: LoadOptions, first: int) -> tuple[Ou
     if paid is not None:
         with naming(f"Beside {stored.name} of shape {shape}, read as {layout}"):
             unpack, reward_layout = array_keys.rewards(paid, axes, options.reward_layout)
-        _check_cube(stored, paid, shape[0], options)
+        cube = shape[0] > 1 and paid.shape == shape[:1] * 3
+        if stored.kind == "cell" and cube and not options.reward_layout:
+            raise ValueError(
+                f"With S = A, the shape of {paid.name} does not tell its axes. Pass "
+                f"{spell_option('reward_layout', 'ssa')} for [S, S, A], or 'ass' for [A, S, S]."
+            )
     if transitions is stored and getattr(transitions := stored.read_nonzero(), "nnz", 1) == 0:
         raise ValueError(f"{stored.name} holds only zeros.")
     return arrays.read_arrays(transitions, unpack(), axes, reward_layout, first), axes
-
-
-def _check_cube(stored: Variable, paid: Variable, size: int, options: LoadOptions) -> None:
-    """Beside a cell array, MATLAB's users put the rewards' action axis first or last."""
-    if (
-        stored.kind == "cell"
-        and size > 1
-        and paid.shape == (size,) * 3
-        and not options.reward_layout
-    ):
-        raise ValueError(
-            f"With S = A, the shape of {paid.name} does not tell its axes. Pass "
-            f"{spell_option('reward_layout', 'ssa')} for [S, S, A], or "
-            f"{spell_option('reward_layout', 'ass')} for [A, S, S]."
-        )
 
 
 def _constraint_costs(found: Variables, axes: Axes, reward_layout: str | None) -> np.ndarray | None:

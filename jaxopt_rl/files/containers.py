@@ -57,6 +57,11 @@ class Variable:
         return not (numeric and self.kind in ("array", "sparse", "cell", "pickle"))
 
     @property
+    def first(self) -> int:
+        """What its language counts states and actions from."""
+        return int(self.dtype is None)
+
+    @property
     def scope(self) -> str:
         """The struct that holds it, as "mdp.", if any."""
         return self.name[: self.name.rfind(".") + 1]
@@ -103,11 +108,6 @@ class Variable:
 
 
 Variables = dict[str, Variable]
-
-
-def first_index(path: Path) -> int:
-    """What the file's language counts states and actions from."""
-    return int(path.suffix.lower() == ".mat")
 
 
 @contextlib.contextmanager

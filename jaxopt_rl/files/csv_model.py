@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxopt_rl.core import checks
 from jaxopt_rl.files import csv_cells, csv_text, labels, roles
 from jaxopt_rl.files.csv_cells import Column
 from jaxopt_rl.files.csv_headers import ColumnSearch
@@ -26,9 +25,6 @@ def read(path: Path, options: LoadOptions) -> ModelSource:
     table = csv_text.read(path, search, options.where, second=False)
     if search.implied and table.header.titles[-len(search.implied[0]) :] != search.implied[0]:
         raise ValueError(f"Line {table.header.above} is a header, so drop the list of names.")
-    if options.constraint is not None and "constraint" not in table.columns:
-        hint = checks.nearest(options.constraint, filter(None, table.header.titles))
-        raise ValueError(f"The table has no {options.constraint!r} for the constraint. {hint}")
     # Rewards with no header have the usual order, unless the transitions suggest another.
     usual_order = sorted(_KEYS, key=search.places(table.header.titles).__getitem__) == _KEYS
     key_columns = _KEYS if usual_order else _KEYS[:1]
@@ -41,10 +37,8 @@ def _search(options: LoadOptions, arrays: bool) -> ColumnSearch:
     if not isinstance(options.names, list | tuple):
         known = roles.COLUMNS | (roles.ARRAYS if arrays else {})
         return ColumnSearch(required, optional, roles.named(options, list(known)), options)
-    titles, names = (
-        list(map(str, options.names)),
-        roles.named(dataclasses.replace(options, names=None), []),
-    )
+    titles = [str(title) for title in options.names]
+    names = {} if options.constraint is None else {"constraint": options.constraint}
     search = ColumnSearch(required, optional, names, options, [titles])
     if missing := [role for role in required if role not in search.places(titles)]:
         raise ValueError(f"names lacks {', '.join(missing)}. {roles.OTHER_REWARDS}")

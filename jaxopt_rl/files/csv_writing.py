@@ -36,12 +36,9 @@ def write(path: Path, mdp: MDP, separator: str) -> list[str]:
         raise ValueError(f"A table cannot hold this MDP; save it as .npz. {error}") from None
     if copy.rewards.shape[-2] != mdp.num_states:
         raise ValueError("A table cannot tell this MDP's state names apart; save it as .npz.")
-    starts = [
-        [*_cells(x.state_names, x.num_states)[np.asarray(x.initial) > 0]] for x in (mdp, copy)
-    ]
-    if starts[0] != starts[1]:
+    if _starts(mdp) != _starts(copy):
         raise ValueError(
-            f"A table would start in its first state, {starts[1][0]}, and so lose this MDP's "
+            f"A table would start in its first state, {_starts(copy)[0]}, and so lose this MDP's "
             "start; save it as .npz."
         )
     return _losses(mdp, copy)
@@ -56,11 +53,8 @@ def _columns(mdp: MDP) -> dict[str, np.ndarray]:
     paid: Any = mdp.rewards[..., None] if dynamics.payoffs is None else dynamics.payoffs
     kept = chances > 0
     if _lists_detours(mdp):  # with probability 0, where leaving them out would change their reward
-        chances, successors, paid = (
-            np.asarray(dynamics.dense()),
-            None,
-            np.asarray(reward_table(mdp)),
-        )
+        chances, successors = np.asarray(dynamics.dense()), None
+        paid = np.asarray(reward_table(mdp))
         least = np.where(chances > 0, paid, np.inf).min(axis=-1, keepdims=True)
         kept = (chances > 0) | ((paid != least) & ~np.asarray(mdp.terminal)[:, None, None])
     kept = np.broadcast_to(kept & np.asarray(mdp.available)[..., None], (*shape, chances.shape[-1]))
@@ -93,6 +87,10 @@ def _lists_detours(mdp: MDP) -> bool:
 
 def _cells(names: tuple[str, ...] | None, count: int) -> np.ndarray:
     return np.array([labels.escape(str(name)) for name in names or range(count)], object)
+
+
+def _starts(mdp: MDP) -> list[str]:
+    return list(_cells(mdp.state_names, mdp.num_states)[np.asarray(mdp.initial) > 0])
 
 
 def _losses(mdp: MDP, copy: MDP) -> list[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxopt_rl.files import array_keys, csv_cells, csv_text, labels, roles
-from jaxopt_rl.files.containers import first_index, open_arrays
+from jaxopt_rl.files.containers import open_arrays
 from jaxopt_rl.files.csv_headers import ColumnSearch
 from jaxopt_rl.files.options import LoadOptions, naming, spell_option
 from jaxopt_rl.files.source import ModelSource
@@ -101,7 +101,7 @@ def _from_arrays(path: Path, source: ModelSource, options: LoadOptions) -> Model
     outcomes, (num_states, num_actions) = source.outcomes, source.outcomes.shape[-2:]
     axes = Axes.of((num_states, num_actions, num_states), "sas", source.horizon, spell_option)
     with open_arrays(path) as variables:
-        keys = array_keys.search(variables, first_index(path), ["rewards"], source.names, options)
+        keys = array_keys.search(variables, ["rewards"], source.names, options)
         unpack, layout = array_keys.rewards(keys.found["rewards"], axes, options.reward_layout)
         by_action = layout != "s" or "available" in keys.found
         for known in (source.states, source.actions)[: 1 + by_action]:

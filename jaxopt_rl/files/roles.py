@@ -47,6 +47,7 @@ NUMBERS = {
     "horizon": ("H horizon",),
     "initial": ("initial init start s_0 x_0 s_init s_start initial_state start_state",),
     "terminal": ("terminal terminals terminal_state terminal_states",),
+    "transitions": ("P transitions",),
     "rewards": ARRAYS["rewards"],
 }
 WITH_COSTS = {
@@ -55,7 +56,7 @@ WITH_COSTS = {
 }
 # Leftovers under these names are skipped: a discount if it is 1, and the others always.
 DISCOUNTS = "gamma beta discount discount_factor"
-COUNTERS = "index id row Unnamed:0 seed version"
+COUNTERS = "index idx id row Unnamed:0 seed version"
 OTHER_REWARDS = (
     f"For costs, pass {spell_option('costs', True)}; for rewards in another file, "
     f"{spell_option('rewards', 'FILE')}."

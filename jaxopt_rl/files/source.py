@@ -126,10 +126,8 @@ def to_mdp(source: ModelSource, options: LoadOptions) -> MDP:
 def _check_names(source: ModelSource, options: LoadOptions) -> None:
     """Refuse a name that no file holds, and anything left over that may belong to the model."""
     fields = [*source.seen, *(name.rpartition(".")[2] for name in source.seen)]
-    for name, use in (
-        *((x, "ignore") for x in options.ignored),
-        *((x, f"the {role}") for role, x in source.names.items()),
-    ):
+    uses = {name: f"the {role}" for role, name in source.names.items()}
+    for name, use in (uses | dict.fromkeys(options.ignored, "ignore")).items():
         if not roles.titled(fields, name):
             raise ValueError(f"There is no {name!r} for {use}. {checks.nearest(name, source.seen)}")
     if leftovers := list(dict.fromkeys(source.leftovers)):

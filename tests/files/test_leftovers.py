@@ -57,7 +57,7 @@ def test_starts_and_masks_are_read(load_arrays):
         {"w": START},
         {"bonus": R.ravel()},
         {"start_states": np.array([1, 2])},
-        {"mu": 2},
+        {"mu": S},
     ],
     ids=lambda leftover: next(iter(leftover)),
 )

@@ -88,7 +88,7 @@ def check_transposed(
 def check_not_chances(table: Any, reward_shape: tuple[int, ...], spell: Spell) -> None:
     """Refuse to read a matrix of probabilities, dense or sparse, as a table of next states."""
     (rows, columns), paid_alike = table.shape, table.shape == reward_shape
-    if table.dtype.kind not in "biuf" or not table.min() >= 0:
+    if table.dtype.kind not in "biuf" or 0 in table.shape or not table.min() >= 0:
         return
     across, down = (np.allclose(table.sum(axis=axis), 1, atol=0.02) for axis in (1, 0))
     by_rows = across and not (table.dtype.kind in "iu" and paid_alike)

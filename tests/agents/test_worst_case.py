@@ -91,6 +91,7 @@ def test_every_way_of_giving_rewards_agrees_with_numpy():
         np.testing.assert_allclose(rl.worst_case(mdp, C.L1(), 0.5).values[0], values, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_costs_and_traced_rewards_move_too():
     def solve(costs):
         return rl.worst_case(rl.MDP.from_arrays(P, costs, horizon=H, costs=True), C.L1(), 0.5)
@@ -118,6 +119,7 @@ def test_a_table_may_give_the_reward_of_an_impossible_outcome(tmp_path):
     assert [worst(mdp, 0.2) for mdp in mdps] == pytest.approx([0.5 + 0.4 * 3 - 10] * 4)
 
 
+@pytest.mark.slow
 def test_a_saved_table_keeps_the_worst_case(tmp_path):
     mdp = rl.MDP.from_arrays(P, FEW, horizon=H, terminal=ENDS, terminal_rewards=FINAL)
     rl.save_mdp(tmp_path / "m.csv", mdp)

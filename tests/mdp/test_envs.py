@@ -136,6 +136,7 @@ def test_traced_numbers_give_the_same_tables_their_slopes_or_nan(name):
     np.testing.assert_allclose(slopes[0], differences, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_runs_map_over_one_traced_option():
     def regret(on):
         mdp = E.river_swim(3, 4, on=on)

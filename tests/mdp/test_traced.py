@@ -98,6 +98,7 @@ def test_a_bad_traced_change_gives_nan(change):
     assert np.isnan(jax.jit(lambda x: rl.solve(build().replace(**x)).value)(change))
 
 
+@pytest.mark.slow
 def test_a_continuing_mdp_with_a_bad_start_has_no_regret():
     def regret(start):
         mdp = rl.envs.river_swim(2).replace(initial=start).continuing()

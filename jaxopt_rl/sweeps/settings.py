@@ -139,7 +139,7 @@ def describe_agent(label: str, agent: Agent) -> Described:
     if (
         isinstance(agent, Epochs) and type(agent).plan is Epochs.plan
     ):  # it is an option of the agent within
-        agent, replan = agent.agent, {"replan": agent.growth}
+        replan, agent = {"replan": agent.growth}, agent.agent
     fields = {x.name: getattr(agent, x.name) for x in dataclasses.fields(agent)} | replan
     options = {name: setting(value) for name, value in fields.items() if value is not None}
     settings = {**options, "name": type(agent).__name__, **getattr(label, "settings", {})}

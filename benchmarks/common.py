@@ -25,6 +25,7 @@ WORKLOADS: dict[str, Callable[[], Any]] = {
     "garnet": lambda: rl.envs.garnet(50, 4, 5, 20),
     "dense": lambda: rl.envs.garnet(50, 4, 50, 20),
     "linear": lambda: rl.envs.linear_mdp(20, 4, 8, 20),
+    "linear64": lambda: rl.envs.linear_mdp(20, 4, 64, 20),
 }
 
 

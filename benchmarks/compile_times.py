@@ -2,7 +2,7 @@
 
     python -m benchmarks.compile_times [--shapes N] [--first K]
 
-Each shape is compiled for AVX2, for AVX-512 and to PTX, which needs none of that hardware. Times
+Each shape is compiled for AVX2, for AVX-512 and to PTX at two widths, on any hardware. Times
 are CPU-seconds from a traced run to its machine code. A stall ends the script with a traceback.
 """
 
@@ -58,9 +58,9 @@ def compilers(agent: Any, mdp: Any) -> dict[str, Callable[[], Any]]:
     def for_cpu(processor: cpu.Processor) -> Callable[[], Any]:
         return lambda: cpu.executable(Compilation(process, processor.target), members, processor)
 
-    def for_gpu() -> str:
-        compilation = Compilation(process, cuda.TARGET)
-        return cuda.ptx(compilation, cpu.Tables(compilation, members).known)
+    def for_gpu() -> list[str]:
+        both = [Compilation(process, cuda.target(warps)) for warps in (1, max(cuda.WARPS))]
+        return [cuda.ptx(x, cpu.Tables(x, members).known) for x in both]
 
     return {name: for_cpu(x) for name, x in PROCESSORS.items()} | {"PTX": for_gpu}
 

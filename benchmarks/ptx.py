@@ -1,65 +1,75 @@
 """What each agent's GPU kernel needs of an H100, and its instructions. It needs no GPU.
 
-    python -m tests.stand_in python -m benchmarks.ptx [AGENT or WORKLOAD ...]
+    python -m tests.stand_in python -m benchmarks.ptx [AGENT:WORKLOAD ...]
 
-Registers, spills and stack are from `ptxas`. Instructions are those of the PTX that one thread
-executes in an episode, as the stand-in for the driver counts them. None of this is a timing.
+Instructions are those of the PTX in one episode of one run, as the stand-in for the driver counts
+them: in all, and along the longest path from barrier to barrier. Registers and stack are from
+`ptxas`. None of this is a timing.
 """
 
 import itertools
 import json
 import os
-import re
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import CASES, PAPERS, cell_of
+from benchmarks.common import cell_of
 from jaxopt_rl.engines.contract import Group
-from jaxopt_rl.engines.kernel import cpu, cuda, driver, gpu
+from jaxopt_rl.engines.kernel import cuda, driver, gpu
 from jaxopt_rl.engines.kernel.compiler import Compilation
 
-AIMS = {("ucbvi", "river_swim"): 10_000, ("ucbvi", "garnet"): 250_000}
-LARGEST_STACK = 8192
-ON_PAPERS = "ucbvi", "ucb_q", "psrl", "kl_ucrl"
-USAGE = r"for advance\s+(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers"
+GRIDS = "menard", "tiapkin"
+# By how much 16 warps are to shorten the longest path.
+AIMS = {
+    **dict.fromkeys(itertools.product(["ucbvi"], GRIDS), 7),
+    **dict.fromkeys(itertools.product(["psrl", "kl_ucrl"], GRIDS), 5),
+    ("lsvi_ucb", "linear64"): 5,
+}
+OTHERS = [("ucbvi", "river_swim"), ("ucbvi", "garnet"), ("ucb_q", "menard"), ("lsvi_ucb", "linear")]
+MOST_GROWTH = 1.5  # of all the instructions together
+PLAYED = 2  # episodes before the one that is counted
 
 
-def usage(text: str, folder: Path) -> tuple[int, ...]:
-    """Bytes of stack and of spills, and registers."""
-    (folder / "kernel.ptx").write_text(text)
-    command = os.environ["STAND_IN_PTXAS"], "-arch=sm_90", "-v", "kernel.ptx"
-    report = subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr
-    return tuple(map(int, re.search(USAGE, report, re.S).groups()))
-
-
-def row(name: str, workload: str, folder: Path) -> str:
+def counts(name: str, workload: str, warps: int, log: Path) -> dict[str, int]:
     cell = cell_of(name, workload)
-    program, members = Compilation(cell.program(0).process, cuda.target(1)), [cell.shared]
-    stack, spills, free = usage(cuda.ptx(program, cpu.Tables(program, members).known), folder)
-    executable = gpu.executable(program, members, driver.gpus()[0])
+    compilation = Compilation(cell.program(0).process, cuda.target(warps))
+    executable = gpu.executable(compilation, [cell.shared], driver.gpus()[0])
     batch = executable([Group(cell.shared, [np.arange(cuda.WARP, dtype=np.int32)])])
-    for edges in (0, 1), (1, 3):  # they differ by one episode
+    for edges in (0, PLAYED), (PLAYED, PLAYED), (PLAYED, PLAYED + 1):
         batch.advance(np.array(edges))
-    short, long = map(json.loads, (folder / "log").read_text().splitlines()[-2:])
-    count = (long["instructions"] - short["instructions"]) // cuda.WARP
-    missed = " (missed)" * (count > AIMS.get((name, workload), count) or stack > LARGEST_STACK)
-    figures = f"{count:,} | {free} | {long['registers']} | {spills:,} | {stack:,}{missed}"
-    return f"| `{name}` | {workload} | {figures} |"
+    batch.close()
+    idle, busy = map(json.loads, log.read_text().splitlines()[-2:])
+    return busy | {x: busy[x] - idle[x] for x in ("instructions", "longest_path")}
+
+
+def row(name: str, workload: str, log: Path) -> str:
+    one, four, most = (counts(name, workload, warps, log) for warps in cuda.WARPS)
+    gains = [one["longest_path"] / x["longest_path"] for x in (four, most)]
+    growth = most["instructions"] / one["instructions"]
+    aim = AIMS.get((name, workload))
+    missed = " (missed)" * bool(aim and (gains[1] < aim or growth > MOST_GROWTH))
+    cells = [
+        f"{one['longest_path']:,}",
+        *(f"{x:.1f}" for x in gains),
+        f"{growth:.2f}{missed}",
+        f"{one['registers']}, {most['registers']}",
+        f"{one['stack']:,}, {most['stack']:,}",
+    ]
+    return f"| `{name}` | {workload} | {' | '.join(cells)} |"
 
 
 def main() -> None:
-    print("| Agent | Workload | Instructions | Registers | Capped | Spills | Stack |")
-    print("|---|---|--:|--:|--:|--:|--:|")
+    print(
+        "| Agent | Workload | Path at W = 1 | Times shorter at 4 | At 16 | Growth of the total "
+        "at 16 | Registers at 1, 16 | Stack bytes at 1, 16 |\n|---|---|--:|--:|--:|--:|--:|--:|"
+    )
     with tempfile.TemporaryDirectory() as folder:
         os.environ["STAND_IN_LOG"] = f"{folder}/log"
-        for case in [*CASES, *itertools.product(ON_PAPERS, PAPERS)]:
-            if sys.argv[1:] and not set(sys.argv[1:]) & set(case):
-                continue
-            print(row(*case, Path(folder)), flush=True)
+        for case in [x.split(":") for x in sys.argv[1:]] or [*AIMS, *OTHERS]:
+            print(row(*case, Path(folder) / "log"), flush=True)
 
 
 if __name__ == "__main__":

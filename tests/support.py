@@ -81,10 +81,10 @@ def python(*arguments, cwd=ROOT, **environment):
     return subprocess.Popen(command, cwd=cwd, env=environment, stdout=pipe, stderr=pipe, text=True)
 
 
-def finish(process):
+def finish(process, timeout=300):
     """The output of a process that must succeed."""
     try:
-        output, errors = process.communicate(timeout=300)
+        output, errors = process.communicate(timeout=timeout)
     finally:
         process.kill()
     assert process.returncode == 0, errors

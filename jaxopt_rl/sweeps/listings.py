@@ -29,8 +29,9 @@ def kernel_text(
     Args:
         agent: as in `rl.run`.
         mdp: likewise.
-        form: "loops" for the scheduled loops, "graph" for the arrays before they are scheduled, or
-            "llvm" for the LLVM IR of all but the setup, before LLVM optimizes it.
+        form: "loops" for the scheduled loops, "graph" for the arrays before they are scheduled,
+            "warps" for the loops as 16 warps of a GPU share them, or "llvm" for the LLVM IR of all
+            but the setup, before LLVM optimizes it.
         num_episodes: the run's budget, which some agents' constants depend on.
         measure: as in `rl.run`.
         tally: as in `rl.run`.
@@ -45,7 +46,7 @@ def kernel_text(
         >>> "in reversed(range(20)):" in text  # backward induction
         True
     """
-    form = checks.choice("form", form, ("loops", "graph", "llvm"))
+    form = checks.choice("form", form, ("loops", "graph", "llvm", "warps"))
     request = request_for(
         {"agent": agent},
         {"mdp": mdp},

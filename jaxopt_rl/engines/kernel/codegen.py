@@ -32,17 +32,30 @@ from jaxopt_rl.engines.kernel.graph import (
     Loop,
     Node,
     Region,
+    Role,
     Scope,
     Steps,
     While,
     buffer_of,
+    uniformity_of,
 )
 from jaxopt_rl.engines.kernel.indices import Atom, Index, Ref, index_of, shifted
 from jaxopt_rl.engines.kernel.memory import Allocation, Slot
-from jaxopt_rl.engines.kernel.statements import Assign, Copy, Let, address, ancestors
+from jaxopt_rl.engines.kernel.statements import (
+    Assign,
+    Barrier,
+    Copy,
+    Let,
+    Statement,
+    address,
+    ancestors,
+    role_of,
+)
+from jaxopt_rl.engines.kernel.warps import passes
 
 _LONG = np.dtype("int64")
-POINTERS = tuple(region.value for region in Region if region != Region.STACK)
+_WARP = Operand("%warp", _LONG)  # its number in the block, which a GPU's header defines
+POINTERS = tuple(region.value for region in Region if region not in (Region.STACK, Region.BLOCK))
 _CACHED_BYTES, _PREFETCH_BYTES = 2**19, 4096
 _POLLED = 2**10  # passes, from which a scan may be as good as endless
 _COLD_UNROLL = 8  # instructions that a loop may grow to, if it does not run in every step
@@ -109,19 +122,47 @@ class Module(Builder):
 
     def _body(self, scope: Scope) -> None:
         for statement in scope.body:
-            match statement:
-                case Let():
-                    self._let(statement)
-                case Assign():
-                    self._assign(statement)
-                case Copy():
-                    self._copy(statement)
-                case Conditional():
-                    self._branch(statement)
-                case Loop():
-                    self._loop(statement, self._body)
-                case Function():
-                    pass  # it has a definition of its own
+            if scope.role == Role.TOGETHER and role_of(statement) != Role.TOGETHER:
+                self._piece(statement)
+            else:
+                self._statement(statement)
+
+    def _statement(self, statement: Statement) -> None:
+        match statement:
+            case Let():
+                self._let(statement)
+            case Assign():
+                self._assign(statement)
+            case Copy():
+                self._copy(statement)
+            case Barrier():
+                self.lines.append(self.call("llvm.nvvm.barrier0", "void"))
+            case Conditional():
+                self._branch(statement)
+            case Loop():
+                self._loop(statement, self._body)
+            case Function():
+                pass  # it has a definition of its own
+
+    def _piece(self, statement: Statement) -> None:
+        """A statement among the warps of a block, which not every thread may have to carry out."""
+        role, outer = role_of(statement), self._mask
+        test = None if isinstance(statement, Let | Barrier) else outer
+        if role == Role.FIRST or (role == Role.SPLIT and passes(statement) < self._target.warps):
+            taking_part = 1 if role == Role.FIRST else passes(statement)
+            test = self._both(test, self._op("lt", _WARP, constant(taking_part, _LONG)))
+        if test is None:
+            self._statement(statement)
+            return
+        n, self._mask = next(self.names), None
+        self.lines += [f"br i1 {test.text}, label %piece{n}, label %joined{n}", f"piece{n}:"]
+        self._statement(statement)
+        self.lines += [f"br label %joined{n}", f"joined{n}:"]
+        self._mask = outer
+
+    def _both(self, first: Operand | None, second: Operand) -> Operand:
+        """A selection, unlike `and`, hides a `second` that is undefined where `first` is false."""
+        return self.select(first, second, constant(False, BOOL)) if first else second
 
     def _let(self, let: Let) -> None:
         node, xs = let.node, [self._value(x) for x in let.operands]
@@ -175,23 +216,26 @@ class Module(Builder):
             self._store(target, index_of(loop), self._load(source, index_of(loop)))
 
         if source is not target:
-            self._loop(For(copy.parent, source.size), move)
+            loop = For(copy.parent, source.size)
+            loop.role = copy.role
+            self._loop(loop, move)
 
     def _loop(self, loop: Loop, body: Callable[[Loop], None]) -> None:
         n, cost_before = next(self.names), self.cost
         self.lines += [f"br label %before{n}", f"before{n}:", f"br label %loop{n}", f"loop{n}:"]
-        passes = self.emit(f"phi i64 [0, %before{n}], [%next{n}, %latch{n}]", _LONG)
+        first, step = (_WARP.text, self._target.warps) if loop.role == Role.SPLIT else (0, 1)
+        done = self.emit(f"phi i64 [{first}, %before{n}], [%next{n}, %latch{n}]", _LONG)
         if isinstance(loop, For) and loop.reverse:
-            self._registers[loop] = self._op("sub", constant(loop.extent - 1, _LONG), passes)
+            self._registers[loop] = self._op("sub", constant(loop.extent - 1, _LONG), done)
         else:
-            self._registers[loop] = passes
+            self._registers[loop] = done
         body(loop)
         tag = self._unroll(loop, self.cost - cost_before)
         count = "%count" if isinstance(loop, Steps) else loop.extent
         if isinstance(loop, For) and loop.outputs and loop.extent >= _POLLED:
             self._poll()
         self.lines += [
-            f"br label %latch{n}\nlatch{n}:\n%next{n} = add nuw nsw i64 {passes.text}, 1",
+            f"br label %latch{n}\nlatch{n}:\n%next{n} = add nuw nsw i64 {done.text}, {step}",
             f"%more{n} = icmp ult i64 %next{n}, {count}",
             f"br i1 %more{n}, label %loop{n}, label %after{n}, {tag}\nafter{n}:",
         ]
@@ -201,6 +245,8 @@ class Module(Builder):
         around = {type(x) for x in ancestors(loop)}
         hot = Steps in around and If not in around
         affordable = (self._target.unroll if hot else _COLD_UNROLL) // max(cost, 1)
+        if loop.role in (Role.SPLIT, Role.TOGETHER):
+            affordable = 0
         if loop.extent <= affordable:
             self.cost += (loop.extent - 1) * cost
             return self._loop_tag("full")
@@ -231,6 +277,13 @@ class Module(Builder):
         if test.vector:
             self._mask = self._op("and", test, outer) if outer else test
             test = self.in_any_lane(self._mask)
+        elif scope.role == Role.TOGETHER and (outer or uniformity_of([scope.test]) == VARYING):
+            # Likewise a whole block enters, so that all its threads reach the barriers within.
+            self._mask = self._both(outer, test)
+            vote = self.call(
+                "llvm.nvvm.barrier0.or", "i32", self.typed(self._convert(self._mask, INT))
+            )
+            test = self._op("ne", self.emit(vote, INT), 0)
         self.lines += [f"br i1 {test.text}, label %taken{n}, label %after{n}", f"taken{n}:"]
         self._body(scope)
         tag = self._loop_tag("disable")
@@ -260,7 +313,13 @@ class Module(Builder):
         return self._stored(ref) if node.buffer else self._registers[ref]
 
     def _atom(self, atom: Atom) -> Operand:
-        return self._value(atom) if isinstance(atom, Ref) else self._registers[atom]
+        return self._in_range(self._value(atom)) if isinstance(atom, Ref) else self._registers[atom]
+
+    def _in_range(self, position: Operand) -> Operand:
+        """A thread that is masked off has skipped the store of a position that it now reads."""
+        if self._mask and self.lanes == 1:
+            return self.select(self._mask, position, constant(0, position.dtype))
+        return position
 
     def _prescaling(self, node: Node) -> int:
         """The bits by which a node's stored values are shifted left.
@@ -335,7 +394,7 @@ class Module(Builder):
             size = 4 * step * base.stride  # in bytes
             shift = self._prescaling(atom.node) if isinstance(atom, Ref) else 0
             if isinstance(atom, Ref) and shift and size % 2**shift == 0:
-                index, size = self._stored(atom), size >> shift
+                index, size = self._in_range(self._stored(atom)), size >> shift
             else:
                 index = self._atom(atom)
                 if index.vector:
@@ -389,7 +448,14 @@ class Module(Builder):
             return Base(self._space, f"%{buffer.region}", 1, buffer.offset)
         # Threads share nothing, so on a GPU each has its own copy of a uniform buffer too.
         stride = target.group if varies or self.lanes == 1 else 1
-        return Base(self._space, f"%{buffer.region}", stride, buffer.offset * target.group)
+        offset, slot = buffer.offset * target.group, self._allocation.slots.get(buffer)
+        if buffer.region == Region.BLOCK:
+            return Base("ptr addrspace(3)", "%block", stride, offset)
+        pointer = f"%{buffer.region}"
+        if slot and slot.copies > 1:
+            copy = f"[{slot.words * target.group} x i32], {self._space} {pointer}"
+            pointer = self.emit(f"getelementptr {copy}, {self.typed(_WARP)}").text
+        return Base(self._space, pointer, stride, offset)
 
     def _alias_tag(self, buffer: Buffer) -> int:
         """Tells LLVM that buffers do not overlap, unless they share a slot."""

@@ -17,6 +17,7 @@ from jaxopt_rl.core.digests import digest
 from jaxopt_rl.engines import cache
 from jaxopt_rl.engines.contract import Leaves, Process, Unsupported, ceil_div
 from jaxopt_rl.engines.kernel import loops, printer, verifier
+from jaxopt_rl.engines.kernel.barriers import insert_barriers
 from jaxopt_rl.engines.kernel.codegen import Module, Target
 from jaxopt_rl.engines.kernel.graph import (
     CONSTANT,
@@ -39,6 +40,7 @@ from jaxopt_rl.engines.kernel.graph import (
 from jaxopt_rl.engines.kernel.indices import Ref, index_of, row_major, shifted
 from jaxopt_rl.engines.kernel.lowering import dtype_of, lower, write_carries
 from jaxopt_rl.engines.kernel.memory import Allocation
+from jaxopt_rl.engines.kernel.warps import free_reductions
 
 Known = dict[int, np.ndarray]  # tables that are compiled in, by their offsets
 T = TypeVar("T")
@@ -165,9 +167,13 @@ class Schedule:
         g.infer_uniformity()
         _verify(verifier.check_uniformity, g.setup)
         loops.schedule(g, target.lanes)
+        if target.warps > 1:
+            free_reductions(g)
         _verify(verifier.check_loops, g.setup)
-        self.allocation = allocation = Allocation(g.setup)
+        self.allocation = allocation = Allocation(g.setup, target.warps)
         _verify(verifier.check_memory, g.setup, allocation)
+        insert_barriers(g.setup, allocation)
+        _verify(verifier.check_warps, g.setup, allocation)
 
         if max((x.words for x in allocation.buffers), default=0) * target.lanes > UNBOUNDED:
             raise Unsupported("an array too large for 32-bit positions")

@@ -119,8 +119,12 @@ def compilation(process: Process, target: Target) -> Compilation:
 
 
 def listing(process: Process, shared: Leaves, form: str) -> str:
-    """The kernel for this processor, as its "graph", its "loops" or its "llvm" IR."""
-    compiled = compilation(process, processor(process).target)
+    """The kernel for this processor, as its "graph", its "loops" or its "llvm" IR.
+
+    The form "warps" is the loops for a GPU's widest block.
+    """
+    target = cuda.target(max(cuda.WARPS)) if form == "warps" else processor(process).target
+    compiled = compilation(process, target)
     if form == "llvm":
         return cpu.module_text(compiled, ["start", "advance"], cpu.Tables(compiled, [shared]).known)
     schedule = compiled.schedule

@@ -36,7 +36,7 @@ CONSTANT, SHARED, VARYING = Uniformity
 
 
 class Region(enum.StrEnum):
-    """A kind of memory. A function takes a pointer to each but the stack, in this order."""
+    """A kind of memory. A function takes a pointer to each but the last two, in this order."""
 
     TABLES = "tables"  # constants, the shared arrays, and the setup's results
     SPANS = "spans"  # the times at which steps begin and end
@@ -44,6 +44,16 @@ class Region(enum.StrEnum):
     RECORDS = "records"
     SCRATCH = "scratch"
     STACK = "stack"
+    BLOCK = "block"  # a GPU's on-chip memory, which all warps of a block see
+
+
+class Role(enum.StrEnum):
+    """Which warps of a block carry out a statement."""
+
+    EACH = "each"  # all do, each for itself. Within a split or a first statement, all are so.
+    FIRST = "first"
+    SPLIT = "split"  # the warps take a loop's passes in turns
+    TOGETHER = "together"  # all follow the scope, whose statements have roles of their own
 
 
 @dataclasses.dataclass(eq=False)
@@ -188,6 +198,7 @@ class Scope:
     """Code that runs up to `extent` times whenever its parent runs once."""
 
     extent = UNBOUNDED
+    role = Role.EACH
 
     def __init__(self, parent: "Scope | None") -> None:
         self.parent = parent

@@ -7,6 +7,7 @@ reference cycle in any order, so an `ExitStack` closes all three explicitly.
 import contextlib
 import functools
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -38,14 +39,16 @@ def machine(triple: str, cpu: str, features: str, **options: Any) -> Any:
     return llvm.Target.from_triple(triple).create_target_machine(cpu, features, **options)
 
 
-def assembly(text: str, target: Any) -> str:
+def assembly(text: str, target: Any, rewrite: Callable[[str], str]) -> str:
+    """`rewrite` gets the optimized module's text, in which every value has a name."""
     with contextlib.ExitStack() as owned:
-        return target.emit_assembly(_module(owned, text, target, optimize=True))
+        optimized = _module(owned, text, target, (*_PASSES, "instruction_namer"))
+        return target.emit_assembly(_module(owned, rewrite(str(optimized)), target, ()))
 
 
 def object_code(text: str, target: Any, optimize: bool) -> bytes:
     with contextlib.ExitStack() as owned:
-        return target.emit_object(_module(owned, text, target, optimize))
+        return target.emit_object(_module(owned, text, target, _PASSES if optimize else ()))
 
 
 class Library:
@@ -55,7 +58,7 @@ class Library:
         owned = contextlib.ExitStack()
         # Not at exit, when another thread may still be in the code.
         weakref.finalize(self, owned.close).atexit = False
-        module = _module(owned, "", target, optimize=False)
+        module = _module(owned, "", target, ())
         self._engine = owned.enter_context(llvm.create_mcjit_compiler(module, target))
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._code = code  # LLVM does not copy it
@@ -65,15 +68,15 @@ class Library:
         return self._engine.get_function_address(name)
 
 
-def _module(owned: contextlib.ExitStack, text: str, target: Any, optimize: bool) -> Any:
+def _module(owned: contextlib.ExitStack, text: str, target: Any, names: Sequence[str]) -> Any:
     """No flag lets LLVM reorder or contract arithmetic, so optimizing changes no result."""
     context = owned.enter_context(llvm.create_context())
     module = owned.enter_context(llvm.parse_assembly(text, context))
     module.triple, module.data_layout = target.triple, str(target.target_data)
     module.verify()  # what LLVM does with a malformed module is undefined
-    if optimize:
+    if names:
         passes = llvm.create_new_module_pass_manager()
-        for name in _PASSES:
+        for name in names:
             getattr(passes, f"add_{name}_pass")()
         options = llvm.create_pipeline_tuning_options(speed_level=1)
         passes.run(module, llvm.create_pass_builder(target, options))

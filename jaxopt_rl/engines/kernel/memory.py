@@ -5,6 +5,7 @@ Time counts statements in program order, and liveness is one interval of it for 
 
 import collections
 import dataclasses
+import math
 from typing import NamedTuple
 
 from jaxopt_rl.engines.contract import ceil_div
@@ -13,16 +14,27 @@ from jaxopt_rl.engines.kernel.graph import (
     Buffer,
     Function,
     Region,
+    Role,
     Scope,
     Setup,
     buffer_of,
 )
 from jaxopt_rl.engines.kernel.indices import Index
-from jaxopt_rl.engines.kernel.statements import Assign, Copy, Statement, address, ancestors, reads
+from jaxopt_rl.engines.kernel.statements import (
+    Assign,
+    Copy,
+    Statement,
+    address,
+    ancestors,
+    reads,
+    role_of,
+)
+from jaxopt_rl.engines.kernel.warps import assign_roles, passes
 
 # In words of one run. Small buffers on the stack become registers. But a driver reserves a stack
 # for every thread that a GPU could hold, so the rest is in scratch memory that we allocate.
 _LARGEST_ON_STACK, _STACK = 64, 1024
+_BLOCK = 384  # for each of a block's 32 runs: the 48 KiB that every GPU grants
 _TABLE_ALIGNMENT = 4  # a GPU loads so many aligned words at once
 
 
@@ -43,6 +55,7 @@ class Slot:
     """Scratch memory that buffers use one after another."""
 
     varies: bool
+    copies: int  # of a buffer that each warp has for itself, side by side
     words: int = 0
     free_from: int = 0
     offset: int = 0
@@ -51,20 +64,23 @@ class Slot:
 class Allocation:
     """Making one gives every buffer its region and offset. Sizes are in words of one run."""
 
-    def __init__(self, setup: Setup) -> None:
-        self._time = 0
+    def __init__(self, setup: Setup, warps: int = 1) -> None:
+        self._time, self._warps = 0, warps
         self._intervals: dict[Statement, Interval] = {}
         self._accesses: dict[Buffer, list[Access]] = collections.defaultdict(list)
         self._copies: list[Copy] = []
         self._coalesced: dict[Buffer, Buffer] = {}
         self.slots: dict[Buffer, Slot] = {}
         self.tables: list[Buffer] = []
-        self.table_words = self.scratch_words = 0
+        self.table_words = self.scratch_words = self.block_words = 0
         self._visit(setup)
         for copy in reversed(self._copies):
             self._coalesce(copy)
         self.buffers = [x for x in self._accesses if x.region != Region.SPANS]
         live = {buffer: self._live_interval(buffer) for buffer in self._accesses}
+        # What one warp of a GPU's block writes for the others cannot be on a thread's stack.
+        self.visible = assign_roles(setup, self.resolve, warps) if warps > 1 else set()
+        self._fill_block()
         self._choose_regions(setup, live)
         self._share_scratch(live)
 
@@ -130,6 +146,28 @@ class Allocation:
                 break
         return Interval(self._intervals[begins].first, self._intervals[ends].last)
 
+    def _fill_block(self) -> None:
+        """With the visible temporaries whose words are used the most. The rest go to scratch."""
+
+        def uses_of_a_word(buffer: Buffer) -> float:
+            users = (x.statement for x in self._accesses[buffer])
+            return sum(math.prod(map(passes, ancestors(x))) for x in users) / buffer.words
+
+        temporaries = [x for x in self.buffers if x in self.visible and x.region is None]
+        for buffer in sorted(temporaries, key=uses_of_a_word, reverse=True):
+            if self.block_words + buffer.words <= _BLOCK:
+                buffer.region, buffer.offset = Region.BLOCK, self.block_words
+                self.block_words += buffer.words
+            else:
+                buffer.region = Region.SCRATCH
+
+    def _copies_of(self, buffer: Buffer) -> int:
+        around = {role_of(x) for x in ancestors(self._accesses[buffer][0].statement)}
+        is_private = buffer not in self.visible and Role.TOGETHER in around
+        users = (ancestors(x.statement) for x in self._accesses[buffer])
+        by_first = all(Role.FIRST in map(role_of, user) for user in users)
+        return self._warps if is_private and not by_first else 1
+
     def _choose_regions(self, setup: Setup, live: dict[Buffer, Interval]) -> None:
         entries = [self._intervals[x].first for x in setup.body if isinstance(x, Function)]
         stack_words = 0
@@ -155,17 +193,18 @@ class Allocation:
         slots: list[Slot] = []
         for buffer in sorted((x for x in live if x.region == Region.SCRATCH), key=live.__getitem__):
             varies, (first, last) = buffer.uniformity == VARYING, live[buffer]
-            free = [x for x in slots if x.free_from <= first and x.varies == varies]
+            kind = varies, self._copies_of(buffer)
+            free = [x for x in slots if x.free_from <= first and (x.varies, x.copies) == kind]
             if free:
                 slot = min(free, key=lambda x: abs(x.words - buffer.words))
             else:
-                slot = Slot(varies)
+                slot = Slot(*kind)
                 slots.append(slot)
             slot.words, slot.free_from = max(slot.words, buffer.words), last + 1
             self.slots[buffer] = slot
         for slot in slots:
             slot.offset = self.scratch_words
-            self.scratch_words += slot.words
+            self.scratch_words += slot.words * slot.copies
         for buffer, slot in self.slots.items():
             buffer.offset = slot.offset
 

@@ -21,6 +21,7 @@ from jaxopt_rl.engines.kernel.graph import (
     Loop,
     Reduction,
     Region,
+    Role,
     Scope,
     Setup,
     Shape,
@@ -30,7 +31,15 @@ from jaxopt_rl.engines.kernel.graph import (
 )
 from jaxopt_rl.engines.kernel.indices import Atom, Axis, Index, Ref
 from jaxopt_rl.engines.kernel.memory import Allocation
-from jaxopt_rl.engines.kernel.statements import Assign, Copy, Let, address
+from jaxopt_rl.engines.kernel.statements import (
+    Assign,
+    Barrier,
+    Copy,
+    Let,
+    Statement,
+    address,
+    role_of,
+)
 
 Names = Mapping[Buffer, str]  # of the functions' arguments
 
@@ -162,20 +171,28 @@ class _LoopPrinter(_Printer):
 
     def body(self, scope: Scope) -> Iterator[str]:
         for statement in scope.body:
-            match statement:
-                case Scope():
-                    yield from self.scope(statement)
-                case Let():
-                    value = self.operation(statement.node, statement.operands)
-                    yield f"{self.name(statement.ref, 'r')} = {value}"
-                case Assign():
-                    note, target = self._note(statement.buffer), self.ref(statement.target)
-                    line = self.update(target, statement.op, statement.values, statement.guard)
-                    yield f"masked {line}{note}" if statement.masked else line + note
-                case Copy(target=target_buffer, source=source):
-                    if self._resolve(source) is not self._resolve(target_buffer):
-                        note = self._note(target_buffer)
-                        yield f"{self.buffer(target_buffer)}[:] = {self.buffer(source)}[:]{note}"
+            role = role_of(statement)
+            is_plain = role == Role.EACH or isinstance(statement, Function)
+            for number, line in enumerate(self._lines(statement)):
+                yield line if number or is_plain else f"{role} {line}"
+
+    def _lines(self, statement: Statement) -> Iterator[str]:
+        match statement:
+            case Scope():
+                yield from self.scope(statement)
+            case Barrier():
+                yield "barrier"
+            case Let():
+                value = self.operation(statement.node, statement.operands)
+                yield f"{self.name(statement.ref, 'r')} = {value}"
+            case Assign():
+                note, target = self._note(statement.buffer), self.ref(statement.target)
+                line = self.update(target, statement.op, statement.values, statement.guard)
+                yield f"masked {line}{note}" if statement.masked else line + note
+            case Copy(target=target_buffer, source=source):
+                if self._resolve(source) is not self._resolve(target_buffer):
+                    note = self._note(target_buffer)
+                    yield f"{self.buffer(target_buffer)}[:] = {self.buffer(source)}[:]{note}"
 
     def _resolve(self, buffer: Buffer) -> Buffer:
         return self._allocation.resolve(buffer) if self._allocation else buffer

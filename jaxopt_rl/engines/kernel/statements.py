@@ -9,6 +9,7 @@ from jaxopt_rl.engines.kernel.graph import (
     Computed,
     Conditional,
     Contents,
+    Role,
     Scope,
     buffer_of,
 )
@@ -39,6 +40,7 @@ class Assign:
     op: str | None = None  # None: the value replaces the entry
     guard: Ref | None = None
     masked: bool = False  # whether it writes only for the lanes that took this loop or branch
+    role: Role = Role.EACH
 
     @property
     def buffer(self) -> Buffer:
@@ -54,9 +56,21 @@ class Copy:
     parent: Scope
     target: Buffer
     source: Buffer
+    role: Role = Role.EACH
 
 
-Statement = Let | Assign | Copy | Scope
+@dataclasses.dataclass(eq=False)
+class Barrier:
+    """The warps of a block wait for each other, and then see what each has written."""
+
+    parent: Scope
+
+
+Statement = Let | Assign | Copy | Barrier | Scope
+
+
+def role_of(statement: Statement) -> Role:
+    return Role.EACH if isinstance(statement, Let | Barrier) else statement.role
 
 
 def element(buffer: Buffer, at: Index | None = None) -> Ref:

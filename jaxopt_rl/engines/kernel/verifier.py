@@ -5,6 +5,8 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+from jaxopt_rl.engines.kernel.barriers import Pending, race, uses_of
+from jaxopt_rl.engines.kernel.dependences import Dependences
 from jaxopt_rl.engines.kernel.graph import (
     VARYING,
     Buffer,
@@ -15,9 +17,11 @@ from jaxopt_rl.engines.kernel.graph import (
     Elementwise,
     For,
     Function,
+    If,
     Loop,
     Reduction,
     Region,
+    Role,
     Scope,
     Setup,
     Shape,
@@ -32,12 +36,14 @@ from jaxopt_rl.engines.kernel.memory import Allocation
 from jaxopt_rl.engines.kernel.operations import OPERATIONS
 from jaxopt_rl.engines.kernel.statements import (
     Assign,
+    Barrier,
     Copy,
     Let,
     Statement,
     address,
     ancestors,
     reads,
+    role_of,
     walk,
 )
 
@@ -192,21 +198,31 @@ def check_memory(setup: Setup, allocation: Allocation) -> None:
             same_width = (buffer.uniformity == VARYING) == (resolved.uniformity == VARYING)
             _require(same_width, "a varying and a uniform buffer are coalesced")
             accessors[resolved].append(statement)
-    limits = {Region.TABLES: allocation.table_words, Region.SCRATCH: allocation.scratch_words}
+    limits = {
+        Region.TABLES: allocation.table_words,
+        Region.SCRATCH: allocation.scratch_words,
+        Region.BLOCK: allocation.block_words,
+    }
     for buffer, users in accessors.items():
         _require(buffer.region, "a buffer has no place")
         if buffer.region in limits:
             end = buffer.offset + buffer.words
             _require(end <= limits[buffer.region], f"a buffer ends beyond the {buffer.region}")
-        if buffer.region in (Region.STACK, Region.SCRATCH):
+        if buffer.region in (Region.STACK, Region.SCRATCH, Region.BLOCK):
             callers = {_function_of(x) for x in users}
             _require(len(callers) == 1, "a temporary is used by two functions")
     tables = sorted((x for x in accessors if x.region == Region.TABLES), key=lambda x: x.offset)
     _require(not any(itertools.starmap(_overlap, itertools.pairwise(tables))), "two tables overlap")
     times = {statement: time for time, statement in enumerate(statements)}
-    live = {x: _live(users, times) for x, users in accessors.items() if x.region == Region.SCRATCH}
+    live = {
+        x: _live(users, times)
+        for x, users in accessors.items()
+        if x.region in (Region.SCRATCH, Region.BLOCK)
+    }
     for x, y in itertools.combinations(live, 2):
-        apart = live[x].stop <= live[y].start or live[y].stop <= live[x].start
+        apart = (
+            x.region != y.region or live[x].stop <= live[y].start or live[y].stop <= live[x].start
+        )
         _require(apart or not _overlap(x, y), "two live buffers overlap in scratch memory")
 
 
@@ -237,3 +253,58 @@ def _live(accessors: list[Statement], times: dict[Statement, int]) -> range:
                 last = last.body[-1]
             moments += [times[loop], times[last]]
     return range(min(moments), max(moments) + 1)
+
+
+# After sharing among warps
+
+
+def check_warps(setup: Setup, allocation: Allocation) -> None:
+    """Barriers are where all warps reach them, and separate all accesses that could race."""
+    dependences = Dependences(setup, allocation.resolve)
+    for statement in walk(setup):
+        role, parent = role_of(statement), statement.parent
+        followed = parent is not None and parent.role == Role.TOGETHER
+        if isinstance(statement, Barrier):
+            _require(followed, "a barrier is where not all warps reach it")
+        if not followed:
+            is_plain = role == Role.EACH or isinstance(statement, Function)
+            _require(is_plain, "a statement has a role where the warps have parted")
+        elif role != Role.TOGETHER:
+            _check_piece(statement, dependences, allocation.visible)
+    for function in setup.body:
+        if isinstance(function, Scope) and function.role == Role.TOGETHER:
+            _check_races(function, Pending(), allocation)
+
+
+def _check_piece(piece: Statement, dependences: Dependences, visible: set[Buffer]) -> None:
+    results, role = dependences.results(piece), role_of(piece)
+    if role == Role.EACH:
+        _require(visible.isdisjoint(results), "every warp writes a buffer that the block sees")
+        return
+    on_stack = any(x.region == Region.STACK for x in results)
+    _require(visible.issuperset(results) and not on_stack, "a result stays with one warp")
+    if role == Role.SPLIT and not isinstance(piece, Copy):
+        is_parallel = isinstance(piece, For) and dependences.is_parallel(piece)
+        _require(is_parallel, "a loop that carries a dependence is split")
+
+
+def _check_races(scope: Scope, pending: Pending, allocation: Allocation) -> Pending:
+    """Follow the scope for no pass, one and two. Gives what may be pending after it."""
+    test = uses_of([scope], False, allocation)
+    after = pending if isinstance(scope, Conditional) else Pending()
+    for _ in range(1 if isinstance(scope, If | Function) else 2):
+        _require(not race(pending, test), "no barrier parts a write from a test that reads it")
+        pending |= test
+        for statement in scope.body:
+            if isinstance(statement, Barrier):
+                pending = Pending()
+            elif isinstance(statement, Scope) and statement.role == Role.TOGETHER:
+                pending = _check_races(statement, pending, allocation)
+            else:
+                uses = uses_of(walk(statement), role_of(statement) == Role.FIRST, allocation)
+                _require(
+                    not race(pending, uses), "no barrier parts two warps' accesses to a buffer"
+                )
+                pending |= uses
+        after |= pending
+    return after | test

@@ -97,6 +97,28 @@ class ReverseKL(ConfidenceSet):
         return jnp.minimum(jnp.minimum(bernstein, rows.span * sqrt(radius / 2)), rows.top)
 
 
+class _PreciseReverseKL(ReverseKL):
+    """The same conjugate, rounded relative to its own size and not to the span of the values.
+
+    A long horizon adds up many small losses, while a terminal state makes that span large.
+    """
+
+    def conjugate_rows(self, rows: Rows, radius: Array) -> Array:
+        p, gaps, size = rows.mass, rows.gaps(), jnp.clip(radius, 1e-14, 20)
+        offset = 1 / self._best_tilt(*lax.stop_gradient((p, gaps, size)))[..., None]
+        mean = (p * gaps).sum(-1, keepdims=True)
+        # The loss is the arithmetic mean of `gaps + offset`, less exp(-size) of the geometric one.
+        ratios = jnp.where(p > 0, (gaps + offset) / (mean + offset), 1)
+        log_ratio = (p * (jnp.log(ratios) - (ratios - 1))).sum(-1)
+        loss = jnp.minimum(-(mean + offset)[..., 0] * jnp.expm1(log_ratio - size), mean[..., 0])
+        return jnp.where(radius <= 0, 0, rows.span * loss)
+
+
+def precise(confidence: ConfidenceSet) -> ConfidenceSet:
+    """The same set, in the form whose conjugates may be summed over a long horizon."""
+    return _PreciseReverseKL() if confidence == ReverseKL() else confidence
+
+
 class ForwardKL(ConfidenceSet):
     """`sum q ln(q/p) <= radius`, as the talk writes it, where `p = (counts + 1)/(visits + S)`.
 

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.tables import take
-from jaxopt_rl.mdp.constraint import constraint_tables
+from jaxopt_rl.mdp.constraint import check_costs, constraint_tables
 from jaxopt_rl.mdp.limits import check_horizon
 from jaxopt_rl.mdp.validation import DEVIATIONS, on_device, terminal_states, validate
 
@@ -138,6 +138,7 @@ class Spec(struct.PyTreeNode):
             rewards = _mean_rewards(rewards, [shape] if stationary else [shape, (horizon, *shape)])
         if costs is not None or limit is not None:
             fields["costs"], fields["limit"] = constraint_tables(costs, limit, (horizon, *shape))
+            check_costs(costs, horizon, fields["available"])
         if checks.flag("continuing", continuing) and (horizon != 1 or not stationary):
             raise ValueError("A continuing spec is stationary, and its horizon is 1.")
         if continuing and costs is not None:

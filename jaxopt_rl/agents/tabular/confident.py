@@ -15,7 +15,9 @@ from jaxopt_rl.agents.options import log_term, noise_factor, shared_options
 from jaxopt_rl.agents.tabular import optimism, sets
 from jaxopt_rl.agents.tabular.base import CountingAgent
 from jaxopt_rl.confidence.base import ConfidenceSet, defines
+from jaxopt_rl.confidence.kl import precise
 from jaxopt_rl.core import checks
+from jaxopt_rl.core.sums import LONG
 from jaxopt_rl.core.tables import at_stage
 from jaxopt_rl.mdp.interface import Spec, at_ends, true_rewards
 from jaxopt_rl.mdp.model import MDP
@@ -79,12 +81,13 @@ class ConfidentAgent(CountingAgent):
         The worst is the conjugate turned round: `Q = r- + center.V - conjugate(-V)`. At scale 0
         either is the plug-in estimate, although the set's center may be smoothed.
         """
+        agent = self.replace(confidence=precise(self.confidence)) if spec.horizon > LONG else self
 
         def change(next_values: Array, stage: Array) -> Array:
             here, values, plug_in = counts.at(stage), side * next_values, self.scale == 0
             shift = side * self.reward_width(here, spec)
             rewards = optimism.reward_bound(self, here, spec, stage, shift, unseen=side > 0)
-            terms = self.terms(here, spec, values, stage)
+            terms = agent.terms(here, spec, values, stage)
             gained = jnp.where(
                 plug_in,
                 sets.drift(ConfidenceSet(), here, values),

@@ -13,6 +13,7 @@ from jaxtyping import Float
 from jaxopt_rl.agents.tabular.sets import BUILT_IN
 from jaxopt_rl.confidence import L1, ChiSquared, ForwardKL, ReverseKL
 from jaxopt_rl.confidence.base import ConfidenceSet, defines
+from jaxopt_rl.confidence.kl import precise
 from jaxopt_rl.confidence.rows import Rows
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.tables import at_stage
@@ -102,7 +103,7 @@ def _losses(
     """By how much each row's worst model lowers `reward + values(next)`."""
     arrival = on_arrival(mdp.detours, mdp.terminal, stage, mdp.horizon)
     ahead, built_in = values + arrival, confidence in BUILT_IN
-    solver = _PreciseReverseKL() if confidence == ReverseKL() else confidence
+    solver = precise(confidence)
     if built_in and not varies_by_outcome(mdp.dynamics, mdp.detours):
         # All rows rank the next states alike.
         listed = at_slots(-ahead, mdp.dynamics.successors, stage)
@@ -146,20 +147,3 @@ def _worst_detour(paid: Payments, ahead: Array, candidates: Array) -> Float[Arra
         (paid.others + ahead[candidates]).min(where=unnamed, initial=jnp.inf),
         (paid.detour_payoffs + ahead[paid.detours]).min(where=apart, initial=jnp.inf),
     )
-
-
-class _PreciseReverseKL(ReverseKL):
-    """The same conjugate, rounded relative to its own size and not to the span of the values.
-
-    A long horizon adds up many small losses, while a terminal state makes that span large.
-    """
-
-    def conjugate_rows(self, rows: Rows, radius: Array) -> Array:
-        p, gaps, size = rows.mass, rows.gaps(), jnp.clip(radius, 1e-14, 20)
-        offset = 1 / self._best_tilt(*lax.stop_gradient((p, gaps, size)))[..., None]
-        mean = (p * gaps).sum(-1, keepdims=True)
-        # The loss is the arithmetic mean of `gaps + offset`, less exp(-size) of the geometric one.
-        ratios = jnp.where(p > 0, (gaps + offset) / (mean + offset), 1)
-        log_ratio = (p * (jnp.log(ratios) - (ratios - 1))).sum(-1)
-        loss = jnp.minimum(-(mean + offset)[..., 0] * jnp.expm1(log_ratio - size), mean[..., 0])
-        return jnp.where(radius <= 0, 0, rows.span * loss)

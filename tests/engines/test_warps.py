@@ -108,7 +108,7 @@ def test_every_width_gives_the_cpus_bits(names, widths, stand_in):
 def without_a_barrier(setup, allocation):
     insert_barriers(setup, allocation)
     barriers = [x for x in walk(setup) if isinstance(x, Barrier)]
-    innermost = max(barriers, key=lambda x: x.parent.depth)
+    innermost = max(reversed(barriers), key=lambda x: x.parent.depth)
     innermost.parent.body.remove(innermost)
 
 

@@ -18,7 +18,7 @@ from benchmarks.common import cell_for
 from jaxopt_rl.engines.kernel import compiler, cpu, cuda, driver, gpu, memory, verifier, warps
 from jaxopt_rl.engines.kernel.barriers import insert_barriers
 from jaxopt_rl.engines.kernel.dependences import Dependences
-from jaxopt_rl.engines.kernel.graph import REAL, Buffer, For, Region, Role, Setup
+from jaxopt_rl.engines.kernel.graph import REAL, Buffer, For, Region, Role, Setup, While
 from jaxopt_rl.engines.kernel.indices import affine
 from jaxopt_rl.engines.kernel.loads import loads_first
 from jaxopt_rl.engines.kernel.statements import Assign, Barrier, element, walk
@@ -107,9 +107,8 @@ def test_every_width_gives_the_cpus_bits(names, widths, stand_in):
 
 def without_a_barrier(setup, allocation):
     insert_barriers(setup, allocation)
-    barriers = [x for x in walk(setup) if isinstance(x, Barrier)]
-    innermost = max(reversed(barriers), key=lambda x: x.parent.depth)
-    innermost.parent.body.remove(innermost)
+    *_, last = (x for x in walk(setup) if isinstance(x, Barrier) and isinstance(x.parent, While))
+    last.parent.body.remove(last)
 
 
 def test_the_stand_in_catches_a_removed_barrier(stand_in):

@@ -78,7 +78,7 @@ class Folder:
     def commit(self, new: Results, replaced: Collection[Labels]) -> None:
         """Store finished runs beside the others. One rename swaps the `replaced` cells for new."""
         if old := self.results:
-            whole = old.manifest.updated(new.manifest)
+            whole = old.manifest.updated(new.manifest, replacing=True)
             kept = dataclasses.replace(old, manifest=old.manifest.without(replaced))
             new = joining.join([new, kept], whole)
         same = old and old.manifest == new.manifest and np.array_equal(old.played, new.played)
@@ -110,7 +110,10 @@ class Folder:
                 whole = dataclasses.replace(asked, shard=(0, 1), cells=cells[: len(asked.cells)])
                 return joining.join(alike, whole, seeds)
             if all(times) and np.delete(np.not_equal(times, self._seen[0]), self.shard[0]).all():
-                raise ValueError("The processes were given different sweeps. Give all the same.")
+                raise ValueError(
+                    "The processes were given different sweeps, or one has begun another sweep in "
+                    f"{self.root}. Give all the same call, and each such call its own folder."
+                )
             read_at = times
             meanwhile()
             time.sleep(0.5)

@@ -1,5 +1,6 @@
 """The record of what a set of results holds: its settings, its names, and its cells."""
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -150,17 +151,18 @@ class Manifest:
         dropped = set(labels)
         return dataclasses.replace(self, cells=[x for x in self.cells if x.labels not in dropped])
 
-    def updated(self, newer: Self) -> Self:
-        """With the cells of `newer` in place of ours. Names that other cells use must agree."""
+    def updated(self, newer: Self, replacing: bool = False) -> Self:
+        """Both as one, in which the cells of `newer` win. The versions of a name must agree, unless
+        `newer` is `replacing` all of our cells that use the name."""
         whole = dataclasses.replace(
             newer,
-            envs={label: dataclasses.replace(x) for label, x in (self.envs | newer.envs).items()},
-            agents={x: dataclasses.replace(y) for x, y in (self.agents | newer.agents).items()},
+            envs={label: copy.copy(x) for label, x in (self.envs | newer.envs).items()},
+            agents={label: copy.copy(x) for label, x in (self.agents | newer.agents).items()},
             measures=self.measures | newer.measures,
             shapes=self.shapes | newer.shapes,
             cells=list((self.entries | newer.entries).values()),
         )
-        for (kind, name), old, new in self.without(newer.entries).pairs(newer):
+        for (kind, name), old, new in self.without(newer.entries if replacing else ()).pairs(newer):
             if kind == "measure":
                 whole.measures[name] = old.merged(new)
             else:

@@ -6,7 +6,7 @@ Their runs are kept, but cannot go on: an earlier cell has no traces, so no key 
 import collections
 import contextlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +15,10 @@ import xarray as xr
 
 from jaxopt_rl.core.digests import digest
 from jaxopt_rl.runner.variables import VARIABLES
-from jaxopt_rl.storage import disk
+from jaxopt_rl.storage import disk, manifests
 from jaxopt_rl.storage.checkpoints import Checkpoints
 from jaxopt_rl.storage.joining import assembled
-from jaxopt_rl.storage.manifests import (
-    FIELDS,
-    FORMAT_VERSION,
-    OPAQUE,
-    Damaged,
-    Labels,
-    Manifest,
-    Ranges,
-    seeds_of,
-)
+from jaxopt_rl.storage.manifests import FORMAT_VERSION, Damaged, Labels, Manifest, Ranges, seeds_of
 from jaxopt_rl.storage.results import RESERVED, Results, Runs
 
 Stored = dict[str, Any]  # a manifest or a cell, as format 3 has them
@@ -43,8 +34,9 @@ def as_saved(path: Path) -> xr.Dataset | None:
     data, sealed = disk.read_dataset(path)
     if data.format_version == FORMAT_VERSION:
         return data
+    may_be_whole = data.format_version == 1 or "outdated" in data.coords  # format 1 had no seal
     with contextlib.suppress(Damaged):
-        if sealed or (data.format_version == 1 and read(path)):
+        if sealed or (may_be_whole and read(path, sealed=False)):
             return None
     for name in VARIABLES.keys() & data.keys():
         data[name].attrs |= VARIABLES[name].attributes()
@@ -160,7 +152,7 @@ def _third_cell(old: Stored, cell: Stored, data: xr.Dataset | None) -> Stored:
         "variables": {name: x.shape[4:] for name, x in (data or {}).items() if x.ndim > 3},
         "per_seed": data is None or data.optimal_value.ndim > 1,
         "fault": min(faults, key=lambda x: x["seed"], default=None),
-        "elsewhere": seeds[shards != old["shard"][0]],  # the seeds of other shards
+        "elsewhere": seeds[shards != old["shard"][0]].tolist(),  # the seeds of other shards
     }
 
 
@@ -179,7 +171,7 @@ def _fourth(old: Stored) -> Manifest:
         # A trace was made in the cell's MDP, and only the same packages could make it again.
         case = digest([found["release"], found["tracer"], cell["env"], *sorted(names)])
         fields = digest([found["agent"], *sorted(agent["identities"].items())])
-        cases = {FIELDS: fields, case: _traced(found["code"])}
+        cases = {manifests.FIELDS: fields, case: _traced(found["code"])}
         cases[f"bytecode {found['tracer']}"] = found["bytecode"]
         _add(agent.setdefault("version", {"contents": found["source"]}), cases)
         for name in _measures(names, found["diagnostics"]):
@@ -198,7 +190,7 @@ def _add(version: Stored, digests: dict[str, str]) -> None:
 
 
 def _traced(found: str) -> str:
-    return OPAQUE if found in ("", "callback") else found
+    return manifests.OPAQUE if found in ("", "callback") else found
 
 
 def _measures(names: list[str], diagnostics: bool) -> list[str]:
@@ -257,22 +249,41 @@ def _all_of(cell: Stored, tiles: list[Stored]) -> bool:
 def _set_apart(old: Stored) -> dict[Labels, Labels]:
     """Give each outdated version of an agent or an environment a label of its own."""
     before = [(cell["env"], cell["agent"]) for cell in old["cells"]]
-    for axis, keys in ("env", ["mdp"]), ("agent", ["agent", "source", "bytecode"]):
-        found = [(x[axis], *map(x["fingerprint"].get, keys)) for x in old["cells"]]
-        current = {x for x, cell in zip(found, old["cells"], strict=True) if not cell["outdated"]}
-        labels: dict[Any, str] = {}
-        for cell, version, (env, _) in zip(old["cells"], found, before, strict=True):
-            label, rivals = cell[axis], {x for x in found if x[0] == cell[axis]} - {version}
-            # If the environment is not the reason, the agent is, though only a trace showed it.
-            hidden = axis == "agent" and cell["env"] == env
-            if cell["outdated"] and (hidden or (rivals and version not in current)):
-                version += (cell["stamp"],) * (hidden and not cell["fingerprint"]["source"])
-                count = sum(x[0] == label for x in labels)
-                name = f"{label} (outdated{f' {count + 1}' if count else ''})"
-                cell[axis] = name = labels.setdefault(version, name)
-                described = old[f"{axis}s"][label] | {"settings": {"name": name}, "identities": {}}
-                old[f"{axis}s"][name] = described
+    outdated = [cell for cell in old["cells"] if cell["outdated"]]
+    in_other_mdp = [x for x in outdated if _superseded(x, old, "env", "mdp")]
+    # Where the environment is not the reason, the agent is, even if only a trace showed its edit.
+    of_other_agent = [
+        x
+        for x in outdated
+        if x not in in_other_mdp or _superseded(x, old, "agent", "agent", "bytecode")
+    ]
+    _relabel(old, "env", in_other_mdp, lambda cell: cell["fingerprint"]["mdp"])
+    _relabel(old, "agent", of_other_agent, _agent_of)
     return {x: (cell["env"], cell["agent"]) for x, cell in zip(before, old["cells"], strict=True)}
+
+
+def _superseded(cell: Stored, old: Stored, axis: str, *keys: str) -> bool:
+    """Whether its label has other digests, and no current cell has the cell's own."""
+    peers = [x for x in old["cells"] if x[axis] == cell[axis]]
+    alike = [x for x in peers if all(x["fingerprint"][k] == cell["fingerprint"][k] for k in keys)]
+    return len(alike) < len(peers) and all(x["outdated"] for x in alike)
+
+
+def _agent_of(cell: Stored) -> str:
+    """Nothing shows that a user's code was the same in two cells, so each is a version."""
+    return cell["fingerprint"]["agent"] + (cell["fingerprint"]["source"] or cell["stamp"])
+
+
+def _relabel(old: Stored, axis: str, cells: list[Stored], version: Callable[[Stored], str]) -> None:
+    numbers, described = collections.defaultdict[str, dict[str, int]](dict), old[f"{axis}s"]
+    for cell in cells:
+        label = cell[axis]
+        number = numbers[label].setdefault(version(cell), len(numbers[label]) + 1)
+        cell[axis] = f"{label} (outdated)" if number == 1 else f"{label} (outdated {number})"
+        described[cell[axis]] = described[label] | {
+            "settings": {"name": cell[axis]},
+            "identities": {},
+        }
 
 
 def _rename_measures(results: Results) -> None:

@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_rl.core import shapes
-from jaxopt_rl.core.contents import parts_of
+from jaxopt_rl.core.contents import is_built_in, parts_of
 from jaxopt_rl.core.digests import digest
+from jaxopt_rl.engines import cache
 from jaxopt_rl.engines.contract import Leaves
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.planning.solutions import evaluate, solve
@@ -128,15 +129,19 @@ class Environment:
 
     def values(self, seeds: np.ndarray) -> np.ndarray:
         """The optimal value and that of uniform play: a row for each seed, or one for all."""
-        continuing = self._first.model.is_continuing
-        with jax.enable_x64(continuing or jax.enable_x64.value):  # like the bias gaps
-            if self._stack:
-                found = np.asarray(_values_of_stack(self._given))[seeds]
-            else:
-                found = np.array([_values(model) for model in self.models(seeds)])
+        key = None  # a single MDP's are cached, so that a second start needs nothing of XLA
+        if not self.per_seed and is_built_in(self._first.model):
+            key = "values", self._digests(seeds)
+        found = cache.remembered(key, lambda: self._solved(seeds))
         for model in self.models(seeds[: len(found)][np.isnan(found[:, 0])]):
             solve(model)  # outside jit, it says what is wrong
         return found
+
+    def _solved(self, seeds: np.ndarray) -> np.ndarray:
+        with jax.enable_x64(self.time_unit == "step" or jax.enable_x64.value):  # like the bias gaps
+            if self._stack:
+                return np.asarray(_values_of_stack(self._given))[seeds]
+            return np.array([_values(model) for model in self.models(seeds)])
 
     def describe(self, stored: Described | None) -> Described:
         """Its version has this call's seeds, and all of the `stored` one's."""

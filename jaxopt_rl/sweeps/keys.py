@@ -13,21 +13,13 @@ from jaxopt_rl.core import shapes
 from jaxopt_rl.core.contents import parts_of
 from jaxopt_rl.core.digests import digest
 from jaxopt_rl.engines import cache
+from jaxopt_rl.storage import manifests
 from jaxopt_rl.storage.folders import WAY_OUT, Folder
-from jaxopt_rl.storage.manifests import (
-    FIELDS,
-    OPAQUE,
-    Entry,
-    Manifest,
-    Version,
-    largest,
-    ranges,
-    seeds_of,
-)
+from jaxopt_rl.storage.manifests import FIELDS, OPAQUE, Entry, Manifest, Version, largest, ranges
 from jaxopt_rl.storage.results import Results
 from jaxopt_rl.sweeps.cells import Cell, time_units
 from jaxopt_rl.sweeps.environments import Kind
-from jaxopt_rl.sweeps.programs import Outline, RunOptions, generator
+from jaxopt_rl.sweeps.programs import RunOptions, generator
 from jaxopt_rl.sweeps.request import Request
 from jaxopt_rl.sweeps.settings import describe_agent
 
@@ -53,7 +45,7 @@ def describe(request: Request, cells: list[Cell], stored: Manifest | None) -> Ma
         (env, agent), before = cell.labels, stored.entries.get(cell.labels) if stored else None
         spans, seeds = asked, request.seeds
         if before and before.seeds != asked:
-            spans = ranges(seeds := np.union1d(seeds, seeds_of(before.seeds)))
+            spans = ranges(seeds := np.union1d(seeds, manifests.seeds_of(before.seeds)))
         kinds = cell.env.kinds(seeds)
         outlines = [cell.traced(kind, cell.options).outline for kind in kinds]
         if env not in now.envs:
@@ -79,7 +71,7 @@ def _add_case(now: Manifest, cell: Cell, kind: Kind, options: RunOptions) -> Non
     bare = cell.traced(kind, RunOptions(options.budget)).outline.digest
     now.shapes[kind.name] = kind.shapes
     now.agents[cell.labels[1]].version.digests[kind.name] = bare
-    whole: Outline = cell.traced(kind, options).outline
+    whole = cell.traced(kind, options).outline
     case = digest([kind.name, bare, options.per_seed, *whole.curves, "", *whole.finals])
     for name in whole.measures.keys() & now.measures.keys():
         now.measures[name].digests[case] = whole.digest
@@ -98,9 +90,8 @@ def compare(request: Request, cells: list[Cell], now: Manifest, folder: Folder) 
             _inherit(cell, now.entries[cell.labels], folder.results)
     longest = max((x.kept.num_episodes for x in cells if x.kept), default=0)
     if longest > request.num_episodes:
-        folder.refuse(
-            [f"it has {longest:,} {time_units(cells)}, more than {request.num_episodes:,}"]
-        )
+        unit = time_units(cells)
+        folder.refuse([f"it has {longest:,} {unit}, more than {request.num_episodes:,}"])
     folder.refuse(_second_versions(others, now), _BOTH_WAYS)
     if not request.refresh:
         folder.refuse((change for cell in cells for change in cell.changes), _REFRESH)

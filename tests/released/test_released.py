@@ -125,6 +125,12 @@ def test_an_outdated_version_has_a_label_of_its_own():
     assert data.optimal_value[2].isnull()  # the folder had only the later MDP's
 
 
+def test_a_copy_that_a_user_saved_has_its_outdated_versions_set_apart(tmp_path):
+    copied = xr.load_dataset(HERE / "outdated_3/results.nc")
+    copied.to_netcdf(tmp_path / "copy.nc", engine="h5netcdf")
+    assert_whole(rl.load_results(tmp_path / "copy.nc"), "outdated_3")
+
+
 def test_the_shards_of_an_incomplete_sweep_open_one_by_one():
     with pytest.raises(ValueError, match=r"lacks the results of shard 1/3.*list their folders"):
         rl.load_results(HERE / "shards")

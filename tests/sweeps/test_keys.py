@@ -209,3 +209,15 @@ def test_a_file_that_is_edited_after_its_import_does_not_poison_the_cache(tmp_pa
     options = {"cwd": tmp_path, "XDG_CACHE_HOME": str(tmp_path / "cache")}
     assert float(finish(python("-c", NOTEBOOK, ALWAYS_RIGHT, **options))) == regret_of(0)
     assert float(finish(python("-c", NOTEBOOK, **options))) == regret_of(1)
+
+
+def test_a_saved_join_knows_the_mdps_of_all_its_seeds(tmp_path):
+    def envs(first):
+        return {"own": lambda seed: E.river_swim(4, 6, on=0.3 if seed else first)}
+
+    for folder, first, seeds in ("a", 0.3, [0]), ("b", 0.3, [1]), ("c", 0.4, [0, 1]):
+        sweep(tmp_path / folder, envs=envs(first), seeds=seeds)
+    joined = rl.load_results([tmp_path / "a", tmp_path / "b"])
+    joined.to_netcdf(tmp_path / "joined.nc", engine="h5netcdf")
+    with pytest.raises(ValueError, match="differ in the environment 'own'"):
+        rl.load_results([tmp_path / "joined.nc", tmp_path / "c"])

@@ -81,7 +81,9 @@ def checked_span(
     state_names: Sequence[str] | None,
 ) -> float:
     """Of the bias, over the states that can be reached. An MDP without a regret is refused."""
-    found = precisely(verdict, dynamics, rewards, available, initial)
+    # The verdict stays on the host, since a sweep asks for that of every MDP of a stack.
+    with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+        found = jax.tree.map(np.asarray, verdict(dynamics, rewards, available, initial))
     if not found.settled:
         raise ValueError(UNSETTLED.format(dtype="float64"))
     if not found.one_gain:

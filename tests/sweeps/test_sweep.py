@@ -178,13 +178,13 @@ def test_an_mdp_of_another_precision_is_refused():
 
 @pytest.mark.parametrize("progress", [True, None])
 def test_a_slow_compilation_is_named_if_progress_is_shown(progress, monkeypatch, capsys):
-    def slowly(job, members):
+    def slowly(*arguments):
         for thread in threading.enumerate():
             if isinstance(thread, threading.Timer):
                 thread.join()
-        return compile_now(job, members)
+        return compile_now(*arguments)
 
-    compile_now = workers._compile
-    monkeypatch.setattr(workers, "_compile", slowly)
+    compile_now = workers.Workers._build
+    monkeypatch.setattr(workers.Workers, "_build", slowly)
     rl.sweep(ONE, RIVER, seeds=1, num_episodes=60, progress=progress)
     assert ("Compiling 'ucbvi' on 'river'." in capsys.readouterr().err) == bool(progress)

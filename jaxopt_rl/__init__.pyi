@@ -18,6 +18,7 @@ from .files.api import load_mdp as load_mdp
 from .files.api import save_mdp as save_mdp
 from .files.gym import from_gymnasium as from_gymnasium
 from .files.gym import to_gymnasium as to_gymnasium
+from .listings import kernel_text as kernel_text
 from .mdp.interface import Spec as Spec
 from .mdp.interface import Trajectory as Trajectory
 from .mdp.model import MDP as MDP
@@ -45,6 +46,5 @@ from .runner.runs import run as run
 from .storage.loading import load_results as load_results
 from .sweeps.api import sweep as sweep
 from .sweeps.grids import grid as grid
-from .sweeps.listings import kernel_text as kernel_text
 
 __version__: str

@@ -11,8 +11,8 @@ from jaxopt_rl.engines import cache, hardware
 from jaxopt_rl.engines.hardware import Device
 from jaxopt_rl.engines.kernel import cpu, tuning
 from jaxopt_rl.envs import river_swim
+from jaxopt_rl.progress import Display
 from jaxopt_rl.sweeps.api import compute, prepare, request_for
-from jaxopt_rl.sweeps.display import Display
 
 _HORIZON = 10
 

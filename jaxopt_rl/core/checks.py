@@ -1,9 +1,10 @@
 """Checks of users' options. They run on the host, and let traced numbers through."""
 
+import contextlib
 import difflib
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -91,3 +92,16 @@ def numbers(name: str, value: Any) -> Any:
         found = "NaN" if np.isnan(array[tuple(index)]) else f"{array[tuple(index)]:g}"
         raise ValueError(f"{name}{index or ''} is {found}; every entry must be a finite number.")
     return array
+
+
+@contextlib.contextmanager
+def blaming(culprit: object) -> Iterator[None]:
+    """Name `culprit` in any exception, without changing the exception's type."""
+    try:
+        yield
+    except Exception as error:
+        if error.args == (str(error),):
+            error.args = (f"{culprit}: {error}",)
+        else:
+            error.add_note(f"It was raised for {culprit}.")
+        raise

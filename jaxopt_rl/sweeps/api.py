@@ -13,6 +13,7 @@ import xarray as xr
 
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.engines import signals
+from jaxopt_rl.progress import Display
 from jaxopt_rl.runner.records import Measure, Tally
 from jaxopt_rl.runner.schedule import Records
 from jaxopt_rl.storage import joining
@@ -20,7 +21,6 @@ from jaxopt_rl.storage.folders import Folder
 from jaxopt_rl.storage.results import Results
 from jaxopt_rl.sweeps import keys
 from jaxopt_rl.sweeps.cells import cells_of, time_units
-from jaxopt_rl.sweeps.display import Display
 from jaxopt_rl.sweeps.execution import Piece, Task, execute
 from jaxopt_rl.sweeps.placement import Placement
 from jaxopt_rl.sweeps.request import Models, Request, check

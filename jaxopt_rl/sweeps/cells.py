@@ -8,13 +8,17 @@ import jax
 import numpy as np
 
 from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.core.checks import blaming
 from jaxopt_rl.engines.contract import Leaves
+from jaxopt_rl.runner.admission import admit, check_agent
+from jaxopt_rl.runner.flat import RunOptions
+from jaxopt_rl.runner.schedule import check_length
+from jaxopt_rl.spelling import by_value
 from jaxopt_rl.storage.manifests import Entry, Labels, Manifest
 from jaxopt_rl.storage.results import Runs
 from jaxopt_rl.sweeps.environments import Environment, Kind
-from jaxopt_rl.sweeps.programs import RunOptions, RunProgram, check_run, program_for, structure
-from jaxopt_rl.sweeps.request import Request, blaming
-from jaxopt_rl.sweeps.settings import by_value
+from jaxopt_rl.sweeps.programs import RunProgram, program_for, structure
+from jaxopt_rl.sweeps.request import Request
 
 
 @dataclasses.dataclass(eq=False)
@@ -68,9 +72,9 @@ def cells_of(request: Request, stored: Manifest | None) -> list[Cell]:
     programs: dict[object, RunProgram] = {}
 
     def find_program(agent: Agent, kind: Kind, options: RunOptions) -> RunProgram:
-        if (
-            key := (structure(agent), kind.name, options.per_seed, options.is_bare)
-        ) not in programs:
+        # A user's function may not be hashable, and a call has only one of each.
+        key = structure(agent), kind.name, *map(bool, vars(options).values())
+        if key not in programs:
             programs[key] = program_for(agent, kind.model, options)
         return programs[key]
 
@@ -83,7 +87,8 @@ def cells_of(request: Request, stored: Manifest | None) -> list[Cell]:
         for asked, name in names.items():
             cell = Cell((env_name, name), asked, request.agents[asked], env, options, find_program)
             with blaming(cell):
-                check_run(cell.agent, models, request.num_episodes, request.budget)
+                check_length(request.num_episodes, request.budget, max(x.horizon for x in models))
+                admit(check_agent(cell.agent), models, request.budget)
             cells.append(cell)
     return cells
 

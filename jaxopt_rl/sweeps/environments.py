@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_rl.core import shapes
+from jaxopt_rl.core.checks import blaming
 from jaxopt_rl.core.contents import is_built_in, parts_of
 from jaxopt_rl.core.digests import digest
 from jaxopt_rl.engines import cache
@@ -21,7 +22,7 @@ from jaxopt_rl.runner.admission import check_mdp
 from jaxopt_rl.storage import manifests, migrate
 from jaxopt_rl.storage.manifests import EVERY_SEED, Described, Version
 from jaxopt_rl.sweeps.programs import structure
-from jaxopt_rl.sweeps.request import blaming, check_room
+from jaxopt_rl.sweeps.request import check_room
 from jaxopt_rl.sweeps.settings import describe_env
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxopt_rl.core import checks
-from jaxopt_rl.sweeps.settings import Label, distinct, identities, setting, spell
+from jaxopt_rl.spelling import identities, setting, spell
+from jaxopt_rl.sweeps.settings import Label, distinct
 
 MAX_POINTS = 10_000
 

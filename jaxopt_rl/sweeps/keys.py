@@ -13,13 +13,14 @@ from jaxopt_rl.core import shapes
 from jaxopt_rl.core.contents import parts_of
 from jaxopt_rl.core.digests import digest
 from jaxopt_rl.engines import cache
+from jaxopt_rl.runner.flat import RunOptions
 from jaxopt_rl.storage import manifests
 from jaxopt_rl.storage.folders import WAY_OUT, Folder
 from jaxopt_rl.storage.manifests import FIELDS, OPAQUE, Entry, Manifest, Version, largest, ranges
 from jaxopt_rl.storage.results import Results
 from jaxopt_rl.sweeps.cells import Cell, time_units
 from jaxopt_rl.sweeps.environments import Kind
-from jaxopt_rl.sweeps.programs import RunOptions, generator
+from jaxopt_rl.sweeps.programs import generator
 from jaxopt_rl.sweeps.request import Request
 from jaxopt_rl.sweeps.settings import describe_agent
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_rl.agents.base import preferred_engine
+from jaxopt_rl.core.checks import blaming
 from jaxopt_rl.engines import hardware
 from jaxopt_rl.engines.contract import Demand, Engine, Memory, Unsupported
 from jaxopt_rl.engines.kernel.engine import Kernel
@@ -22,7 +23,7 @@ from jaxopt_rl.engines.xla.engine import Xla
 from jaxopt_rl.storage.manifests import Manifest, largest
 from jaxopt_rl.sweeps.cells import Cell
 from jaxopt_rl.sweeps.programs import RunProgram
-from jaxopt_rl.sweeps.request import FEWER_RESULTS, PER_SEED, Request, blaming
+from jaxopt_rl.sweeps.request import FEWER_RESULTS, PER_SEED, Request
 
 _ENGINES: dict[str, type[Engine]] = {Kernel.name: Kernel, Xla.name: Xla}
 _LIBRARIES = 2**29  # bytes for Python, JAX and the compilers

@@ -1,9 +1,8 @@
 """A sweep as it was asked for, by Python, by flags or by an experiment file."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -146,16 +145,3 @@ def _seeds(seeds: Any, records_per_seed: float) -> np.ndarray:
 
 def check_room(size: float) -> None:
     hardware.check_memory(size, hardware.host_memory(), "machine", FEWER_RESULTS)
-
-
-@contextlib.contextmanager
-def blaming(culprit: object) -> Iterator[None]:
-    """Name `culprit` in any exception, without changing the exception's type."""
-    try:
-        yield
-    except Exception as error:
-        if error.args == (str(error),):
-            error.args = (f"{culprit}: {error}",)
-        else:
-            error.add_note(f"It was raised for {culprit}.")
-        raise

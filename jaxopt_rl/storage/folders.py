@@ -3,17 +3,18 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from jaxopt_rl.storage import disk, joining, migrate
-from jaxopt_rl.storage.checkpoints import Checkpoints, Key, Tile
+from jaxopt_rl.storage.checkpoints import Checkpoints
 from jaxopt_rl.storage.disk import RESULTS, SETTINGS
 from jaxopt_rl.storage.loading import shard_folder, shards_in
-from jaxopt_rl.storage.manifests import OPAQUE, Damaged, Labels, Manifest
-from jaxopt_rl.storage.results import Results
+from jaxopt_rl.storage.manifests import Damaged, Labels, Manifest
+from jaxopt_rl.storage.results import Results, Runs
 
 WAY_OUT = "Choose another folder, or discard all that is stored with --overwrite (overwrite=True)."
 
@@ -22,7 +23,7 @@ class Folder:
     """One shard's folder, which is the root itself if there is only one shard.
 
     Attributes:
-        results: the finished runs. They change only when their file is replaced.
+        results: the finished runs. A commit keeps the cells that their manifest lists by then.
     """
 
     def __init__(self, root: Path, shard: tuple[int, int], overwrite: bool = False) -> None:
@@ -72,29 +73,25 @@ class Folder:
             with disk.locked(shard_folder(self.root, shard), patience=5):
                 _clear(shard_folder(self.root, shard))
 
-    def save(self, tiles: list[Tile]) -> None:
-        self.checkpoints.write(tiles, self._guard)
+    def save(self, manifest: Manifest, tiles: list[tuple[Runs, Any]]) -> None:
+        self.checkpoints.write(manifest, tiles, self._guard)
 
-    def commit(self, new: Results, replaced: Collection[Labels]) -> None:
-        """Store finished runs beside the others. One rename swaps the `replaced` cells for new."""
+    def commit(self, new: Results, refresh: bool) -> None:
+        """Store finished runs beside the others, by one rename."""
+        asked = new.manifest.entries
         if old := self.results:
-            whole = old.manifest.updated(new.manifest, replacing=True)
-            kept = dataclasses.replace(old, manifest=old.manifest.without(replaced))
-            new = joining.join([new, kept], whole)
-        same = old and old.manifest == new.manifest and np.array_equal(old.played, new.played)
-        if replaced or not same:
+            new = joining.join([new, old], old.manifest.without(asked).updated(new.manifest))
+        if not (old and old.manifest == new.manifest and np.array_equal(old.played, new.played)):
             disk.write_dataset(self.path / RESULTS, self._guard, new.dataset())
             _remove_settings(self.path)
             disk.write(self.path / SETTINGS, self._guard, new.manifest.to_json(indent=1).encode())
 
-        def spent(labels: Labels, key: Key, seeds: np.ndarray) -> bool:
-            if not key.fits(new.manifest, labels, seeds):
-                return labels in replaced or key.trace == OPAQUE
+        def spent(labels: Labels, seeds: np.ndarray) -> bool:
             known = np.isin(seeds, new.seeds).all()
             return bool(known and (new.played_by(labels, seeds) == new.manifest.budget).all())
 
         self._guard()
-        self.checkpoints.discard(spent)
+        self.checkpoints.discard(spent, asked if refresh else ())
 
     def meet(self, asked: Manifest, seeds: np.ndarray, meanwhile: Callable[[], None]) -> Results:
         """Wait, however long it takes, until the shards hold all runs of this call."""
@@ -104,11 +101,8 @@ class Folder:
             for index in np.flatnonzero(np.not_equal(times, read_at)):
                 with contextlib.suppress(FileNotFoundError, ValueError):  # its sweep will mend it
                     parts[index] = migrate.read(self._files()[index])
-            alike = [part for part in parts.values() if part and _is_of(part.manifest, asked)]
-            if times != read_at and all(_finished(alike, x, seeds, asked) for x in asked.entries):
-                cells = joining.joined_manifest([asked, *(x.manifest for x in alike)]).cells
-                whole = dataclasses.replace(asked, shard=(0, 1), cells=cells[: len(asked.cells)])
-                return joining.join(alike, whole, seeds)
+            if times != read_at and (whole := _gathered([*parts.values()], asked, seeds)):
+                return whole
             if all(times) and np.delete(np.not_equal(times, self._seen[0]), self.shard[0]).all():
                 raise ValueError(
                     "The processes were given different sweeps, or one has begun another sweep in "
@@ -119,20 +113,19 @@ class Folder:
             time.sleep(0.5)
 
 
-def _is_of(stored: Manifest, asked: Manifest) -> bool:
-    traces = {cell.labels: set(cell.traces) for cell in stored.cells}
-    same_runs = all(traces.get(cell.labels, set()) >= set(cell.traces) for cell in asked.cells)
-    return same_runs and stored.records == asked.records and not stored.contradiction(asked)
-
-
-def _finished(parts: list[Results], labels: Labels, seeds: np.ndarray, asked: Manifest) -> bool:
-    episodes = asked.entries[labels].num_episodes
-    done = (part.seeds[part.played[part.place(labels)] == episodes] for part in parts)
-    return bool(np.isin(seeds, np.concatenate([[], *done])).all())
+def _gathered(shards: list[Results | None], asked: Manifest, seeds: np.ndarray) -> Results | None:
+    """The runs of a call, if every shard has its cells and together they have all of its runs."""
+    parts = [x for x in shards if x and x.manifest.alike(asked) == asked.entries.keys()]
+    if len(parts) < asked.shard[1]:
+        return None
+    entries = joining.joined_manifest([asked, *(x.manifest for x in parts)]).entries
+    manifest = dataclasses.replace(asked, shard=(0, 1), cells=[entries[x] for x in asked.entries])
+    whole = joining.join(parts, manifest, seeds)
+    return whole if (whole.played == asked.cells[0].num_episodes).all() else None
 
 
 def _clear(folder: Path) -> None:
-    Checkpoints(folder).discard(lambda *_: True)
+    Checkpoints(folder).prune()
     try:
         disk.read_dataset(folder / RESULTS)
         (folder / RESULTS).unlink()

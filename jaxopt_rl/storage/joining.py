@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxopt_rl.storage.manifests import Manifest, largest
+from jaxopt_rl.storage.manifests import Manifest, largest, recorded
 from jaxopt_rl.storage.results import Results, Runs
 
 
@@ -15,8 +15,7 @@ def assembled(manifest: Manifest, seeds: np.ndarray, stored: Sequence[Runs]) -> 
     stored = [runs.only(np.isin(runs.seeds, seeds)) for runs in stored]
     asked = max(cell.num_episodes for cell in manifest.cells)
     last = max((runs.done for runs in stored if len(runs.seeds)), default=asked)
-    episodes = np.array([*(k for k in manifest.records if k < last), last], np.int32)
-    whole = Results.empty(manifest, seeds, episodes)
+    whole = Results.empty(manifest, seeds, recorded(manifest.records, last))
     for runs in stored:
         if runs.done == last and last not in runs.episodes:
             # These runs lack the last record. As complete runs, their NaN would mean broken.
@@ -31,12 +30,10 @@ def join(parts: Sequence[Results], manifest: Manifest, seeds: np.ndarray | None 
     """The manifest's cells, from the parts that list them. By default, with all seeds, sorted."""
     if seeds is None:
         seeds = np.unique(np.concatenate([part.seeds for part in parts]))
-    listed = [(x, cell) for x in parts for cell in x.manifest.cells]
-    listed = [(part, cell) for part, cell in listed if cell.labels in manifest.entries]
+    listed = [(x, y) for x in parts for y in x.manifest.cells if y.labels in manifest.entries]
     whole = assembled(manifest, seeds, [runs for part, cell in listed for runs in part.runs(cell)])
     for part in parts:
-        for env in {cell.env for cell in part.manifest.cells} & manifest.envs.keys():
-            whole.take_values(part, env)
+        whole.take_values(part)
     return whole
 
 

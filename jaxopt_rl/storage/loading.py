@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import xarray as xr
@@ -12,7 +12,7 @@ from jaxopt_rl.storage import migrate
 from jaxopt_rl.storage.checkpoints import Checkpoints
 from jaxopt_rl.storage.disk import RESULTS
 from jaxopt_rl.storage.joining import join, joined_manifest
-from jaxopt_rl.storage.manifests import Manifest
+from jaxopt_rl.storage.manifests import SHARED, Manifest
 from jaxopt_rl.storage.results import Results
 
 _SHARD = re.compile(r"shard-(0|[1-9]\d*)-of-([1-9]\d*)", re.ASCII)
@@ -39,8 +39,11 @@ def load_results(out: Place | Iterable[Place]) -> xr.Dataset:
         return data
     parts = {path: _load(path) for path in paths}
     for (path, first), (other, second) in itertools.combinations(parts.items(), 2):
-        if problem := _obstacle(first.manifest, second.manifest):
-            raise ValueError(f"{path} and {other} cannot be joined: {problem}")
+        if problem := next(_conflicts(first.manifest, second.manifest, shards=False), None):
+            raise ValueError(
+                f"{path} and {other} cannot be joined: they differ in {problem}. Folders must "
+                "agree in their settings, and a label or a name cannot stand for two things."
+            )
     return _joined([*parts.values()]).dataset()
 
 
@@ -92,7 +95,7 @@ def _load_shards(folder: Path, count: int) -> Results:
                 f"{shard_folder(folder, (index, count))} holds shard {manifest.shard[0]}/"
                 f"{manifest.shard[1]}. Run it again with --shard {index}/{count} --overwrite."
             )
-        if key := _unshared(parts[0].manifest, manifest) or _uneven(parts[0].manifest, manifest):
+        if key := next(_conflicts(parts[0].manifest, manifest, shards=True), None):
             raise ValueError(
                 f"In {folder}, shards 0 and {index} are of different sweeps: they differ in "
                 f"{key}. Run every shard with the same settings."
@@ -100,34 +103,20 @@ def _load_shards(folder: Path, count: int) -> Results:
     return _joined(parts)
 
 
-def _unshared(first: Manifest, second: Manifest) -> str | None:
-    """What shows that two sets of results cannot be one."""
-    for key in "budget", "records", "generator":
-        ours, theirs = getattr(first, key), getattr(second, key)
-        if ours and theirs and ours != theirs:
-            return f"their {key}"
-    name = first.contradiction(second)
-    return name and "the {} '{}'".format(*name)
-
-
-def _uneven(first: Manifest, second: Manifest) -> str | None:
-    """What shows that two shards have not finished the same calls."""
-    ours, theirs = ({x.labels: x for x in y.cells if x.num_episodes} for y in (first, second))
-    if ours.keys() != theirs.keys():
-        return "their agents or environments"
-    for labels, key in itertools.product(ours, ("num_episodes", "seeds", "traces")):
-        if getattr(ours[labels], key) != getattr(theirs[labels], key):
-            return "their measures" if key == "traces" else key
-    return None
-
-
-def _obstacle(first: Manifest, second: Manifest) -> str | None:
-    if key := _unshared(first, second):
-        return f"they differ in {key}. One label or name cannot stand for two things."
-    for (kind, name), ours, theirs in first.pairs(second):
-        if not ours.agrees(theirs):
-            return (
-                f"they differ in the {kind} '{name}', or nothing shows that it is the same in "
-                "both. Give it another name in one, or run one folder's sweep into the other."
-            )
-    return None
+def _conflicts(first: Manifest, second: Manifest, shards: bool) -> Iterator[str]:
+    """What keeps two sets of results apart. Shards must also have finished the same calls."""
+    for key in SHARED:
+        if len({str(value) for x in (first, second) if (value := getattr(x, key))}) > 1:
+            yield f"their {key}"
+    for (kind, name), a, b in first.pairs(second):
+        if a.contradicts(b):
+            yield f"the {kind} '{name}'"
+        elif not shards and not a.agrees(b):
+            yield f"the {kind} '{name}', or nothing shows that it is the same in both"
+    if shards:
+        ours, theirs = ({x.labels: x for x in y.cells if x.num_episodes} for y in (first, second))
+        if ours.keys() != theirs.keys():
+            yield "their agents or environments"
+        for labels, key in itertools.product(ours, ("num_episodes", "seeds", "traces")):
+            if getattr(ours[labels], key) != getattr(theirs[labels], key):
+                yield "their code or measures" if key == "traces" else key

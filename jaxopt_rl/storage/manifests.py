@@ -1,17 +1,17 @@
 """The record of what a set of results holds: its settings, its names, and its cells."""
 
-import copy
 import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Literal, Self
 
 import numpy as np
 
 FORMAT_VERSION = 4
-OPAQUE = "opaque"  # in place of the digest of code that no trace shows, such as a callback
+OPAQUE = "opaque"  # for a trace that is unknown or hides a callback. Such runs never go on
+SHARED = "budget", "records", "generator"  # by all results that are put together
 FIELDS, EVERY_SEED = "fields", "all"  # cases of an agent's version, and of a single model's
 Labels = tuple[str, str]  # of a cell's environment and agent
 Ranges = list[tuple[int, int]]  # of seeds, each from the first to past the last
@@ -57,10 +57,10 @@ class Version:
 
 @dataclasses.dataclass
 class Described:
-    """An agent or an environment. Only an environment has the last three fields."""
+    """An agent, a measure or an environment. Only an environment has the last three fields."""
 
-    settings: Settings
-    identities: dict[str, str]  # digests of the options that their word does not spell out
+    settings: Settings = dataclasses.field(default_factory=dict)
+    identities: dict[str, str] = dataclasses.field(default_factory=dict)  # of unspelt options
     version: Version = dataclasses.field(default_factory=Version)
     time_unit: Literal["episode", "step"] = "episode"  # what the axis `episode` counts
     per_seed: bool = False  # whether each seed has its own model
@@ -120,7 +120,7 @@ class Manifest:
     shard: tuple[int, int]
     envs: dict[str, Described] = dataclasses.field(default_factory=dict)
     agents: dict[str, Described] = dataclasses.field(default_factory=dict)
-    measures: dict[str, Version] = dataclasses.field(default_factory=dict)
+    measures: dict[str, Described] = dataclasses.field(default_factory=dict)
     shapes: dict[str, Any] = dataclasses.field(default_factory=dict)  # of the agents' cases
     cells: list[Entry] = dataclasses.field(default_factory=list)
 
@@ -128,64 +128,57 @@ class Manifest:
     def entries(self) -> dict[Labels, Entry]:
         return {cell.labels: cell for cell in self.cells}
 
-    def versions(self, cells: Iterable[Entry]) -> dict[Name, Version]:
-        """The version of each name that these cells use."""
-        found = {}
-        for cell in cells:
-            found["environment", cell.env] = self.envs[cell.env].version
-            found["agent", cell.agent] = self.agents[cell.agent].version
-            for name in filter(self.measures.__contains__, cell.curves | cell.finals):
-                found["measure", name] = self.measures[name]
-        return found
+    def named(self, kind: str) -> dict[str, Described]:
+        return {"environment": self.envs, "agent": self.agents, "measure": self.measures}[kind]
+
+    def names(self, cell: Entry) -> list[Name]:
+        measures = [("measure", x) for x in cell.curves | cell.finals if x in self.measures]
+        return [("environment", cell.env), ("agent", cell.agent), *measures]
 
     def pairs(self, other: Self) -> Iterator[tuple[Name, Version, Version]]:
         """Each name that the cells of both manifests use, with its version in each."""
-        ours, theirs = self.versions(self.cells), other.versions(other.cells)
-        return ((name, ours[name], theirs[name]) for name in ours if name in theirs)
+        ours, theirs = ({x for cell in y.cells for x in y.names(cell)} for y in (self, other))
+        for kind, name in sorted(ours & theirs):
+            yield (kind, name), self.named(kind)[name].version, other.named(kind)[name].version
 
-    def contradiction(self, other: Self) -> Name | None:
-        return next((name for name, a, b in self.pairs(other) if a.contradicts(b)), None)
+    def alike(self, other: Self) -> set[Labels]:
+        """The cells that have one key in both, though either may have met more seeds."""
+        if any(getattr(self, key) != getattr(other, key) for key in SHARED):
+            return set()
+        differing = {name for name, a, b in self.pairs(other) if a.contradicts(b)}
+        found = set()
+        for env, agent in self.entries.keys() & other.entries.keys():
+            ours, theirs = (set(x.entries[env, agent].traces) for x in (self, other))
+            fields = {x.agents[agent].version.digests[FIELDS] for x in (self, other)}
+            same_run = len(fields) == 1 and (ours <= theirs or theirs <= ours)
+            if same_run and ("environment", env) not in differing:
+                found.add((env, agent))
+        return found
 
-    def without(self, labels: Iterable[Labels]) -> Self:
+    def without(self, labels: Collection[Labels]) -> Self:
         """The same names, with no entries for these cells."""
-        dropped = set(labels)
-        return dataclasses.replace(self, cells=[x for x in self.cells if x.labels not in dropped])
+        return dataclasses.replace(self, cells=[x for x in self.cells if x.labels not in labels])
 
-    def updated(self, newer: Self, replacing: bool = False) -> Self:
-        """Both as one, in which the cells of `newer` win. The versions of a name must agree, unless
-        `newer` is `replacing` all of our cells that use the name."""
-        whole = dataclasses.replace(
-            newer,
-            envs={label: copy.copy(x) for label, x in (self.envs | newer.envs).items()},
-            agents={label: copy.copy(x) for label, x in (self.agents | newer.agents).items()},
-            measures=self.measures | newer.measures,
-            shapes=self.shapes | newer.shapes,
-            cells=list((self.entries | newer.entries).values()),
-        )
-        for (kind, name), old, new in self.without(newer.entries if replacing else ()).pairs(newer):
-            if kind == "measure":
-                whole.measures[name] = old.merged(new)
-            else:
-                (whole.agents if kind == "agent" else whole.envs)[name].version = old.merged(new)
+    def updated(self, newer: Self) -> Self:
+        """Both as one, in which the cells of `newer` win. The versions of a name must agree."""
+        keys, entries = ("envs", "agents", "measures", "shapes"), self.entries | newer.entries
+        tables = {key: getattr(self, key) | getattr(newer, key) for key in keys}
+        order = itertools.product(tables["envs"], tables["agents"])
+        whole = dataclasses.replace(newer, cells=[*filter(None, map(entries.get, order))], **tables)
+        for (kind, name), old, new in self.pairs(newer):
+            table = whole.named(kind)
+            table[name] = dataclasses.replace(table[name], version=old.merged(new))
         return whole
-
-    def differences(self, other: Self) -> Iterator[str]:
-        """A sentence for each difference in the settings that all cells of a folder share."""
-        if self.budget != other.budget:
-            yield (
-                f"the budget was {self.budget:,} and is now {other.budget:,} (it defaults to the "
-                "number of episodes; to add episodes later, set a larger budget from the start)"
-            )
-        elif self.records != other.records:
-            yield f"the records differ (it has {len(self.records):,}, now {len(other.records):,})"
-        for key in "precision", "generator", "shard":
-            was, now = getattr(self, key), getattr(other, key)
-            if was != now and was and now:
-                yield f"{key} was {was} and is now {now}"
 
     def to_json(self, indent: int | None = None) -> str:
         whole = {"format_version": FORMAT_VERSION, **_as_stored(self)}
         return json.dumps(whole, indent=indent, default=_as_stored)
+
+    @classmethod
+    def of(cls, stored: dict[str, Any]) -> Self:
+        import pydantic  # only here, since it is slow to import
+
+        return pydantic.TypeAdapter(cls).validate_python(stored)
 
 
 def _as_stored(record: Any) -> dict[str, Any]:
@@ -221,3 +214,8 @@ def largest(several: Iterable[Shapes]) -> Shapes:
             raise ValueError(f"The measure '{name}' must have as many axes in every cell.")
         found[name] = tuple(map(max, found[name], shape))
     return found
+
+
+def recorded(records: Any, last: int) -> np.ndarray:
+    """The episodes that runs record if they stop after the `last`."""
+    return np.append(np.extract(np.less(records, last), records), last).astype(np.int32)

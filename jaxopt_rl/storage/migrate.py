@@ -1,12 +1,13 @@
 """Reading results of any format. This file alone knows what earlier releases stored.
 
-Their runs are kept, but cannot go on: an earlier cell has no traces, so no key equals its own.
+Their runs are kept, but cannot go on: an earlier cell's trace is opaque, so no key equals its own.
 """
 
 import collections
 import contextlib
+import dataclasses
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,13 @@ from jaxopt_rl.runner.variables import VARIABLES
 from jaxopt_rl.storage import disk, manifests
 from jaxopt_rl.storage.checkpoints import Checkpoints
 from jaxopt_rl.storage.joining import assembled
-from jaxopt_rl.storage.manifests import FORMAT_VERSION, Damaged, Labels, Manifest, Ranges, seeds_of
+from jaxopt_rl.storage.manifests import FIELDS, OPAQUE, Damaged, Described, Labels, Manifest
 from jaxopt_rl.storage.results import RESERVED, Results, Runs
 
 Stored = dict[str, Any]  # a manifest or a cell, as format 3 has them
 _DIAGNOSTICS = "optimistic_value", "optimism", "covered", "widths", "martingale"
 _PAIRS = {"violation", "net_violation"}, {"simple_regret", "error_bound"}  # since format 3
+_MALFORMED = AttributeError, KeyError, TypeError, ValueError
 _LATER = ".ends", ".detours"  # tables that format 3 lacked, and that change no transition or reward
 
 
@@ -32,7 +34,7 @@ def as_saved(path: Path) -> xr.Dataset | None:
     if not path.is_file():
         return None
     data, sealed = disk.read_dataset(path)
-    if data.format_version == FORMAT_VERSION:
+    if data.format_version == manifests.FORMAT_VERSION:
         return data
     may_be_whole = data.format_version == 1 or "outdated" in data.coords  # format 1 had no seal
     with contextlib.suppress(Damaged):
@@ -51,16 +53,18 @@ def read(path: Path, sealed: bool = True) -> Results | None:
         if sealed and not intact and data.format_version > 1:
             raise Damaged(f"{path} was changed after the sweep wrote it.")
     try:
-        if data is not None and data.format_version == FORMAT_VERSION:
-            return Results.of(data, _checked(json.loads(data.settings)), path)
+        if data is not None and data.format_version == manifests.FORMAT_VERSION:
+            return Results.of(data, Manifest.of(json.loads(data.settings)), path)
         return _migrated(data, path)
     except Damaged:
         raise
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except _MALFORMED as error:
         raise Damaged(f"{path} is damaged: {error!r}.") from None
 
 
-def mdp_digests(seeds: Ranges, mdps: Iterable[tuple[Any, dict[str, np.ndarray]]]) -> dict[str, str]:
+def mdp_digests(
+    seeds: manifests.Ranges, mdps: Iterable[tuple[Any, dict[str, np.ndarray]]]
+) -> dict[str, str]:
     """The digests by which earlier releases knew the MDPs of these seeds, given with their tables.
 
     They show that a label of an earlier folder has the same MDPs today.
@@ -75,27 +79,21 @@ def mdp_digests(seeds: Ranges, mdps: Iterable[tuple[Any, dict[str, np.ndarray]]]
     return _mdp_cases(seeds, digest(contents), digest(names))
 
 
-def seeds_digested(cases: Iterable[str]) -> list[Ranges]:
+def seeds_digested(cases: Iterable[str]) -> list[manifests.Ranges]:
     """The seeds of each of those digests, among the cases of an environment's version."""
     return [json.loads(x.removeprefix("tables ")) for x in cases if x.startswith("tables ")]
 
 
-def _mdp_cases(seeds: Ranges, tables: str, names: str) -> dict[str, str]:
+def _mdp_cases(seeds: manifests.Ranges, tables: str, names: str) -> dict[str, str]:
     cases = {"tables": tables, "names": names}
     return {f"{case} {json.dumps(seeds)}": found for case, found in cases.items() if found}
 
 
-def _checked(stored: Stored) -> Manifest:
-    import pydantic  # only here, since it is slow to import
-
-    return pydantic.TypeAdapter(Manifest).validate_python(stored)
-
-
 def _migrated(data: xr.Dataset | None, path: Path) -> Results | None:
     """The finished runs, with the records of the checkpoints beside them as unfinished runs."""
-    finished = begun = None if data is None else _third(json.loads(data.settings), data)
-    with contextlib.suppress(OSError, AttributeError, KeyError, TypeError, ValueError):
-        begun = _third(json.loads(path.with_name(disk.SETTINGS).read_bytes()), data)
+    finished = begun = None if data is None else _third(data.settings, data)
+    with contextlib.suppress(OSError, *_MALFORMED):
+        begun = _third(path.with_name(disk.SETTINGS).read_bytes(), data or xr.Dataset())
     if begun is None:
         return None
     old, stored, source = finished or begun | {"cells": []}, [], None
@@ -108,36 +106,33 @@ def _migrated(data: xr.Dataset | None, path: Path) -> Results | None:
     if not old["cells"]:
         return None
     moved = _set_apart(old)
-    for runs in stored:
-        runs.labels = moved.get(runs.labels, runs.labels)
+    stored = [dataclasses.replace(x, labels=moved.get(x.labels, x.labels)) for x in stored]
     seeds = np.concatenate([x.seeds for x in ([source] if source else []) + stored])
     whole = assembled(_fourth(old), np.array([*dict.fromkeys(seeds.tolist())], np.int32), stored)
-    for env in source.manifest.envs.keys() & whole.manifest.envs.keys() if source else []:
-        whole.take_values(source, env)  # type: ignore[arg-type]
+    if source:
+        whole.take_values(source)
     _rename_measures(whole)
     return whole
 
 
-def _third(old: Stored, data: xr.Dataset | None) -> Stored:
+def _third(text: str | bytes, data: xr.Dataset) -> Stored:
     """A manifest of format 1, 2 or 3, as one of format 3 whose variables are told apart."""
-    if old["format_version"] < 3:
-        old = {"generator": "", **old, "cells": [_third_cell(old, x, data) for x in old["cells"]]}
+    old = {"generator": ""} | json.loads(text)
     for cell in old["cells"]:
-        present = {name: x for name, x in cell["variables"].items() if name in (data or {})}
-        cell["curves"] = {name: x for name, x in present.items() if "episode" in data[name].dims}  # type: ignore[index]
+        cell |= _lacking(cell, old, data) if old["format_version"] < 3 else {"elsewhere": []}
+        present = {name: x for name, x in cell["variables"].items() if name in data}
+        cell["curves"] = {name: x for name, x in present.items() if "episode" in data[name].dims}
         cell["finals"] = {name: x for name, x in present.items() if name not in cell["curves"]}
-        cell.setdefault("elsewhere", [])
     return old
 
 
-def _third_cell(old: Stored, cell: Stored, data: xr.Dataset | None) -> Stored:
+def _lacking(cell: Stored, old: Stored, data: xr.Dataset) -> Stored:
     """Formats 1 and 2 gave every cell the same seeds and variables. Format 1 had only XLA."""
-    release, seeds = f"0.{old['format_version']}.0", seeds_of(old["seeds"])
+    release, seeds = f"0.{old['format_version']}.0", manifests.seeds_of(old["seeds"])
     block = old.get("block") or max(x["tile_size"] for x in old["cells"])
     shards = (np.arange(len(seeds)) // block + cell.get("turn", 0)) % old["shard"][1]
-    labels = cell["env"], cell["agent"]
-    faults = [x for x in old.get("faults", []) if (x["env"], x["agent"]) == labels]
-    fingerprint = {
+    faults = [x for x in old.get("faults", []) if _labels(x) == _labels(cell)]
+    fingerprint = dict.fromkeys(["tables", "tracer", "bytecode"], "") | {
         "release": release,
         "diagnostics": old["diagnostics"],
         "mdp": old["envs"][cell["env"]]["digest"],
@@ -145,59 +140,55 @@ def _third_cell(old: Stored, cell: Stored, data: xr.Dataset | None) -> Stored:
         "source": "" if cell["code"] else release,  # only users' code was traced
         "code": cell["code"],
         "measure": cell["code"],
-    } | dict.fromkeys(["tables", "tracer", "bytecode"], "")
-    return {"engine": "xla", "stamp": "", "pooled": "", "outdated": False, **cell} | {
+    }
+    return {"engine": cell.get("engine", "xla"), "stamp": "", "pooled": "", "outdated": False} | {
         **{key: old[key] for key in ("seeds", "num_episodes", "computed_with")},
         "fingerprint": fingerprint,
-        "variables": {name: x.shape[4:] for name, x in (data or {}).items() if x.ndim > 3},
-        "per_seed": data is None or data.optimal_value.ndim > 1,
+        "variables": {name: x.shape[4:] for name, x in data.items() if x.ndim > 3},
+        "per_seed": not data or data.optimal_value.ndim > 1,
         "fault": min(faults, key=lambda x: x["seed"], default=None),
         "elsewhere": seeds[shards != old["shard"][0]].tolist(),  # the seeds of other shards
     }
 
 
+def _labels(cell: Stored) -> Labels:
+    return cell["env"], cell["agent"]
+
+
 def _fourth(old: Stored) -> Manifest:
-    new = {key: old[key] for key in ("budget", "records", "precision", "generator", "shard")}
-    new |= {"envs": {}, "agents": {}, "measures": {}, "cells": []}
+    tables: Stored = {"cells": []}
     for cell in old["cells"]:
-        found, names = cell["fingerprint"], [*cell["curves"], *cell["finals"]]
-        env, agent = (
-            new[f"{x}s"].setdefault(cell[x], {"identities": {}, **old[f"{x}s"][cell[x]]})
-            for x in ("env", "agent")
-        )
-        env["per_seed"] = cell["per_seed"]
-        seeds = cell["seeds"] if cell["per_seed"] else []
-        _add(env.setdefault("version", {}), _mdp_cases(seeds, found["mdp"], found["tables"]))
-        # A trace was made in the cell's MDP, and only the same packages could make it again.
-        case = digest([found["release"], found["tracer"], cell["env"], *sorted(names)])
-        fields = digest([found["agent"], *sorted(agent["identities"].items())])
-        cases = {manifests.FIELDS: fields, case: _traced(found["code"])}
-        cases[f"bytecode {found['tracer']}"] = found["bytecode"]
-        _add(agent.setdefault("version", {"contents": found["source"]}), cases)
-        for name in _measures(names, found["diagnostics"]):
-            traced = {f"{case} {cell['agent']}": _traced(found["measure"])}
-            _add(new["measures"].setdefault(name, {}), traced)
         sources = [x | {"engine": cell["engine"]} for x in cell["computed_with"]]
-        entry = {"traces": [], "computed_with": sources, "seeds": cell.get("asked", cell["seeds"])}
-        new["cells"].append(cell | entry)
-    for axis in "envs", "agents":
-        new[axis] = {label: new[axis][label] for label in old[axis] if label in new[axis]}
-    return _checked(new)
+        seeds = cell["seeds"] if cell["num_episodes"] else []
+        tables["cells"] += [cell | {"traces": [OPAQUE], "computed_with": sources, "seeds": seeds}]
+    for axis in "env", "agent":
+        used = {cell[axis] for cell in old["cells"]}
+        tables[f"{axis}s"] = {label: x for label, x in old[f"{axis}s"].items() if label in used}
+    new = Manifest.of(old | tables)
+    for cell in old["cells"]:
+        _add_versions(new, cell, cell["fingerprint"])
+    return new
 
 
-def _add(version: Stored, digests: dict[str, str]) -> None:
-    version.setdefault("digests", {}).update((case, x) for case, x in digests.items() if x)
-
-
-def _traced(found: str) -> str:
-    return manifests.OPAQUE if found in ("", "callback") else found
-
-
-def _measures(names: list[str], diagnostics: bool) -> list[str]:
-    """The variables that a user's function gave."""
-    ours = {"regret", *(_DIAGNOSTICS if diagnostics else ())}
-    ours = ours.union(*(pair for pair in _PAIRS if pair <= set(names)))
-    return [name for name in names if name not in ours]
+def _add_versions(new: Manifest, cell: Stored, found: Stored) -> None:
+    """Turn a cell's fingerprint into cases of its environment, its agent and its measures."""
+    env, agent = new.envs[cell["env"]], new.agents[cell["agent"]]
+    env.per_seed, seeds = cell["per_seed"], cell["seeds"] if cell["per_seed"] else []
+    env.version.digests |= _mdp_cases(seeds, found["mdp"], found["tables"])
+    names = {*cell["curves"], *cell["finals"]}
+    # A trace was made in the cell's MDP, and only the same packages could make it again.
+    case = digest([found["release"], found["tracer"], cell["env"], *sorted(names)])
+    code, whole = (
+        OPAQUE if found[x] in ("", "callback") else found[x] for x in ("code", "measure")
+    )
+    fields = digest([found["agent"], *sorted(agent.identities.items())])
+    cases = {FIELDS: fields, case: code, f"bytecode {found['tracer']}": found["bytecode"]}
+    agent.version.contents = agent.version.contents if agent.version.digests else found["source"]
+    agent.version.digests |= {case: x for case, x in cases.items() if x}
+    ours = {"regret", *(_DIAGNOSTICS if found["diagnostics"] else ())}
+    for name in sorted(names.difference(ours, *filter(names.issuperset, _PAIRS))):
+        measure = new.measures.setdefault(name, Described())
+        measure.version.digests[f"{case} {cell['agent']}"] = whole
 
 
 def _unfinished(
@@ -207,23 +198,22 @@ def _unfinished(
     tiles = collections.defaultdict(list)
     for _, content in checkpoints.contents():
         for tile in content["tiles"] if content and content["format_version"] < 4 else []:
-            tiles[tile["env"], tile["agent"]].append(tile)
+            tiles[_labels(tile)].append(tile)
     # A finished run may have a last record, or a final measure, that a longer run would displace.
     fixed = source and (source.finals or source.episodes[-1] not in old["records"])
     limit = source.episodes[-1] if source and fixed else old["budget"]
-    finished = {(x["env"], x["agent"]): x for x in old["cells"]}
+    finished = {_labels(x): x for x in old["cells"]}
     for cell in begun["cells"]:
-        labels = cell["env"], cell["agent"]
-        if not (tiles[labels] and _all_of(cell, tiles[labels])):
+        if not (tiles[labels := _labels(cell)] and _all_of(cell, tiles[labels])):
             continue
         if labels not in finished:
-            first = tiles[labels][0]
-            cell["curves"] = {name: x.shape[2:] for name, x in first["curves"].items()}
+            cell["curves"] = {name: x.shape[2:] for name, x in tiles[labels][0]["curves"].items()}
             ends = (item for x in tiles[labels] for item in x.get("finals", {}).items())
             cell["finals"] = {name: x.shape[1:] for name, x in ends}
-            if source and source.manifest.contradiction(_fourth(begun | {"cells": [cell]})):
+            versions = source.manifest.pairs(_fourth(begun | {"cells": [cell]})) if source else []
+            if any(ours.contradicts(theirs) for _, ours, theirs in versions):
                 continue
-            old["cells"].append(cell | {"asked": [], "num_episodes": 0})
+            old["cells"].append(cell | {"num_episodes": 0})
             old |= {axis: old[axis] | begun[axis] for axis in ("envs", "agents")}
         elif finished[labels]["stamp"] != cell["stamp"]:
             continue
@@ -236,7 +226,7 @@ def _unfinished(
 def _all_of(cell: Stored, tiles: list[Stored]) -> bool:
     """Whether tiles are of the cell's version. A refresh gave its tiles another stamp, and left
     the cell's entry as it was until it had finished."""
-    stamps, asked = dict[int, str](), set(seeds_of(cell["seeds"]).tolist())
+    stamps, asked = dict[int, str](), set(manifests.seeds_of(cell["seeds"]).tolist())
     for tile in tiles:
         seeds = tile["seeds"].tolist()
         cases = seeds if cell["per_seed"] else [0]
@@ -248,18 +238,27 @@ def _all_of(cell: Stored, tiles: list[Stored]) -> bool:
 
 def _set_apart(old: Stored) -> dict[Labels, Labels]:
     """Give each outdated version of an agent or an environment a label of its own."""
-    before = [(cell["env"], cell["agent"]) for cell in old["cells"]]
-    outdated = [cell for cell in old["cells"] if cell["outdated"]]
-    in_other_mdp = [x for x in outdated if _superseded(x, old, "env", "mdp")]
-    # Where the environment is not the reason, the agent is, even if only a trace showed its edit.
-    of_other_agent = [
-        x
-        for x in outdated
-        if x not in in_other_mdp or _superseded(x, old, "agent", "agent", "bytecode")
-    ]
-    _relabel(old, "env", in_other_mdp, lambda cell: cell["fingerprint"]["mdp"])
-    _relabel(old, "agent", of_other_agent, _agent_of)
-    return {x: (cell["env"], cell["agent"]) for x, cell in zip(before, old["cells"], strict=True)}
+    moved, numbers = {}, collections.defaultdict[tuple[str, str], dict[str, int]](dict)
+
+    def label_for(cell: Stored, axis: str, version: str) -> str:
+        known, described = numbers[axis, cell[axis]], old[f"{axis}s"]
+        number = known.setdefault(version, len(known) + 1)
+        label = f"{cell[axis]} (outdated{f' {number}' if number > 1 else ''})"
+        described[label] = described[cell[axis]] | {"settings": {"name": label}, "identities": {}}
+        return label
+
+    for cell in (x for x in old["cells"] if x["outdated"]):
+        (env, agent), found = _labels(cell), cell["fingerprint"]
+        if _superseded(cell, old, "env", "mdp"):
+            env = label_for(cell, "env", found["mdp"])
+        # Where the environment is not the reason, the agent is, even if only a trace showed that.
+        # Nothing shows that a user's code was the same in two cells, so each is a version.
+        if env == cell["env"] or _superseded(cell, old, "agent", "agent", "bytecode"):
+            agent = label_for(cell, "agent", found["agent"] + (found["source"] or cell["stamp"]))
+        moved[_labels(cell)] = env, agent
+    for cell in old["cells"]:
+        cell["env"], cell["agent"] = moved.get(_labels(cell), _labels(cell))
+    return moved
 
 
 def _superseded(cell: Stored, old: Stored, axis: str, *keys: str) -> bool:
@@ -267,23 +266,6 @@ def _superseded(cell: Stored, old: Stored, axis: str, *keys: str) -> bool:
     peers = [x for x in old["cells"] if x[axis] == cell[axis]]
     alike = [x for x in peers if all(x["fingerprint"][k] == cell["fingerprint"][k] for k in keys)]
     return len(alike) < len(peers) and all(x["outdated"] for x in alike)
-
-
-def _agent_of(cell: Stored) -> str:
-    """Nothing shows that a user's code was the same in two cells, so each is a version."""
-    return cell["fingerprint"]["agent"] + (cell["fingerprint"]["source"] or cell["stamp"])
-
-
-def _relabel(old: Stored, axis: str, cells: list[Stored], version: Callable[[Stored], str]) -> None:
-    numbers, described = collections.defaultdict[str, dict[str, int]](dict), old[f"{axis}s"]
-    for cell in cells:
-        label = cell[axis]
-        number = numbers[label].setdefault(version(cell), len(numbers[label]) + 1)
-        cell[axis] = f"{label} (outdated)" if number == 1 else f"{label} (outdated {number})"
-        described[cell[axis]] = described[label] | {
-            "settings": {"name": cell[axis]},
-            "identities": {},
-        }
 
 
 def _rename_measures(results: Results) -> None:

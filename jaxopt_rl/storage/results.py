@@ -8,17 +8,8 @@ import numpy as np
 import xarray as xr
 
 from jaxopt_rl.runner.variables import VARIABLES
-from jaxopt_rl.storage.manifests import (
-    FORMAT_VERSION,
-    Damaged,
-    Described,
-    Entry,
-    Labels,
-    Manifest,
-    Settings,
-    Shapes,
-    largest,
-)
+from jaxopt_rl.storage import manifests
+from jaxopt_rl.storage.manifests import Described, Entry, Labels, Manifest, Settings, Shapes
 
 DIMS = ("env", "agent", "seed", "episode")
 PLAYED, TIME_UNIT, SAMPLED = "episodes_played", "time_unit", "sampled"
@@ -66,7 +57,7 @@ class Results:
     @classmethod
     def empty(cls, manifest: Manifest, seeds: np.ndarray, episodes: np.ndarray) -> Self:
         def unknown(leading: tuple[int, ...], shapes: Iterable[Shapes]) -> dict[str, np.ndarray]:
-            sizes = largest(shapes).items()
+            sizes = manifests.largest(shapes).items()
             return {name: np.full((*leading, *x), np.nan, manifest.precision) for name, x in sizes}
 
         runs = len(manifest.envs), len(manifest.agents), len(seeds)
@@ -121,14 +112,15 @@ class Results:
     def values_of(self, env: str) -> np.ndarray:
         return self.values[self._envs[env]]
 
-    def take_values(self, source: "Results", env: str) -> None:
-        """Fill in an environment's unknown values from `source`, which has the same one."""
-        ours, theirs = self.values_of(env), source.values_of(env)
-        if self.manifest.envs[env].per_seed:
-            _, rows, found = np.intersect1d(self.seeds, source.seeds, return_indices=True)
-            ours[rows] = np.where(np.isnan(ours[rows]), theirs[found], ours[rows])
-        else:
-            np.copyto(ours, _known(theirs), where=np.isnan(ours))
+    def take_values(self, source: "Results") -> None:
+        """Fill in the unknown values of the environments that the cells of `source` have too."""
+        _, rows, found = np.intersect1d(self.seeds, source.seeds, return_indices=True)
+        for env in {cell.env for cell in source.manifest.cells} & self._envs.keys():
+            ours, theirs = self.values_of(env), source.values_of(env)
+            if self.manifest.envs[env].per_seed:
+                ours[rows] = np.where(np.isnan(ours[rows]), theirs[found], ours[rows])
+            else:
+                np.copyto(ours, _known(theirs), where=np.isnan(ours))
 
     def dataset(self) -> xr.Dataset:
         manifest, envs = self.manifest, self.manifest.envs.values()
@@ -142,8 +134,8 @@ class Results:
         for column, name in enumerate(VALUES):
             variables[name] = ("env", "seed")[: values.ndim - 1], values[..., column]
         sources = [source for cell in manifest.cells for source in cell.computed_with]
-        attributes: dict[str, Any] = {"format_version": FORMAT_VERSION, "budget": manifest.budget}
-        attributes |= {"num_episodes": int(self.episodes[-1]), "settings": manifest.to_json()}
+        attributes = {"format_version": manifests.FORMAT_VERSION, "settings": manifest.to_json()}
+        attributes |= {"num_episodes": int(self.episodes[-1]), "budget": manifest.budget}
         for key in "engine", "device", "versions":
             attributes[key] = "; ".join(dict.fromkeys(getattr(x, key) for x in sources))
         return xr.Dataset(variables, self._coordinates(), attributes)
@@ -171,11 +163,12 @@ class Results:
         runs = {str(name): x for name, x in data.items() if x.dims[:3] == DIMS[:3]}
         curves = {name: x.values for name, x in runs.items() if x.dims[:4] == DIMS}
         finals = {name: x.values for name, x in runs.items() if name not in curves}
-        labels = [data[x].values.tolist() if x in data.dims else None for x in DIMS[:2]]
-        whole = all({*x.curves} <= {*curves} and {*x.finals} <= {*finals} for x in manifest.cells)
-        if not whole or labels != [list(manifest.envs), list(manifest.agents)]:
-            raise Damaged(f"{source} was changed after the sweep wrote it.")
         seeds, episodes = data.seed.values, data.episode.values
+        axes = manifest.envs, manifest.agents, manifests.recorded(manifest.records, episodes.max())
+        found = [data[axis].values.tolist() for axis in ("env", "agent", "episode")]
+        whole = all({*x.curves} <= {*curves} and {*x.finals} <= {*finals} for x in manifest.cells)
+        if not whole or found != [list(axis) for axis in axes]:
+            raise manifests.Damaged(f"{source} was changed after the sweep wrote it.")
         played = np.full([data.sizes[x] for x in DIMS[:3]], episodes[-1], np.int32)
         played = data[PLAYED].values if PLAYED in data.coords else played
         values = np.full((data.sizes["env"], len(seeds), len(VALUES)), np.nan, manifest.precision)

@@ -1,10 +1,11 @@
 """`sweep`: every agent in every environment, over many seeds."""
 
+import collections
 import contextlib
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -20,11 +21,11 @@ from jaxopt_rl.storage import joining
 from jaxopt_rl.storage.folders import Folder
 from jaxopt_rl.storage.results import Results
 from jaxopt_rl.sweeps import keys
-from jaxopt_rl.sweeps.cells import cells_of, time_units
-from jaxopt_rl.sweeps.execution import Piece, Task, execute
+from jaxopt_rl.sweeps.cells import cells_of
+from jaxopt_rl.sweeps.execution import Chunks, Task, execute, record
 from jaxopt_rl.sweeps.placement import Placement
 from jaxopt_rl.sweeps.request import Models, Request, check
-from jaxopt_rl.sweeps.resuming import Checkpointer, find_stored, record, resume
+from jaxopt_rl.sweeps.resuming import find_stored, resume, store
 
 
 def sweep(
@@ -137,22 +138,13 @@ def compute(placement: Placement, folder: Folder | None, display: Display) -> Re
         if changed := [cell for cell in placement.cells if cell.changes]:
             display.say(f"Computing again, as changed: {', '.join(map(str, changed))}.")
         results, tasks = resume(placement, folder)
-        pieces = _play(placement, results, tasks, pending, display)
+        chunks = _play(placement, results, tasks, pending, display)
         if folder is None:
-            for piece in pieces:
-                record(results, piece)
-            return results
-        checkpointer = Checkpointer(folder, request, results)
-        with checkpointer.saving_on_failure(), contextlib.closing(pieces):
-            for piece in pieces:
-                record(results, piece)
-                checkpointer.save(piece)
-            if request.num_episodes < request.budget:  # a later call may go on from these states
-                checkpointer.flush()
-            fresh = [cell.labels for cell in placement.cells if request.refresh and not cell.kept]
-            folder.commit(results, replaced=fresh)
-        if jax.process_count() > 1:
-            return folder.meet(results.manifest, request.seeds, pending.check)
+            collections.deque(chunks, maxlen=0)
+        else:
+            store(chunks, results, request, folder)
+            if jax.process_count() > 1:
+                return folder.meet(results.manifest, request.seeds, pending.check)
     if len(results.seeds) > len(placement.asked_seeds):
         return joining.join([results], results.manifest, placement.asked_seeds)
     return results
@@ -164,19 +156,21 @@ def _play(
     tasks: list[Task],
     pending: signals.Signals,
     display: Display,
-) -> Generator[Piece, None, None]:
+) -> Chunks:
+    """Each chunk, once it is in the results."""
     request = placement.request
     if display.shown:
         places = placement.places(task.cell for task in tasks)
         display.say(f"Running on {places}." if tasks else "All of these runs are stored already.")
     total = sum(map(len, placement.seeds.values())) * request.num_episodes
     period = request.checkpoint_seconds if request.out else None
-    pieces = execute(tasks, placement.engine, request.episodes, pending, period, display.compiling)
-    title = f"{total:,} {time_units(placement.cells)}"
-    with display.bar(title, total, int(results.played.sum())), contextlib.closing(pieces):
-        for piece in pieces:
-            yield piece
-            display.advance(len(piece.task) * (piece.runs.done - piece.since))
+    chunks = execute(tasks, placement.engine, request.episodes, pending, period, display.compiling)
+    units = " and ".join(sorted({f"{cell.env.time_unit}s" for cell in placement.cells}))
+    with display.bar(f"{total:,} {units}", total, results.played.sum()), contextlib.closing(chunks):
+        for chunk in chunks:
+            record(results, chunk)
+            yield chunk
+            display.advance(len(chunk.part) * (chunk.done - chunk.since))
 
 
 def _warn_of_faults(results: Results) -> None:

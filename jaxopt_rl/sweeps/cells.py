@@ -14,7 +14,7 @@ from jaxopt_rl.runner.admission import admit, check_agent
 from jaxopt_rl.runner.flat import RunOptions
 from jaxopt_rl.runner.schedule import check_length
 from jaxopt_rl.spelling import by_value
-from jaxopt_rl.storage.manifests import Entry, Labels, Manifest
+from jaxopt_rl.storage.manifests import Labels, Manifest
 from jaxopt_rl.storage.results import Runs
 from jaxopt_rl.sweeps.environments import Environment, Kind
 from jaxopt_rl.sweeps.programs import RunProgram, program_for, structure
@@ -32,10 +32,8 @@ class Cell:
     options: RunOptions
     find_program: Callable[[Agent, Kind, RunOptions], RunProgram]
     changes: list[str] = dataclasses.field(default_factory=list)  # since the cell was stored
-    kept: Entry | None = None  # its entry in the folder, unless it has changed
     owed: list[int] = dataclasses.field(default_factory=list)  # the seeds of runs that it replaces
     stored: list[Runs] = dataclasses.field(default_factory=list)  # complete, or able to go on
-    begun: tuple[str, int | None] | None = None  # the engine and the tile size of those runs
 
     def __str__(self) -> str:
         return f"'{self.labels[1]}' on '{self.labels[0]}'"
@@ -97,8 +95,3 @@ def _stored_labels(asked: Collection[str], stored: Collection[str]) -> dict[str,
     """Each label as the folder has it, which may differ only in how a number is written."""
     others = {by_value(x): x for x in sorted(set(stored) - set(map(str, asked)))}
     return {x: str(x) if str(x) in stored else others.pop(by_value(x), str(x)) for x in asked}
-
-
-def time_units(cells: Iterable[Cell]) -> str:
-    """What the cells' runs count: "episodes", "steps" or "episodes and steps"."""
-    return " and ".join(sorted({f"{cell.env.time_unit}s" for cell in cells}))

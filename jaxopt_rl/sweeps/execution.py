@@ -7,20 +7,22 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Generator
-from typing import NamedTuple
 
 import numpy as np
 
+from jaxopt_rl.engines.cache import versions
 from jaxopt_rl.engines.contract import Engine, Group, Leaves
 from jaxopt_rl.engines.jobs import Build, Job
 from jaxopt_rl.engines.kernel.driver import DriverError
 from jaxopt_rl.engines.signals import Signals
 from jaxopt_rl.engines.workers import Chunk, Workers
 from jaxopt_rl.runner.faults import CAUSES
-from jaxopt_rl.storage.manifests import Fault
-from jaxopt_rl.storage.results import Runs
+from jaxopt_rl.storage.manifests import Fault, Provenance
+from jaxopt_rl.storage.results import Results, Runs
 from jaxopt_rl.sweeps.cells import Cell
 from jaxopt_rl.sweeps.programs import RunProgram
+
+Chunks = Generator[Chunk, None, None]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,17 +56,6 @@ class Task:
         return Task(self.cell, self.seeds[:runs]).group()
 
 
-class Piece(NamedTuple):
-    """What a task gave in one chunk."""
-
-    task: Task
-    device: str
-    since: int
-    runs: Runs  # with only the records after `since`
-    fault: Fault | None
-    state: Leaves | None  # as in a `Chunk`
-
-
 def execute(
     tasks: list[Task],
     engine_of: Callable[[Cell], Engine],
@@ -72,7 +63,7 @@ def execute(
     signals: Signals,
     period: float | None,
     compiling: Callable[[Cell], contextlib.AbstractContextManager[None]],
-) -> Generator[Piece, None, None]:
+) -> Chunks:
     """Play the tasks as `Workers` do, and tell of a GPU that fails."""
     if not tasks:
         signals.check()
@@ -80,8 +71,7 @@ def execute(
     budget = tasks[0].cell.options.budget
     workers = Workers(episodes, budget, signals, period, lambda job: compiling(job.parts[0].cell))
     try:
-        with contextlib.closing(workers.run(jobs(tasks, engine_of))) as chunks:
-            yield from map(_piece, chunks)
+        yield from workers.run(jobs(tasks, engine_of))
     except DriverError as error:
         kept = "Run" if period is None else "The checkpoints are kept: run"
         raise DriverError(
@@ -111,15 +101,15 @@ def jobs(tasks: list[Task], engine_of: Callable[[Cell], Engine]) -> list[Job[Tas
     return found
 
 
-def _piece(chunk: Chunk) -> Piece:
+def record(results: Results, chunk: Chunk) -> None:
     task, (*records, faults) = chunk.part, chunk.records
     outline, count = task.program.outline, len(chunk.episodes)
     curves = {name: x[:, :count] for name, x in zip(outline.curves, records, strict=True)}
     finals = dict(zip(outline.finals, chunk.finals, strict=False))
-    runs = Runs(task.cell.labels, task.seeds, chunk.done, chunk.episodes, curves, finals)
-    fault = None
+    results.put(Runs(task.cell.labels, task.seeds, chunk.done, chunk.episodes, curves, finals))
+    entry, fault = results.manifest.entries[task.cell.labels], None
     if np.isnan(records[0][:, -1]).any() and faults[..., 1].any():
         run, step = np.argwhere(faults[..., 1])[0]
         episode, cause = faults[run, step].tolist()
         fault = Fault(int(task.seeds[run]), episode, CAUSES[cause])
-    return Piece(task, chunk.device.name, chunk.since, runs, fault, chunk.state)
+    entry.note([Provenance(entry.engine, chunk.device.name, versions())], fault)

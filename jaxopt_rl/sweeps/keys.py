@@ -16,9 +16,8 @@ from jaxopt_rl.engines import cache
 from jaxopt_rl.runner.flat import RunOptions
 from jaxopt_rl.storage import manifests
 from jaxopt_rl.storage.folders import WAY_OUT, Folder
-from jaxopt_rl.storage.manifests import FIELDS, OPAQUE, Entry, Manifest, Version, largest, ranges
-from jaxopt_rl.storage.results import Results
-from jaxopt_rl.sweeps.cells import Cell, time_units
+from jaxopt_rl.storage.manifests import FIELDS, OPAQUE, Described, Entry, Manifest, Version
+from jaxopt_rl.sweeps.cells import Cell
 from jaxopt_rl.sweeps.environments import Kind
 from jaxopt_rl.sweeps.programs import generator
 from jaxopt_rl.sweeps.request import Request
@@ -35,7 +34,10 @@ def describe(request: Request, cells: list[Cell], stored: Manifest | None) -> Ma
     """The manifest of this call. Each cell is traced for all the seeds that it has or will have."""
     precision = "float64" if jax.enable_x64.value else "float32"
     now = Manifest(request.budget, request.records.tolist(), precision, generator(), request.shard)
-    asked, packages = ranges(np.sort(request.seeds)), [source.as_imported(), cache.libraries()]
+    asked, packages = (
+        manifests.ranges(np.sort(request.seeds)),
+        [source.as_imported(), cache.libraries()],
+    )
     functions = {"measure": request.measure, "final": request.final, "tally": request.tally}
 
     def contents(*code: object) -> str:
@@ -46,7 +48,7 @@ def describe(request: Request, cells: list[Cell], stored: Manifest | None) -> Ma
         (env, agent), before = cell.labels, stored.entries.get(cell.labels) if stored else None
         spans, seeds = asked, request.seeds
         if before and before.seeds != asked:
-            spans = ranges(seeds := np.union1d(seeds, manifests.seeds_of(before.seeds)))
+            spans = manifests.ranges(seeds := np.union1d(seeds, manifests.seeds_of(before.seeds)))
         kinds = cell.env.kinds(seeds)
         outlines = [cell.traced(kind, cell.options).outline for kind in kinds]
         if env not in now.envs:
@@ -57,10 +59,13 @@ def describe(request: Request, cells: list[Cell], stored: Manifest | None) -> Ma
             now.agents[agent].version = Version({FIELDS: fields}, contents(cell.agent))
         for kind, outline in zip(kinds, outlines, strict=True):
             for name, role in outline.measures.items():
-                now.measures.setdefault(name, Version({}, of_function(role)))
+                now.measures.setdefault(name, Described(version=Version({}, of_function(role))))
             _add_case(now, cell, kind, cell.options)
         traces = sorted(outline.digest for outline in outlines)
-        sizes = largest(x.curves for x in outlines), largest(x.finals for x in outlines)
+        sizes = (
+            manifests.largest(x.curves for x in outlines),
+            manifests.largest(x.finals for x in outlines),
+        )
         now.cells.append(
             Entry(env, agent, traces, spans, request.num_episodes, *sizes, cell.pooled(kinds))
         )
@@ -75,28 +80,42 @@ def _add_case(now: Manifest, cell: Cell, kind: Kind, options: RunOptions) -> Non
     whole = cell.traced(kind, options).outline
     case = digest([kind.name, bare, options.per_seed, *whole.curves, "", *whole.finals])
     for name in whole.measures.keys() & now.measures.keys():
-        now.measures[name].digests[case] = whole.digest
+        now.measures[name].version.digests[case] = whole.digest
 
 
 def compare(request: Request, cells: list[Cell], now: Manifest, folder: Folder) -> None:
     """Note how each cell differs from what is stored, and refuse what the folder cannot take."""
     assert folder.results
     stored = folder.results.manifest
-    folder.refuse(stored.differences(now))
+    folder.refuse(_other_settings(stored, now))
     others = stored.without(now.entries)
     _trace_elsewhere(cells, now, others)
     for cell in cells:
         if entry := stored.entries.get(cell.labels):
             cell.changes = [x + _upgrades(entry) for x in _changes(request, cell, stored, now)]
-            _inherit(cell, now.entries[cell.labels], folder.results)
-    longest = max((x.kept.num_episodes for x in cells if x.kept), default=0)
-    if longest > request.num_episodes:
-        unit = time_units(cells)
-        folder.refuse([f"it has {longest:,} {unit}, more than {request.num_episodes:,}"])
+            if not cell.changes and entry.num_episodes > request.num_episodes:
+                length = f"{entry.num_episodes:,} {cell.env.time_unit}s"
+                folder.refuse([f"it has {length}, more than {request.num_episodes:,}"])
     folder.refuse(_second_versions(others, now), _BOTH_WAYS)
     if not request.refresh:
         folder.refuse((change for cell in cells for change in cell.changes), _REFRESH)
-    largest(x.curves | x.finals for x in [*others.cells, *now.cells])  # refuses before any work
+    manifests.largest(
+        x.curves | x.finals for x in [*others.cells, *now.cells]
+    )  # refuses before any work
+
+
+def _other_settings(stored: Manifest, now: Manifest) -> Iterator[str]:
+    """A sentence for each difference in the settings that all cells of a folder share."""
+    if stored.budget != now.budget:
+        yield (
+            f"the budget was {stored.budget:,} and is now {now.budget:,} (it defaults to the "
+            "number of episodes; to add episodes later, set a larger budget from the start)"
+        )
+    elif stored.records != now.records:
+        yield f"the records differ (it has {len(stored.records):,}, now {len(now.records):,})"
+    for key in "precision", "generator", "shard":
+        if getattr(stored, key) not in ("", getattr(now, key)):
+            yield f"{key} was {getattr(stored, key)} and is now {getattr(now, key)}"
 
 
 def _trace_elsewhere(cells: list[Cell], now: Manifest, others: Manifest) -> None:
@@ -115,7 +134,7 @@ def _changes(request: Request, cell: Cell, stored: Manifest, now: Manifest) -> I
     """Each part of the cell's key that differs, and any other engine that is asked for."""
     old, new = stored.entries[cell.labels], now.entries[cell.labels]
     ours, theirs = stored.agents[old.agent].version, now.agents[old.agent].version
-    same_run = old.traces and set(old.traces) <= set(new.traces)
+    same_run = set(old.traces) <= set(new.traces)
     if not stored.envs[old.env].version.agrees(now.envs[old.env].version):
         yield _change("environment", old.env, stored, now)
     elif ours.digests[FIELDS] != theirs.digests[FIELDS]:
@@ -135,7 +154,7 @@ def _changes(request: Request, cell: Cell, stored: Manifest, now: Manifest) -> I
 def _change(kind: str, name: str, stored: Manifest, now: Manifest) -> str:
     if kind == "measure":
         return f"the measure '{name}' has changed, or nothing shows that it has not"
-    old, new = (x.agents[name] if kind == "agent" else x.envs[name] for x in (stored, now))
+    old, new = (x.named(kind)[name] for x in (stored, now))
     was, settings = ({"the time unit": x.time_unit, **x.settings} for x in (old, new))
     details = [
         f"{key} was {was.get(key, 'unset')} and is now {settings.get(key, 'unset')}"
@@ -159,19 +178,10 @@ def _upgrades(entry: Entry) -> str:
     return ""
 
 
-def _inherit(cell: Cell, new: Entry, results: Results) -> None:
-    old = results.manifest.entries[cell.labels]
-    if cell.changes:
-        cell.owed = results.seeds[results.played[results.place(cell.labels)] > 0].tolist()
-    else:
-        cell.kept = old
-        new.note(old.computed_with, old.fault)
-
-
 def _second_versions(others: Manifest, now: Manifest) -> Iterator[str]:
     """Each name that this call would give another meaning than the cells that it leaves out."""
     for name, old, new in others.pairs(now):
         if not old.agrees(new):
-            users = [x for x in others.cells if name in others.versions([x])]
+            users = [x for x in others.cells if name in others.names(x)]
             listed = ", ".join(f"'{x.agent}' on '{x.env}'" for x in users)
             yield f"{_change(*name, others, now)}{_upgrades(users[0])}. It is also in {listed}"

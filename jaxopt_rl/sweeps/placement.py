@@ -90,10 +90,10 @@ class Placement:
     def engine(self, cell: Cell) -> Engine:
         if cell not in self._engines:
             request, program = self.request, self._program(cell)
-            kept, kept_size = cell.begun or (None, None)
+            begun = self.manifest.entries[cell.labels]  # with the engine of any stored runs
             sizes = len(request.seeds), len(self.busy) or 1, request.shard[1], self._peers[program]
-            demand = Demand(*sizes, request.device, request.tile_size, kept_size)
-            kind = self._kind(cell, kept)
+            demand = Demand(*sizes, request.device, request.tile_size, begun.tile_size)
+            kind = self._kind(cell, begun.engine)
             with blaming(cell):
                 self._engines[cell] = kind.suited(program.process, demand, self._notify)
         return self._engines[cell]
@@ -103,7 +103,7 @@ class Placement:
         for cell in self.busy:
             self._engines[cell] = dataclasses.replace(self.engine(cell), devices=(device,))  # type: ignore[type-var]
 
-    def _kind(self, cell: Cell, kept: str | None) -> type[Engine]:
+    def _kind(self, cell: Cell, kept: str) -> type[Engine]:
         request, name = self.request, self.request.engine
         if name == "auto" and kept:
             name = kept

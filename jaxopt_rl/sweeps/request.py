@@ -16,8 +16,7 @@ from jaxopt_rl.engines import hardware
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.runner.records import Measure, Tally, check_measure
 from jaxopt_rl.runner.schedule import check_length, schedule
-from jaxopt_rl.storage.checkpoints import Tile
-from jaxopt_rl.storage.manifests import Entry
+from jaxopt_rl.storage.manifests import Entry, recorded
 from jaxopt_rl.sweeps.settings import distinct
 
 MAX_SEED = 2**31 - 1
@@ -56,10 +55,9 @@ class Request:
     @functools.cached_property
     def episodes(self) -> np.ndarray:
         """The episodes that this call records."""
-        earlier = self.records[self.records < self.num_episodes]
-        return np.append(earlier, [self.num_episodes]).astype(np.int32)
+        return recorded(self.records, self.num_episodes)
 
-    def other_engine(self, stored: Entry | Tile) -> str:
+    def other_engine(self, stored: Entry) -> str:
         """How the request names another engine, or tile size, than stored runs have, if it does."""
         if self.engine not in ("auto", stored.engine):
             return f"engine was {stored.engine} and is now {self.engine}"

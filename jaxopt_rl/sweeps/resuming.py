@@ -1,19 +1,19 @@
-"""The results of one call: taking up what is stored, filling in the rest, and saving it."""
+"""The results of one call: taking up what is stored, and saving the rest as it is played."""
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
-from jaxopt_rl.engines.cache import versions
 from jaxopt_rl.engines.contract import Leaves, size_of
-from jaxopt_rl.storage.checkpoints import Key, Tile
+from jaxopt_rl.engines.workers import Chunk
+from jaxopt_rl.storage.checkpoints import Tile
 from jaxopt_rl.storage.folders import Folder
-from jaxopt_rl.storage.manifests import Manifest, Provenance
+from jaxopt_rl.storage.manifests import OPAQUE, Entry, Manifest
 from jaxopt_rl.storage.results import Results, Runs
 from jaxopt_rl.sweeps.cells import Cell
-from jaxopt_rl.sweeps.execution import Piece, Task
+from jaxopt_rl.sweeps.execution import Chunks, Task
 from jaxopt_rl.sweeps.placement import Placement
 from jaxopt_rl.sweeps.request import Request
 
@@ -22,19 +22,31 @@ _UNSAVED_BYTES = 2**28
 
 def find_stored(request: Request, cells: list[Cell], now: Manifest, folder: Folder) -> None:
     """Give each cell the stored runs that have its key, and are complete or can go on."""
-    by_labels = {cell.labels: cell for cell in cells}
-    for cell in cells:
-        if cell.kept and folder.results:
-            cell.begun = cell.kept.engine, cell.kept.tile_size
-            cell.stored = list(folder.results.runs(cell.kept))
-    for tile in [] if request.overwrite else folder.checkpoints.read():
-        if tile.key.fits(now, tile.labels, tile.seeds) and not request.other_engine(tile):
-            cell = by_labels[tile.labels]
-            cell.begun = cell.begun or (tile.engine, tile.tile_size)
-            if cell.begun == (tile.engine, tile.tile_size):
-                cell.stored.append(tile)
+    by_labels, whole = {cell.labels: cell for cell in cells}, now
+    if finished := folder.results:
+        for labels in by_labels.keys() & finished.manifest.entries.keys():
+            cell, entry = by_labels[labels], finished.manifest.entries[labels]
+            if cell.changes:
+                cell.owed = finished.seeds[finished.played[finished.place(labels)] > 0].tolist()
+            elif _follows(now.entries[labels], entry):
+                cell.stored = list(finished.runs(entry))
+        finished.manifest = finished.manifest.without({x.labels for x in cells if x.changes})
+        whole = finished.manifest.without(by_labels).updated(now)
+    for tile in [] if request.overwrite else folder.checkpoints.read(whole):
+        usable = OPAQUE not in tile.entry.traces and not request.other_engine(tile.entry)
+        if usable and tile.labels in by_labels and _follows(now.entries[tile.labels], tile.entry):
+            by_labels[tile.labels].stored.append(tile)
     for cell in cells:
         cell.stored = sorted((x for x in cell.stored if _serves(x, request)), key=lambda x: -x.done)
+
+
+def _follows(new: Entry, stored: Entry) -> bool:
+    """Take on the engine and the history of stored runs, unless others have another engine."""
+    if new.engine and (new.engine, new.tile_size) != (stored.engine, stored.tile_size):
+        return False
+    new.engine, new.tile_size = stored.engine, stored.tile_size
+    new.note(stored.computed_with, stored.fault)
+    return True
 
 
 def _serves(runs: Runs, request: Request) -> bool:
@@ -48,8 +60,8 @@ def resume(placement: Placement, folder: Folder | None) -> tuple[Results, list[T
     """The call's results as far as they are stored, and the tasks that complete them."""
     manifest, request, tasks = placement.manifest, placement.request, []
     results = Results.empty(manifest, placement.shard_seeds, request.episodes)
-    for env in {cell.labels[0] for cell in placement.cells if cell.kept}:
-        results.take_values(folder.results, env)  # type: ignore[union-attr,arg-type]
+    if folder and folder.results:
+        results.take_values(folder.results)
     for cell, seeds in placement.seeds.items():
         entry, values = manifest.entries[cell.labels], results.values_of(cell.labels[0])
         # Solved now, before a GPU can fail.
@@ -59,16 +71,14 @@ def resume(placement: Placement, folder: Folder | None) -> tuple[Results, list[T
             missing = seeds[results.played_by(cell.labels, seeds) == 0]
             taken = runs.only(np.isin(runs.seeds, missing))
             results.put(taken)
-            if isinstance(runs, Tile) and len(taken.seeds):
-                entry.note(runs.computed_with, runs.fault)
-                if runs.done < request.num_episodes:
-                    tasks.append(Task(cell, taken.seeds, runs.done, _state_reader(runs)))
+            if isinstance(runs, Tile) and len(taken.seeds) and runs.done < request.num_episodes:
+                tasks.append(Task(cell, taken.seeds, runs.done, _state_reader(runs)))
         cell.stored.clear()
         missing = seeds[results.played_by(cell.labels, seeds) == 0]
         tasks += [Task(cell, x) for x in cell.env.kinds(missing).values()]
-        if cell in placement.busy or not cell.begun:
-            cell.begun = placement.engine(cell).name, placement.engine(cell).identity
-        entry.engine, entry.tile_size = cell.begun
+        if cell in placement.busy or not entry.engine:
+            engine = placement.engine(cell)
+            entry.engine, entry.tile_size = engine.name, engine.identity
     return results, tasks
 
 
@@ -78,65 +88,43 @@ def _state_reader(tile: Tile) -> Callable[[np.ndarray], Leaves]:
     return lambda seeds: [x[order[np.searchsorted(among, seeds, sorter=order)]] for x in read()]
 
 
-def record(results: Results, piece: Piece) -> None:
-    entry = results.manifest.entries[piece.runs.labels]
-    results.put(piece.runs)
-    entry.note([Provenance(entry.engine, piece.device, versions())], piece.fault)
+def store(chunks: Chunks, results: Results, request: Request, folder: Folder) -> None:
+    """Save checkpoints while the chunks are played, or when anything stops them. Then commit."""
+    unsaved: dict[Task, Chunk] = {}
+    size, saved_at = 0, time.monotonic()
 
-
-class Checkpointer:
-    """Saves the runs of a call to its folder while they are played."""
-
-    def __init__(self, folder: Folder, request: Request, results: Results) -> None:
-        self._folder, self._request, self._results = folder, request, results
-        self._unsaved: dict[Task, Piece] = {}
-        self._unsaved_bytes, self._saved_at = 0, time.monotonic()
-
-    def save(self, piece: Piece) -> None:
-        """Store the piece's runs in a checkpoint, with others, when that is due."""
-        waited, period = time.monotonic() - self._saved_at, self._request.checkpoint_seconds
-        if piece.state is not None:
-            self._unsaved[piece.task] = piece
-            self._unsaved_bytes += size_of(piece.state)
-            if not self._is_last(piece):  # a state in mid-run comes only once a period has passed
-                period = min(period, 1)
-        if waited >= period or self._unsaved_bytes > _UNSAVED_BYTES:
-            self.flush()
-
-    def _is_last(self, piece: Piece) -> bool:
-        return piece.runs.done == self._request.num_episodes
-
-    def flush(self) -> None:
+    def flush() -> None:
         # Finished tiles get a separate file, so that files of superseded states can be removed.
-        # It comes second, since an unfinished piece may hold an earlier state of the same runs.
+        # It comes second, since an unfinished chunk may hold an earlier state of the same runs.
         for last in False, True:
-            if pieces := [x for x in self._unsaved.values() if self._is_last(x) == last]:
-                self._folder.save([self._tile(piece) for piece in pieces])
-                for piece in pieces:
-                    del self._unsaved[piece.task]
-        self._unsaved_bytes, self._saved_at = 0, time.monotonic()
+            if due := [x for x in unsaved.values() if (x.done == request.num_episodes) == last]:
+                folder.save(results.manifest, [(_so_far(results, x), x.state) for x in due])
+                for chunk in due:
+                    del unsaved[chunk.part]
 
-    def _tile(self, piece: Piece) -> Tile:
-        """All that a piece's runs have recorded, with their state."""
-        task, manifest = piece.task, self._results.manifest
-        entry = manifest.entries[task.cell.labels]
-        runs = self._results.get(entry, task.seeds, piece.runs.done)
-        runs.finals = piece.runs.finals
-        return Tile(
-            **vars(runs),
-            key=Key.of(manifest, entry, task.seeds, task.program.outline.digest),
-            engine=entry.engine,
-            tile_size=entry.tile_size,
-            fault=entry.fault,
-            computed_with=entry.computed_with,
-            state=lambda: piece.state or [],
-        )
+    try:
+        with contextlib.closing(chunks):
+            for chunk in chunks:
+                period = request.checkpoint_seconds
+                if chunk.state is not None:
+                    unsaved[chunk.part], size = chunk, size + size_of(chunk.state)
+                    # A state in mid-run comes only once a period has passed.
+                    period = period if chunk.done == request.num_episodes else min(period, 1)
+                if time.monotonic() - saved_at >= period or size > _UNSAVED_BYTES:
+                    flush()
+                    size, saved_at = 0, time.monotonic()
+        if request.num_episodes < request.budget:  # a later call may go on from these states
+            flush()
+        folder.commit(results, request.refresh)
+    except BaseException:
+        with contextlib.suppress(OSError):  # the first error says more
+            flush()
+        raise
 
-    @contextlib.contextmanager
-    def saving_on_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            with contextlib.suppress(OSError):  # the first error says more
-                self.flush()
-            raise
+
+def _so_far(results: Results, chunk: Chunk) -> Runs:
+    """All that a chunk's runs had recorded by its end."""
+    task = chunk.part
+    runs = results.get(results.manifest.entries[task.cell.labels], task.seeds, chunk.done)
+    runs.finals = runs.finals if chunk.finals else {}
+    return runs

@@ -69,6 +69,8 @@ class Counts(struct.PyTreeNode, Slotted):
     ) -> Self:
         """The counts of a log, from its columns. A row that is wrong is refused by its number.
 
+        `rl.load_log` reads a log in its own labels and units, with any number of states.
+
         Args:
             spec: the agent's.
             states: for each step, counted from 0.
@@ -85,6 +87,10 @@ class Counts(struct.PyTreeNode, Slotted):
         check_spec(spec)
         if stages is None and not spec.stationary:
             raise ValueError("This spec's stages differ, so the log needs its column of stages.")
+        if spec.successors is None:
+            table = *stage_axis(spec, stages is None), spec.num_states, spec.num_actions
+            advice = "rl.load_log keeps only the transitions that were seen. These counts"
+            check_size(advice, *table, spec.num_states)
         columns = {"states": states, "actions": actions, "rewards": rewards}
         optional = {"stages": stages, "terminated": terminated}
         columns |= {name: x for name, x in optional.items() if x is not None}

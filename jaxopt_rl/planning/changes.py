@@ -1,6 +1,7 @@
 """Backward induction that stays accurate over a long horizon, for backups that ignore a shift."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,16 +14,23 @@ from jaxopt_rl.planning.induction import Plan, backward_induction, policy_values
 
 # From next values [S] and the stage to `Q(s, a) - values(s)`, which a shift of the values leaves.
 Change = Callable[[Array, Array], Array]
+# From one stage's Q-values and the stage to the plan's `info`.
+Summary = Callable[[Array, Array], Any]
 
 
 def induction_by_changes(
-    key: Array | None, spec: Spec, change: Change, policy: Array | None = None
+    key: Array | None,
+    spec: Spec,
+    change: Change,
+    policy: Array | None = None,
+    summary: Summary = lambda *_: None,
 ) -> Plan:
     """As `backward_induction`. A long horizon's values are compensated sums of their changes."""
     if spec.horizon <= LONG:
 
-        def backup(_: None, next_values: Array, stage: Array) -> Array:
-            return next_values[:, None] + change(next_values, stage)
+        def backup(_: None, next_values: Array, stage: Array) -> tuple[Array, Any]:
+            q_values = next_values[:, None] + change(next_values, stage)
+            return q_values, summary(q_values, stage)
 
         return backward_induction(key, spec, backup, None, policy=policy)
 
@@ -33,10 +41,11 @@ def induction_by_changes(
         available = at_stage(spec.available, index, 2)
         changes = jnp.where(available, change(relative, index), -jnp.inf)
         q_values = ahead.total[:, None] + (changes - ahead.excess[:, None])
+        info = summary(q_values, index)
         if policy is None:
-            return ahead.add(changes.max(-1)), Plan(best_actions(changes), q_values)
+            return ahead.add(changes.max(-1)), Plan(best_actions(changes), q_values, info)
         played = at_stage(policy, index, policy.ndim - 1)
-        return ahead.add(policy_values(changes, played, available)), Plan(played, q_values)
+        return ahead.add(policy_values(changes, played, available)), Plan(played, q_values, info)
 
     stages = jnp.arange(spec.horizon, dtype=jnp.int32)
     return lax.scan(stage, Sum.zeros((spec.num_states,)), stages, reverse=True)[1]

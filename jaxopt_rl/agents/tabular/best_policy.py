@@ -110,7 +110,7 @@ def offline(
     pooled: bool | None = None,
     ties: str = "random",
 ) -> Offline:
-    """Gather a log with a fixed policy, and recommend `rl.pessimistic_plan` of it.
+    """Gather a log with a fixed policy, and recommend `rl.pessimistic_plan` of it, but for ties.
 
     A sweep's `simple_regret` is then the recommendation's error against the size of the log, and
     its `regret` that of the behavior.

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from jaxopt_rl.agents.base import Audit
 from jaxopt_rl.agents.counts import Counts
 from jaxopt_rl.agents.options import log_term, noise_factor, shared_options
+from jaxopt_rl.agents.ragged import Block, RaggedCounts
 from jaxopt_rl.agents.tabular import optimism, sets
 from jaxopt_rl.agents.tabular.base import CountingAgent
 from jaxopt_rl.confidence.base import ConfidenceSet, defines
@@ -21,10 +22,10 @@ from jaxopt_rl.core.sums import LONG
 from jaxopt_rl.core.tables import at_stage
 from jaxopt_rl.mdp.interface import Spec, at_ends, true_rewards
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.planning.changes import induction_by_changes
+from jaxopt_rl.planning.changes import Change, Summary, induction_by_changes
 from jaxopt_rl.planning.induction import Plan, mask, steps_left
 
-_METHODS = {"exact": "conjugate", "bound": "bound", "leading": "leading"}
+METHODS = {"exact": "conjugate", "bound": "bound", "leading": "leading"}
 UPPER, LOWER = 1, -1
 
 
@@ -37,7 +38,7 @@ class ConfidentAgent(CountingAgent):
     def terms(self, here: Counts, spec: Spec, values: Array, stage: Array) -> optimism.Terms:
         leading = self.bonus == "leading"
         size = jnp.maximum(here.visits, 1.0) if leading else self.radius(here, spec)
-        mean, bonus, counted = sets.apply(self.confidence, _METHODS[self.bonus], here, values, size)
+        mean, bonus, counted = sets.apply(self.confidence, METHODS[self.bonus], here, values, size)
         return optimism.Terms(
             rewards=self.rewards(here, spec, stage),
             upper_rewards=self.upper_rewards(here, spec, stage),
@@ -73,32 +74,62 @@ class ConfidentAgent(CountingAgent):
         """With sets that hold the truth: a scale below 1 may explore well, but bounds nothing."""
         return self.replace(scale=jnp.maximum(self.scale, 1))
 
-    def extreme_plan(
-        self, side: int, key: Array | None, counts: Counts, spec: Spec, policy: Array | None = None
-    ) -> Plan:
-        """Plan, or evaluate a policy, in the sets' best model or their worst.
+    def extreme_change(self, side: int, counts: Counts | RaggedCounts, spec: Spec) -> Change:
+        """The backup in the sets' best model or their worst, less the value of the row's state.
 
         The worst is the conjugate turned round: `Q = r- + center.V - conjugate(-V)`. At scale 0
         either is the plug-in estimate, although the set's center may be smoothed.
         """
         agent = self.replace(confidence=precise(self.confidence)) if spec.horizon > LONG else self
 
-        def change(next_values: Array, stage: Array) -> Array:
-            here, values, plug_in = counts.at(stage), side * next_values, self.scale == 0
-            shift = side * self.reward_width(here, spec)
+        def of_rows(here: Counts, spec: Spec, values: Array, own: Array, stage: Array) -> Array:
+            shift, plug_in = side * self.reward_width(here, spec), self.scale == 0
             rewards = optimism.reward_bound(self, here, spec, stage, shift, unseen=side > 0)
             terms = agent.terms(here, spec, values, stage)
             gained = jnp.where(
                 plug_in,
-                sets.drift(ConfidenceSet(), here, values),
-                sets.drift(self.confidence, here, values) + terms.bonus,
+                sets.drift(ConfidenceSet(), here, values, own),
+                sets.drift(self.confidence, here, values, own) + terms.bonus,
             )
             counted = jnp.where(plug_in, here.visits > 0, terms.counted)
-            most = values.max() - values[:, None]  # a loose bonus may overshoot this
+            most = values.max() - own  # a loose bonus may overshoot this
             gained = jnp.where(counted, jnp.minimum(gained, most), most)
             return rewards + side * at_ends(spec, 0, gained)
 
-        plan = induction_by_changes(key, spec, change, policy)
+        def change(next_values: Array, stage: Array) -> Array:
+            values = side * next_values
+            if isinstance(counts, Counts):
+                return of_rows(counts.at(stage), spec, values, values[:, None], stage)
+
+            def of_block(block: Block) -> Array:
+                own = values[block.places[-2]]
+                return of_rows(block, spec.replace(ends=None), values, own, stage)
+
+            unvisited = (side > 0) + side * (values.max() - values[:, None])
+            return at_ends(spec, spec.end_reward, counts.table(of_block, unvisited, stage))
+
+        return change
+
+    def extreme_plan(
+        self,
+        side: int,
+        key: Array | None,
+        counts: Counts | RaggedCounts,
+        spec: Spec,
+        policy: Array | None = None,
+        summary: Summary = lambda *_: None,
+    ) -> Plan:
+        """Plan, or evaluate a policy, in the sets' best model or their worst.
+
+        A compiled caller that reads only each stage's `summary` never stores Q [H, S, A].
+        """
+
+        def summarize(q_values: Array, stage: Array) -> Any:
+            q_values = jnp.clip(q_values, 0, spec.horizon - stage)
+            return summary(jnp.where(at_stage(spec.available, stage, 2), q_values, -jnp.inf), stage)
+
+        change = self.extreme_change(side, counts, spec)
+        plan = induction_by_changes(key, spec, change, policy, summarize)
         assert plan.q_values is not None
         return plan.replace(q_values=mask(spec, jnp.clip(plan.q_values, 0, steps_left(spec))))
 
@@ -156,7 +187,7 @@ def set_options(
     ties: str,
 ) -> dict[str, Any]:
     """The fields of a `ConfidentAgent`, checked."""
-    method = _METHODS[checks.choice("bonus", bonus, _METHODS)]
+    method = METHODS[checks.choice("bonus", bonus, METHODS)]
     return {
         "confidence": checked_set(confidence, method, f'bonus="{bonus}"'),
         "bonus": bonus,

@@ -19,7 +19,7 @@ _ON_SUPPORT = L1(), ReverseKL()  # their best models add mass to no unlisted sta
 _SPARSE, _DENSE_STATES = (Bernstein.conjugate_rows, ChiSquared.conjugate_rows), 12
 
 
-def centers(confidence: ConfidenceSet, here: Counts) -> Float[Array, "S A S"]:
+def centers(confidence: ConfidenceSet, here: Counts) -> Float[Array, "... S"]:
     return jnp.vectorize(confidence.center, signature="(s)->(s)")(here.dense())
 
 
@@ -47,13 +47,23 @@ def apply(
     return rows.mean, bonus, counted
 
 
-def drift(confidence: ConfidenceSet, here: Counts, values: Array) -> Float[Array, "S A"]:
-    """`center.values - values(state)`, which large values do not round as they do the mean."""
+def weighs_every_state(confidence: ConfidenceSet, method: str) -> bool:
+    """Whether the method costs S for each row, however few next states the row has seen."""
+    fast = f"{method}_rows"
+    if overrides(confidence, method, after=fast) or _recentered(confidence, fast):
+        return True
+    if method == "bound":
+        return type(confidence).bound_rows is Bernstein.bound_rows
+    return _needs_all_states(confidence) and not _joins_unlisted(confidence)
+
+
+def drift(confidence: ConfidenceSet, here: Counts, values: Array, own: Array) -> Array:
+    """`center.values` less each row's `own` value, which rounds far less than the mean does."""
     rows = _rows(confidence, "bound", here, values)
-    listed = (rows.mass * (rows.values - values[:, None, None])).sum(-1)
+    listed = (rows.mass * (rows.values - own[..., None])).sum(-1)
     if rows.floor is None:
         return listed
-    return listed + rows.floor * len(values) * (values.mean() - values[:, None])
+    return listed + rows.floor * len(values) * (values.mean() - own)
 
 
 def maximizers(
@@ -91,12 +101,20 @@ def _rows(confidence: ConfidenceSet, method: str, here: Counts, values: Array) -
     """Each row's center. It lists all S states only if the method cannot do with fewer."""
     if method == "leading":
         return here.rows(values)
-    exact = method == "conjugate" and bool(confidence.needs_all_states or confidence.smoothing)
-    if type(confidence).conjugate_rows in _SPARSE and "conjugate_rows" not in vars(confidence):
+    exact = method == "conjugate" and _needs_all_states(confidence)
+    if _joins_unlisted(confidence):
         exact &= len(values) <= max(_DENSE_STATES, 2 * here.sparse().shape[-1])
     if exact or _recentered(confidence, f"{method}_rows"):
         return Rows(values[None, None], centers(confidence, here), values)
     return here.rows(values, confidence.smoothing)
+
+
+def _needs_all_states(confidence: ConfidenceSet) -> bool:
+    return bool(confidence.needs_all_states or confidence.smoothing)
+
+
+def _joins_unlisted(confidence: ConfidenceSet) -> bool:
+    return type(confidence).conjugate_rows in _SPARSE and "conjugate_rows" not in vars(confidence)
 
 
 def _recentered(confidence: ConfidenceSet, method: str) -> bool:

@@ -9,18 +9,24 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float
 
-from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.agents.base import Agent, check_spec
 from jaxopt_rl.agents.counts import Counts
 from jaxopt_rl.agents.epochs import Epoch
+from jaxopt_rl.agents.ragged import RaggedCounts, visited
+from jaxopt_rl.agents.tabular import sets
 from jaxopt_rl.agents.tabular.certificate import check_counts, check_has_set, check_unconstrained
-from jaxopt_rl.agents.tabular.confident import LOWER, UPPER, ConfidentAgent
+from jaxopt_rl.agents.tabular.confident import LOWER, METHODS, UPPER, ConfidentAgent
 from jaxopt_rl.agents.tabular.posteriors import Posterior
+from jaxopt_rl.confidence import L1
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.sums import LONG
-from jaxopt_rl.core.tables import dot
-from jaxopt_rl.mdp.interface import Spec
+from jaxopt_rl.core.tables import at_stage, dot
+from jaxopt_rl.mdp.interface import Spec, stage_axis
+from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.simulation import as_policy
-from jaxopt_rl.planning.induction import Plan, policy_values, values_of
+from jaxopt_rl.planning.induction import Plan, policy_values
+
+AnyCounts = Counts | RaggedCounts
 
 
 class ValueBounds(struct.PyTreeNode):
@@ -45,7 +51,8 @@ def value_bounds(agent: Agent, state: Any, spec: Spec, plan: Plan) -> ValueBound
     Args:
         agent: gives the confidence sets, as `rl.agents.kl_ucrl()` does. A `scale` below 1 counts
             as 1, since no smaller set need hold the truth.
-        state: an `rl.Counts`, or the state of `psrl` or `opsrl`. Any agent may have gathered it.
+        state: an `rl.Counts`, a log's `counts`, or the state of `psrl` or `opsrl`. Any agent may
+            have gathered it.
         spec: its `num_episodes` must be at least the number of episodes counted. Traced counts
             that exceed it give NaN.
         plan: any policy's. Only `plan.policy` is read.
@@ -63,7 +70,7 @@ def value_bounds(agent: Agent, state: Any, spec: Spec, plan: Plan) -> ValueBound
         >>> print(bounds.lower < 200 < bounds.upper)
         True
     """
-    agent, counts = _checked("value_bounds", agent, state, spec)
+    agent, counts = checked("value_bounds", agent, state, spec)
     if not isinstance(plan, Plan):
         raise ValueError(f"plan must be an rl.Plan(policy), not {type(plan).__name__}.")
     return _bounds(agent, counts, spec, as_policy(spec, plan.policy))
@@ -78,12 +85,13 @@ def pessimistic_plan(agent: Agent, counts: Any, spec: Spec) -> Plan:
     Args:
         agent: gives the confidence sets, as for `rl.value_bounds`. Its Q-values are certified only
             if its `scale` is at least 1; 0 plans in the observed frequencies, with any set.
-        counts: an `rl.Counts`, as from `Counts.from_transitions`, or the state of `psrl`.
+        counts: an `rl.Counts`, a log's `counts`, or the state of `psrl`.
         spec: its `num_episodes` must be at least the number of episodes counted. Traced counts
             that exceed it give NaN, and the action -1.
 
     Returns:
-        An `rl.Plan` that prefers the first of equal actions, with Q-values for rewards in [0, 1].
+        An `rl.Plan`, with Q-values for rewards in [0, 1]. Of the actions that certify the same, it
+        prefers one that was tried, then the best in the observed frequencies, then the first.
 
     Example:
         >>> spec = rl.Spec.create(num_states=1, num_actions=2, horizon=1, num_episodes=1001)
@@ -92,19 +100,22 @@ def pessimistic_plan(agent: Agent, counts: Any, spec: Spec) -> Plan:
         >>> print(rl.pessimistic_plan(rl.agents.ucrl2(), counts, spec).policy)
         [[1]]
     """
-    agent, counts = _checked("pessimistic_plan", agent, counts, spec)
+    agent, counts = checked("pessimistic_plan", agent, counts, spec)
     return _pessimistic(agent, counts, spec)
 
 
-def _checked(what: str, agent: Agent, state: Any, spec: Spec) -> tuple[ConfidentAgent, Counts]:
+def checked(what: str, agent: Agent, state: Any, spec: Spec) -> tuple[ConfidentAgent, AnyCounts]:
+    """The agent and the counts, if they and the spec can certify a value."""
     agent = check_has_set(what, agent)
     if agent.bonus == "leading":
         raise ValueError(f'{what} needs bonus="exact" or "bound": "leading" bounds nothing.')
     state = state.learned if isinstance(state, Epoch) else state
     counts = state.counts if isinstance(state, Posterior) else state
-    # A log's stages may be kept apart, though the agent would have pooled them.
-    by_stage = isinstance(counts, Counts) and agent.pooled is None and counts.sparse().ndim == 4
-    check_counts(counts, spec, False if by_stage else agent.pooled)
+    if isinstance(counts, RaggedCounts):
+        _check_ragged(agent, counts, spec)
+    else:  # a log's stages may be kept apart, though the agent would have pooled them
+        by_stage = isinstance(counts, Counts) and agent.pooled is None and counts.sparse().ndim == 4
+        check_counts(counts, spec, False if by_stage else agent.pooled)
     check_unconstrained(what, spec)
     clipped = isinstance(state, Posterior) and state.squares is None and spec.noisy_rewards
     if clipped and not agent.known_rewards:
@@ -112,8 +123,8 @@ def _checked(what: str, agent: Agent, state: Any, spec: Spec) -> tuple[Confident
             f'{what} cannot use these rewards: under reward_prior="beta" they are coin flips, '
             "which Gaussian noise biases. Leave reward_prior out, or pass known_rewards=True."
         )
-    visits = counts.sparse()
-    if not checks.traced(visits) and np.sum(np.asarray(visits)) > spec.num_episodes * spec.horizon:
+    slots, budget = _slots(counts), spec.num_episodes * spec.horizon
+    if not checks.traced(slots) and sum(np.asarray(x).sum() for x in slots) > budget:
         raise ValueError(
             f"The counts hold more than spec.num_episodes = {spec.num_episodes:,} episodes, which "
             "is all that the widths cover. Use a spec with the whole budget."
@@ -121,24 +132,73 @@ def _checked(what: str, agent: Agent, state: Any, spec: Spec) -> tuple[Confident
     return agent, counts
 
 
-def _beyond_budget(counts: Counts, spec: Spec) -> Array:
+def _check_ragged(agent: ConfidentAgent, counts: RaggedCounts, spec: Spec) -> None:
+    check_spec(spec)
+    by_stage = agent.pooled is None and len(counts.shape) == 3
+    stages = stage_axis(spec, False if by_stage else agent.pooled)
+    if counts.shape != (expected := (*stages, spec.num_states, spec.num_actions)):
+        raise ValueError(
+            f"The counts have rows of shape {counts.shape}, but this agent and spec need "
+            f"{expected}. Pass the log's own spec, and leave out the agent's pooled=."
+        )
+    if agent.known_rewards:
+        raise ValueError("A log's rewards are estimated, so it needs known_rewards=False.")
+    if sets.weighs_every_state(agent.confidence, METHODS[agent.bonus]):
+        check_size(
+            f'{type(agent.confidence).__name__} with bonus="{agent.bonus}" weighs every state in '
+            "every row. Take kl_ucrl, ucrl2, ucrl2b or chi2_ucrl as they come, or "
+            'forward_kl_ucrl(bonus="bound"), since this log',
+            sum(block.visits.size for block in counts.blocks),
+            spec.num_states,
+        )
+
+
+def _slots(counts: AnyCounts) -> list[Array]:
+    return [x.sparse() for x in ([counts] if isinstance(counts, Counts) else counts.blocks)]
+
+
+def _beyond_budget(counts: AnyCounts, spec: Spec) -> Array:
     """For traced counts. Their sum may overflow int32, and float32 rounds past 2^24."""
     budget = float(spec.num_episodes * spec.horizon)
-    return counts.sparse().astype(float).sum() > budget * (1 if budget < 2**24 else 1.001)
+    steps = jnp.stack([x.astype(float).sum() for x in _slots(counts)]).sum()
+    return steps > budget * (1 if budget < 2**24 else 1.001)
+
+
+def safest_plan(agent: ConfidentAgent, counts: AnyCounts, spec: Spec) -> Plan:
+    """The pessimistic plan, with its values [H, S] as `info`.
+
+    Scant data certify the same floor for every action, so the plug-in model chooses among ties.
+    """
+
+    def candidates(q_values: Array, stage: Array) -> tuple[Array, Array]:
+        values = q_values.max(-1)
+        best = q_values >= values[:, None] - 4 * jnp.finfo(values.dtype).eps * jnp.nanmax(values)
+        tried = best & visited(counts, stage)
+        return values, jnp.where(tried.any(-1, keepdims=True), tried, best)
+
+    plan = agent.extreme_plan(LOWER, None, counts, spec, summary=candidates)
+    values, allowed = plan.info
+    plug_in = agent.replace(scale=0, confidence=L1(), bonus="bound")
+    policy = plug_in.extreme_plan(LOWER, None, counts, spec.replace(available=allowed)).policy
+    return Plan(jnp.where(jnp.isnan(values), -1, policy), plan.q_values, values)
 
 
 @jax.jit
-def _pessimistic(agent: ConfidentAgent, counts: Counts, spec: Spec) -> Plan:
-    plan, beyond = agent.extreme_plan(LOWER, None, counts, spec), _beyond_budget(counts, spec)
+def _pessimistic(agent: ConfidentAgent, counts: AnyCounts, spec: Spec) -> Plan:
+    plan, beyond = safest_plan(agent, counts, spec), _beyond_budget(counts, spec)
     assert plan.q_values is not None
     return Plan(jnp.where(beyond, -1, plan.policy), jnp.where(beyond, jnp.nan, plan.q_values))
 
 
-def bounds_of(agent: ConfidentAgent, counts: Counts, spec: Spec, policy: Array) -> ValueBounds:
-    worst = agent.certifying().extreme_plan(LOWER, None, counts, spec, policy)
-    assert worst.q_values is not None
-    lower = jnp.pad(policy_values(worst.q_values, policy, spec.available), ((0, 1), (0, 0)))
-    upper = values_of(agent.certifying().extreme_plan(UPPER, None, counts, spec), spec)
+def bounds_of(agent: ConfidentAgent, counts: AnyCounts, spec: Spec, policy: Array) -> ValueBounds:
+    def played(q_values: Array, stage: Array) -> Array:
+        actions = at_stage(policy, stage, policy.ndim - 1)
+        return policy_values(q_values, actions, at_stage(spec.available, stage, 2))
+
+    agent = agent.certifying()
+    worst = agent.extreme_plan(LOWER, None, counts, spec, policy, played)
+    best = agent.extreme_plan(UPPER, None, counts, spec, summary=lambda q, _: q.max(-1))
+    lower, upper = (jnp.pad(plan.info, ((0, 1), (0, 0))) for plan in (worst, best))
     if spec.horizon > LONG:  # the values are so large that their last digits matter
         rounding = 4 * jnp.finfo(upper.dtype).eps
         lower, upper = lower * (1 - rounding), upper * (1 + rounding)
@@ -146,6 +206,6 @@ def bounds_of(agent: ConfidentAgent, counts: Counts, spec: Spec, policy: Array) 
 
 
 @jax.jit
-def _bounds(agent: ConfidentAgent, counts: Counts, spec: Spec, policy: Array) -> ValueBounds:
+def _bounds(agent: ConfidentAgent, counts: AnyCounts, spec: Spec, policy: Array) -> ValueBounds:
     bounds, beyond = bounds_of(agent, counts, spec, policy), _beyond_budget(counts, spec)
     return jax.tree.map(lambda x: jnp.where(beyond, jnp.nan, x), bounds)

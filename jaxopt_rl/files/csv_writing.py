@@ -1,6 +1,7 @@
 """An MDP as a transition table."""
 
 import csv
+import math
 import warnings
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,12 @@ def _columns(mdp: MDP) -> dict[str, np.ndarray]:
     chances, successors = np.asarray(dynamics.probabilities), dynamics.successors
     paid: Any = mdp.rewards[..., None] if dynamics.payoffs is None else dynamics.payoffs
     kept = chances > 0
-    if _lists_detours(mdp):  # with probability 0, where leaving them out would change their reward
+    if mdp.detours is not None:  # with probability 0, if leaving them out would change their reward
+        if math.prod(shape) * mdp.num_states > _MAX_ROWS:
+            raise ValueError(
+                "This MDP is too large for a table to hold the rewards of its impossible outcomes, "
+                "on which rl.worst_case depends; save it as .npz."
+            )
         chances, successors = np.asarray(dynamics.dense()), None
         paid = np.asarray(reward_table(mdp))
         least = np.where(chances > 0, paid, np.inf).min(axis=-1, keepdims=True)
@@ -80,11 +86,6 @@ def _columns(mdp: MDP) -> dict[str, np.ndarray]:
     }
 
 
-def _lists_detours(mdp: MDP) -> bool:
-    stages = 1 if mdp.stationary and mdp.available.ndim == 2 else mdp.horizon
-    return mdp.detours is not None and stages * mdp.num_actions * mdp.num_states**2 <= _MAX_ROWS
-
-
 def _cells(names: tuple[str, ...] | None, count: int) -> np.ndarray:
     return np.array([labels.escape(str(name)) for name in names or range(count)], object)
 
@@ -98,7 +99,6 @@ def _losses(mdp: MDP, copy: MDP) -> list[str]:
         return labels.names(getattr(mdp, field) or ()) != labels.names(getattr(copy, field) or ())
 
     lost = {
-        "the rewards of impossible outcomes": mdp.detours is not None and not _lists_detours(mdp),
         "the reward noise": mdp.reward_noise is not None,
         "the reward range": not np.allclose(mdp.reward_range, copy.reward_range),
         "the features": mdp.features is not None,

@@ -227,3 +227,12 @@ def test_a_refusal_leaves_the_old_file(tmp_path, name, make, message):
     with pytest.raises(ValueError, match=message):
         rl.save_mdp(path, make())
     assert (path.read_text(), list(tmp_path.iterdir())) == ("earlier work", [path])
+
+
+def test_a_table_never_drops_the_rewards_of_impossible_outcomes(tmp_path, monkeypatch):
+    chances, paid = np.eye(3)[:, None], np.arange(9.0).reshape(3, 1, 3)
+    mdp = rl.MDP.from_arrays(chances, paid, horizon=2, layout="sas")
+    monkeypatch.setattr("jaxopt_rl.files.csv_writing._MAX_ROWS", 8)
+    with pytest.raises(ValueError, match=r"impossible outcomes.*\.npz"):
+        rl.save_mdp(tmp_path / "model.csv", mdp)
+    assert not list(tmp_path.iterdir())

@@ -1,7 +1,7 @@
-"""From a CSV log of transitions to a policy and its certified value.
+"""From a CSV log of steps to a policy and its certified value.
 
-`python offline_log.py LOG.csv` reads your log, once the sizes below are yours. Without an argument
-it first writes one, of a walk across a bridge.
+`python offline_log.py LOG.csv HORIZON` reads your log. Without arguments it first writes one, of a
+walk across a bridge.
 """
 
 import sys
@@ -11,46 +11,35 @@ import pandas as pd
 
 import jaxopt_rl as rl
 
-STATES, ACTIONS, HORIZON, START = 4, 2, 6, 0
+PLANKS, HORIZON = 4, 6
 
 
 def write_log(path: str, episodes: int = 20_000) -> None:
-    """Action 0 creeps and action 1 runs. Crossing pays 1; it ends an episode, as does a fall."""
+    """Crossing pays 10 and a fall costs 5, and both end the episode. Running risks a fall."""
     rng, rows = np.random.default_rng(0), []
     for episode in range(episodes):
-        state = START
+        plank = 1
         for stage in range(HORIZON):
-            action = int(rng.random() < 0.3)
-            fell = rng.random() < (0.0, 0.1)[action]
-            following = state + (rng.random() < (0.6, 1.0)[action])
-            crossed = following == STATES and not fell
-            ended = fell or crossed
-            timed_out = stage == HORIZON - 1 and not ended
-            state_after = None if ended else following
-            rows.append((episode, state, action, int(crossed), state_after, ended, timed_out))
+            runs = rng.random() < 0.3
+            fell = runs and rng.random() < 0.1
+            following = plank + (runs or rng.random() < 0.6)
+            ended = fell or following > PLANKS
+            reward, timed_out = -5 if fell else 10 * ended, stage == HORIZON - 1 and not ended
+            action = "run" if runs else "creep"
+            rows.append((episode, plank, action, reward, following, ended, timed_out))
             if ended:
                 break
-            state = following
+            plank = following
     columns = ["episode", "state", "action", "reward", "next_state", "terminated", "truncated"]
     pd.DataFrame(rows, columns=columns).to_csv(path, index=False)
 
 
-def read_log(path: str, states: int, actions: int, horizon: int) -> tuple[rl.Counts, rl.Spec]:
-    log = pd.read_csv(path, index_col=False, skipinitialspace=True)
-    # One more state stands for the end. A time-out needs nothing: the world would have gone on.
-    sizes = states + 1, actions, horizon, log["episode"].nunique()
-    spec = rl.Spec.create(*sizes, initial=START, terminal=[states])
-    columns = log["state"], log["action"], log["reward"], log["next_state"]
-    return rl.Counts.from_transitions(spec, *columns, terminated=log["terminated"]), spec
-
-
 if __name__ == "__main__":
-    path = sys.argv[1] if len(sys.argv) > 1 else "bridge_log.csv"
+    path, horizon = sys.argv[1:] or ("bridge_log.csv", HORIZON)
     if len(sys.argv) == 1:
         write_log(path)
-    counts, spec = read_log(path, STATES, ACTIONS, HORIZON)
-    agent = rl.agents.kl_ucrl()
-    plan = rl.pessimistic_plan(agent, counts, spec)
-    certified = rl.value_bounds(agent, counts, spec, plan).lower
-    print("The action for each stage (down) and state (across):", plan.policy[:, :STATES], sep="\n")
-    print(f"With probability 0.95, its value is at least {certified:.3f}")
+    log = rl.load_log(path, horizon=int(horizon))
+    best = log.best_policy()
+    print(pd.DataFrame(log.by_label(best.policy)).rename_axis(index="stage", columns="state"))
+    print("If a step pays from {:g} to {:g}, then with probability 0.95".format(*best.reward_range))
+    print(f"this policy earns at least {best.lower:.2f}, and no policy more than {best.upper:.2f}.")

@@ -18,6 +18,8 @@ from .files.api import load_mdp as load_mdp
 from .files.api import save_mdp as save_mdp
 from .files.gym import from_gymnasium as from_gymnasium
 from .files.gym import to_gymnasium as to_gymnasium
+from .files.log import Log as Log
+from .files.log_table import load_log as load_log
 from .listings import kernel_text as kernel_text
 from .mdp.interface import Spec as Spec
 from .mdp.interface import Trajectory as Trajectory

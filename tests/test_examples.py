@@ -28,7 +28,8 @@ CLAIMS = {
     # This lake's V* is 0.6488, by backward induction on Gymnasium's own table.
     "certified_gymnasium": lambda chance, lower, upper: ascending(0.4, lower, 0.6488, upper, 1),
     "hellinger": lambda *regret: np.diff(regret)[-1] < regret[0] / 5,
-    "offline_log": lambda chance, certified: 0.3 < certified < 6,
+    # The bridge's V* is 7.694, by backward induction on its rules.
+    "offline_log": lambda chance, lower, upper: ascending(4, lower, 7.694, upper, 11),
     "outside_agent": lambda *regret: regret[-1] < regret[0] / 5,
     "own_agent": lambda *table: len(table) == 6 and table[-2] > table[2] and table[-1] == 1,
     "own_confidence_set": lambda own, l1: own < l1 and l1 == pytest.approx(605, rel=0.15),
@@ -83,7 +84,7 @@ PAGES = {
     "average-reward": 2,
     "constraints": 1,
     "linear": 0,
-    "settings": 2,
+    "settings": 1,
     "sweeps": 0,
     "theory": 1,
     "your-agent": 0,

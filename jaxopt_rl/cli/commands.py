@@ -249,6 +249,44 @@ def solve(
         print(describe.render(found, negated))
 
 
+@app.command()
+def offline(
+    log: Annotated[Path, Argument(metavar="LOG", help="A table with a row for each step.")],
+    horizon: Annotated[int | None, Option(help="The steps to plan for.")] = None,
+    reward_range: Annotated[
+        str | None, Option(metavar="LOW,HIGH", help="What a step can pay. By default, as observed.")
+    ] = None,
+    initial: Annotated[
+        str | None, Option(help="The start state's label. By default, as the log's episodes start.")
+    ] = None,
+    agent: Annotated[
+        str, Option(help="Gives the sets. kl_ucrl:scale=0 gives the plug-in estimate.")
+    ] = "kl_ucrl",
+    pooled: Annotated[bool, Option("--pooled", help="The log's stages are all alike.")] = False,
+    terminal: Annotated[list[str] | None, Option(help=FLAGS["terminal"].help)] = None,
+    names: Annotated[
+        list[str] | None, Option(help="The log's own headers, as reward=profit, or all in order.")
+    ] = None,
+    ignore: Annotated[list[str] | None, Option(help="Columns to skip.")] = None,
+    where: Annotated[list[str] | None, Option(help="Keep only these rows, as machine=1.")] = None,
+    costs: Annotated[bool | None, Option("--costs/--no-costs", help=FLAGS["costs"].help)] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, with the whole policy.")] = False,
+) -> None:
+    """Read a log of steps, and show the policy whose certified value is highest."""
+    from jaxopt_rl.cli import names as registry
+    from jaxopt_rl.cli.offline import findings, render
+
+    chosen, *others = registry.agents(*registry.parse(agent)).values()
+    if others:
+        raise ValueError(f"offline takes one agent, but {agent} is a grid of {len(others) + 1}.")
+    lists = {"terminal": terminal, "names": names, "ignore": ignore, "where": where}
+    options = {name: parse_collection(",".join(x)) for name, x in lists.items() if x}
+    if reward_range is not None:
+        options["reward_range"] = parse_collection(reward_range)
+    options |= _given(horizon=horizon, initial=initial, pooled=pooled, costs=costs)
+    print(render(findings(jaxopt_rl.load_log(log, **options), chosen, bool(costs)), as_json))
+
+
 @app.command("list")
 def list_names() -> None:
     """List the built-in agents and environments, with their options."""

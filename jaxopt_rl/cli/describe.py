@@ -1,22 +1,19 @@
 """A description of an MDP as the text that `jaxopt-rl solve` prints."""
 
 import dataclasses
-import itertools
 import json
 import math
-from collections.abc import Sequence
 
+from jaxopt_rl.cli.text import STATES_SHOWN, align, label, runs, some
 from jaxopt_rl.planning.description import MAX_DIAMETER_STATES, Description
-
-_STATES_SHOWN, _ITEMS_SHOWN, _LABEL_WIDTH = 20, 6, 30
 
 
 def render(description: Description, costs: bool = False) -> str:
     """A description as plain text that fits on a screen, whatever the MDP's size."""
     policy = _stationary_policy if description.continuing else _policy
-    sections = [_align(rows(description)) for rows in (_model, _difficulty, policy)]
+    sections = [align(rows(description)) for rows in (_model, _difficulty, policy)]
     if costs:
-        sections[0] += "\n" + _align([("Costs", "negated: each value is minus an expected cost")])
+        sections[0] += "\n" + align([("Costs", "negated: each value is minus an expected cost")])
     return "\n\n".join(sections) + _footer(description)
 
 
@@ -28,33 +25,18 @@ def as_json(description: Description, costs: bool = False) -> str:
     return json.dumps(fields | {"costs": costs})
 
 
-def _label(text: str) -> str:
-    shown = text if text.isprintable() else repr(text)
-    return shown if len(shown) <= _LABEL_WIDTH else f"{shown[:18]}...{shown[-9:]}"
-
-
-def _some(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _ITEMS_SHOWN:,} more" if len(items) > _ITEMS_SHOWN else ""
-    return ", ".join(items[:_ITEMS_SHOWN]) + more or "none"
-
-
-def _align(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(16, *map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
 def _model(mdp: Description) -> list[tuple[str, str]]:
     start = [
-        f"{_label(s)} ({p:.3g})" if len(mdp.start) > 1 else _label(s) for s, p in mdp.start.items()
+        f"{label(s)} ({p:.3g})" if len(mdp.start) > 1 else label(s) for s, p in mdp.start.items()
     ]
     horizon = f"{mdp.horizon:,}" if mdp.stationary else f"{mdp.horizon:,}, stages differ"
     noise = f", with {mdp.reward_noise.capitalize()} noise" if mdp.reward_noise else ""
     rows = [
         ("States", f"{mdp.num_states:,} ({len(mdp.reachable_states):,} reachable)"),
-        ("Actions", f"{mdp.num_actions:,}: {_some([_label(a) for a in mdp.actions])}"),
+        ("Actions", f"{mdp.num_actions:,}: {some([label(a) for a in mdp.actions])}"),
         ("Horizon", "none: the MDP is continuing" if mdp.continuing else horizon),
-        ("Start", _some(start)),
-        ("Terminal states", _some([_label(state) for state in mdp.terminal_states])),
+        ("Start", some(start)),
+        ("Terminal states", some([label(state) for state in mdp.terminal_states])),
         ("Reward range", "{:.7g} to {:.7g}".format(*mdp.reward_range) + noise),
     ]
     if mdp.limit is not None:
@@ -65,7 +47,7 @@ def _model(mdp: Description) -> list[tuple[str, str]]:
 def _difficulty(mdp: Description) -> list[tuple[str, str]]:
     gap, branching = "none: every policy is optimal", "not listed: the MDP is factored"
     if found := mdp.smallest_gap:
-        place = f"state {_label(found.state)}, action {_label(found.action)}"
+        place = f"state {label(found.state)}, action {label(found.action)}"
         gap = f"{found.gap:.4g} ({place if mdp.continuing else f'stage {found.stage}, {place}'})"
     if mdp.limit is not None:
         gap += ", without the constraint"
@@ -109,18 +91,18 @@ def _shown(mdp: Description) -> list[int]:
 
 def _policy(mdp: Description) -> list[tuple[str, str, str]]:
     rows = [("State", "V* at stage 0", "Optimal action (stages)")]
-    for place in _shown(mdp)[:_STATES_SHOWN]:
-        runs = _runs(_choices(mdp, place))
-        rows.append((_label(mdp.states[place]), f"{mdp.values[place]:.7g}", _some(runs)))
+    for place in _shown(mdp)[:STATES_SHOWN]:
+        choices = runs(_choices(mdp, place))
+        rows.append((label(mdp.states[place]), f"{mdp.values[place]:.7g}", some(choices)))
     return rows
 
 
 def _stationary_policy(mdp: Description) -> list[tuple[str, str, str]]:
     assert mdp.bias is not None
     rows = [("State", "Bias", "Optimal action")]
-    for place in _shown(mdp)[:_STATES_SHOWN]:
+    for place in _shown(mdp)[:STATES_SHOWN]:
         rows.append(
-            (_label(mdp.states[place]), f"{mdp.bias[place]:.7g}", _label(mdp.policy[0][place]))
+            (label(mdp.states[place]), f"{mdp.bias[place]:.7g}", label(mdp.policy[0][place]))
         )
     return rows
 
@@ -128,7 +110,7 @@ def _stationary_policy(mdp: Description) -> list[tuple[str, str, str]]:
 def _choices(mdp: Description, place: int) -> list[str]:
     """What the policy does in one state, at each stage."""
     if mdp.probabilities is None:
-        return [_label(stage[place]) for stage in mdp.policy]
+        return [label(stage[place]) for stage in mdp.policy]
     return [_mixture(mdp.actions, stage[place]) for stage in mdp.probabilities]
 
 
@@ -136,19 +118,10 @@ def _mixture(actions: list[str], chances: list[float]) -> str:
     """One action, or several as "0.25 fast + 0.75 slow"."""
     taken = {action: p for action, p in zip(actions, chances, strict=True) if p > 0}
     if len(taken) == 1:
-        return _label(*taken)
-    return " + ".join(f"{p:.4g} {_label(action)}" for action, p in taken.items())
-
-
-def _runs(choices: list[str]) -> list[str]:
-    """Consecutive stages with one choice, as "left (0-17)"."""
-    runs = []
-    for choice, stages in itertools.groupby(range(len(choices)), choices.__getitem__):
-        first, *rest = stages
-        runs.append(f"{choice} ({first}-{rest[-1]})" if rest else f"{choice} ({first})")
-    return runs
+        return label(*taken)
+    return " + ".join(f"{p:.4g} {label(action)}" for action, p in taken.items())
 
 
 def _footer(mdp: Description) -> str:
-    hidden = len(_shown(mdp)) - _STATES_SHOWN
+    hidden = len(_shown(mdp)) - STATES_SHOWN
     return f"\n... and {hidden:,} more reachable states; --json lists all." if hidden > 0 else ""

@@ -89,7 +89,7 @@ def load_mdp(path: str | os.PathLike[str], **keywords: Any) -> MDP:
     path, options = Path(path).expanduser(), LoadOptions(**keywords)
     with naming(path):
         read = READERS[_suffix(path, READERS)]
-        _check_options(options)
+        check_options(options)
         source = read(path, options)
         if isinstance(source, MDP):
             return source
@@ -102,8 +102,9 @@ def save_mdp(path: str | os.PathLike[str], mdp: MDP) -> None:
     A .npz file keeps any MDP bit for bit, if it is loaded in the precision in which it was saved.
     A table keeps transitions, mean rewards, availability, terminal states, labels and stages, and
     so all values. A notice lists what else it loses, such as noise. It is refused for a start other
-    than its first state, a constraint, or a continuing MDP. A label that a spreadsheet would run as
-    a formula gets a leading `'`, which loading removes.
+    than its first state, a constraint, a continuing MDP, or a large one with terminal rewards or
+    rewards for impossible outcomes. A label that a spreadsheet would run as a formula gets a
+    leading `'`, which loading removes.
 
     Args:
         path: a .npz, .csv or .tsv file. Its folder is created if need be.
@@ -125,7 +126,7 @@ def save_mdp(path: str | os.PathLike[str], mdp: MDP) -> None:
         draft.replace(path)
 
 
-def _check_options(options: LoadOptions) -> None:
+def check_options(options: LoadOptions) -> None:
     """What is wrong whatever the file holds."""
     if not isinstance(options.rewards, str | os.PathLike | None):
         kind = type(options.rewards).__name__

@@ -25,6 +25,10 @@ class Column:
     codes: np.ndarray  # for each row, an index into `texts`
     lines: np.ndarray  # for each row, its line in the file
 
+    def has(self, *texts: str) -> np.ndarray:
+        """Which rows hold one of these texts, in any case."""
+        return np.array([text.lower() in texts for text in self.texts])[self.codes]
+
     def cite(self, code: int) -> str:
         """Where a text first appears."""
         line = self.lines[np.argmax(self.codes == code)]
@@ -75,7 +79,11 @@ def refuse_numbers(column: Column, rows: np.ndarray) -> None:
 
 def filled(column: Column, other: Column, rows: np.ndarray) -> Column:
     """`column`, with its empty or NaN cells in `rows` copied from `other`."""
-    rows = rows & np.array([text.lower() in ("", "nan") for text in column.texts])[column.codes]
+    return replaced(column, other, rows & column.has("", "nan"))
+
+
+def replaced(column: Column, other: Column, rows: np.ndarray) -> Column:
+    """`column`, with its cells in `rows` copied from `other`."""
     if not rows.any():
         return column
     cells, spare = (np.array(x.texts, object)[x.codes] for x in (column, other))

@@ -3,8 +3,10 @@
 import csv
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Self
 
+from jaxopt_rl.files import roles
 from jaxopt_rl.files.csv_cells import clean, number
 from jaxopt_rl.files.options import LoadOptions, spell_option
 from jaxopt_rl.files.roles import COLUMNS, aliases, how_to_supply, plain, titled
@@ -33,6 +35,29 @@ class ColumnSearch:
     names: dict[str, str]  # the file's own title for a role
     options: LoadOptions
     implied: Sequence[Sequence[str]] = ()  # the titles that a file with no header may have
+    known: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=COLUMNS.copy)
+
+    def with_names(self, choices: Sequence[str]) -> Self:
+        """With the option `names`: titles for some of these roles, or a list of all the titles."""
+        options = self.options
+        if not isinstance(options.names, list | tuple):
+            return dataclasses.replace(self, names=roles.named(options, choices))
+        titles = [str(title) for title in options.names]
+        names = {} if options.constraint is None else {"constraint": options.constraint}
+        search = dataclasses.replace(self, names=names, implied=[titles])
+        if missing := [role for role in self.required if role not in search.places(titles)]:
+            hint = roles.A_LOG if missing == ["probability"] else self._other_rewards
+            raise ValueError(f"names lacks {', '.join(missing)}. {hint}")
+        return search
+
+    def check_implied(self, header: Header) -> None:
+        if self.implied and header.titles[-len(self.implied[0]) :] != self.implied[0]:
+            raise ValueError(f"Line {header.above} is a header, so drop the list of names.")
+
+    @property
+    def _other_rewards(self) -> str:
+        """A log cannot have its rewards in a second file."""
+        return f"{roles.COSTS}." if self.known is roles.LOG_COLUMNS else roles.OTHER_REWARDS
 
     def header(self, top: list[str]) -> Header:
         """The first line that names the required columns. It also settles the separator."""
@@ -71,7 +96,7 @@ class ColumnSearch:
         free = {place: plain(title) for place, title in enumerate(titles) if place not in taken}
         found = {}
         for role in *self.required, *self.optional:
-            groups = aliases(COLUMNS, role, self.options.costs)
+            groups = aliases(self.known, role, self.options.costs)
             usual = ([place for place, word in free.items() if word in group] for group in groups)
             if places := named.get(role) or next(filter(None, usual), None):
                 found[role] = places
@@ -120,7 +145,8 @@ class ColumnSearch:
         if worded := [x for x in lines if x.has_several_cells and not self._holds_number(x)]:
             best = min(worded, key=lambda line: len(self._missing(line.titles)))
             missing = self._missing(best.titles)
-            cure = how_to_supply(missing[0])
+            cure = how_to_supply(missing[0], self._other_rewards)
+            cure += f" {roles.A_LOG}" if "probability" in missing else ""
             text = f"The header on line {best.above} lacks {', '.join(missing)}. {needs} {cure}"
         if self.implied:
             forms = " or ".join(f"({', '.join(names)})" for names in self.implied)

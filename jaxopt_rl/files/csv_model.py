@@ -23,8 +23,7 @@ def read(path: Path, options: LoadOptions) -> ModelSource:
         raise ValueError("A table takes available='nonzero' but no mask: leave those rows out.")
     search = _search(options, arrays)
     table = csv_text.read(path, search, options.where, second=False)
-    if search.implied and table.header.titles[-len(search.implied[0]) :] != search.implied[0]:
-        raise ValueError(f"Line {table.header.above} is a header, so drop the list of names.")
+    search.check_implied(table.header)
     # Rewards with no header have the usual order, unless the transitions suggest another.
     usual_order = sorted(_KEYS, key=search.places(table.header.titles).__getitem__) == _KEYS
     key_columns = _KEYS if usual_order else _KEYS[:1]
@@ -34,15 +33,8 @@ def read(path: Path, options: LoadOptions) -> ModelSource:
 def _search(options: LoadOptions, arrays: bool) -> ColumnSearch:
     required = [*_KEYS, "probability"] if options.rewards else [*_KEYS, "probability", "reward"]
     optional = [role for role in (*roles.COLUMNS, "constraint") if role not in required]
-    if not isinstance(options.names, list | tuple):
-        known = roles.COLUMNS | (roles.ARRAYS if arrays else {})
-        return ColumnSearch(required, optional, roles.named(options, list(known)), options)
-    titles = [str(title) for title in options.names]
-    names = {} if options.constraint is None else {"constraint": options.constraint}
-    search = ColumnSearch(required, optional, names, options, [titles])
-    if missing := [role for role in required if role not in search.places(titles)]:
-        raise ValueError(f"names lacks {', '.join(missing)}. {roles.OTHER_REWARDS}")
-    return search
+    known = roles.COLUMNS | (roles.ARRAYS if arrays else {})
+    return ColumnSearch(required, optional, {}, options).with_names(list(known))
 
 
 def _source(table: csv_text.CsvTable, options: LoadOptions) -> ModelSource:

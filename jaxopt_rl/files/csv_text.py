@@ -30,6 +30,7 @@ class CsvTable:
     """A table's columns, under the names of their roles."""
 
     columns: dict[str, Column]
+    titles: dict[str, str]  # the file's own title for each role
     header: Header
     others: list[str]  # the titles of the columns that have no role
     leftovers: list[str]  # those of them that may belong to the model
@@ -74,18 +75,25 @@ def read(
     size = path.stat().st_size
     if size > MAX_BYTES:
         raise ValueError(f"The table has {size:,} bytes; the limit is {MAX_BYTES:,}.")
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return parse(file, search, where, second=second)
+
+
+def parse(
+    file: Iterator[str], search: ColumnSearch, where: Mapping[str, Any] | None, *, second: bool
+) -> CsvTable:
+    """As `read`, from the lines of a text."""
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            top = list(itertools.islice(file, _TITLE_LINES))
-            header = search.header(top)
-            rows = _rows(itertools.chain(top[header.above :], file), header)
-            tests = _tests(where or {}, header.titles, second)
-            for place, wanted in tests.items():
-                rows = _kept(rows, header.titles[place], place, wanted)
-            places = search.places(header.titles)
-            used = {*places.values(), *tests, *search.ignored(header.titles)}
-            others = {i: x for i, x in enumerate(header.titles) if x.strip("_") and i not in used}
-            columns = _collect(rows, {place: role for role, place in places.items()} | others)
+        top = list(itertools.islice(file, _TITLE_LINES))
+        header = search.header(top)
+        rows = _rows(itertools.chain(top[header.above :], file), header)
+        tests = _tests(where or {}, header.titles, second)
+        for place, wanted in tests.items():
+            rows = _kept(rows, header.titles[place], place, wanted)
+        places = search.places(header.titles)
+        used = {*places.values(), *tests, *search.ignored(header.titles)}
+        others = {i: x for i, x in enumerate(header.titles) if x.strip("_") and i not in used}
+        columns = _collect(rows, {place: role for role, place in places.items()} | others)
     except UnicodeDecodeError:
         raise ValueError("The file is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
     except csv.Error as error:
@@ -96,7 +104,8 @@ def read(
     untested = len(tests) < len(where or ())
     leftovers = [x for place, x in others.items() if untested or _may_belong(columns[place])]
     found = {role: columns[x] for role, x in places.items() if not search.options.replaces(role)}
-    return CsvTable(found, header, list(others.values()), leftovers)
+    titles = {role: header.titles[place] for role, place in places.items()}
+    return CsvTable(found, titles, header, list(others.values()), leftovers)
 
 
 def _may_belong(column: Column) -> bool:

@@ -23,6 +23,20 @@ COLUMNS = {
     "initial": ("initial start",),
     "available": ("available mask action_mask",),
 }
+LOG_COLUMNS = {  # docs/settings.md lists the usual ones
+    "state": (*COLUMNS["state"], "states obs observation observations s_t"),
+    "action": (*COLUMNS["action"], "actions act a_t"),
+    "reward": (*COLUMNS["reward"], "rew r_t"),
+    "next_state": (
+        *COLUMNS["next_state"],
+        "next_states next_obs next_observation next_observations new_state next_s s2 s_t+1",
+    ),
+    "episode": ("episode episode_id ep trajectory trajectory_id traj",),
+    "stage": ("stage", "step t timestep h"),
+    "terminated": ("terminated is_terminated terminations terminal terminals is_terminal",),
+    "done": ("done dones is_done",),
+    "truncated": ("truncated is_truncated truncations timeout timeouts TimeLimit.truncated",),
+}
 ARRAYS = {
     "transitions": ("P T transitions", "transition_matrix transition_probs next_states", "Q"),
     "rewards": ("R rewards", "reward reward_matrix"),
@@ -57,10 +71,10 @@ WITH_COSTS = {
 # Leftovers under these names are skipped: a discount if it is 1, and the others always.
 DISCOUNTS = "gamma beta discount discount_factor"
 COUNTERS = "index idx id row Unnamed:0 seed version"
-OTHER_REWARDS = (
-    f"For costs, pass {spell_option('costs', True)}; for rewards in another file, "
-    f"{spell_option('rewards', 'FILE')}."
-)
+CHANCES = " ".join(COLUMNS["probability"]).split()
+A_LOG = "A log of steps, which has no probabilities, is for rl.load_log (jaxopt-rl offline)."
+COSTS = f"For costs, pass {spell_option('costs', True)}"
+OTHER_REWARDS = f"{COSTS}; for rewards in another file, {spell_option('rewards', 'FILE')}."
 
 
 def aliases(table: Mapping[str, Sequence[str]], role: str, costs: bool | None) -> list[set[str]]:
@@ -108,10 +122,10 @@ def titled(titles: Sequence[str], name: str) -> list[int]:
     return exact or [place for place, x in enumerate(titles) if x and plain(x) == plain(name)]
 
 
-def how_to_supply(role: str) -> str:
+def how_to_supply(role: str, other_rewards: str = OTHER_REWARDS) -> str:
     """The cure for a role that no column or key plays."""
     cure = f"If the file has its own name for it, pass {spell_option('names', {role: 'NAME'})}."
-    return f"{cure} {OTHER_REWARDS}" if role in ("reward", "rewards") else cure
+    return f"{cure} {other_rewards}" if role in ("reward", "rewards") else cure
 
 
 def check_no_costs(name: str, options: LoadOptions) -> None:
@@ -119,5 +133,6 @@ def check_no_costs(name: str, options: LoadOptions) -> None:
     if options.costs is None and re.search("cost|penalt|loss", name.lower()):
         raise ValueError(
             f"{name} would be read as rewards, to be maximized. If it holds costs, pass "
-            f"{spell_option('costs', True)}; if not, costs=False (FILE:costs=false)."
+            f"{spell_option('costs', True)}; if not, costs=False (FILE:costs=false for a model, "
+            "--no-costs for a log)."
         )

@@ -117,20 +117,22 @@ def to_mdp(source: ModelSource, options: LoadOptions) -> MDP:
         state_names=labels.names(source.states),
         action_names=labels.names(source.actions),
     )
-    _check_names(source, options)
+    check_names(source.seen, source.names, source.leftovers, options)
     if (costs := source.constraint_costs) is not None and mdp.action_names:
         costs = costs[..., np.isin(source.actions, mdp.action_names)]
     return with_setting(mdp, costs, options)
 
 
-def _check_names(source: ModelSource, options: LoadOptions) -> None:
+def check_names(
+    seen: Sequence[str], names: dict[str, str], leftovers: Sequence[str], options: LoadOptions
+) -> None:
     """Refuse a name that no file holds, and anything left over that may belong to the model."""
-    fields = [*source.seen, *(name.rpartition(".")[2] for name in source.seen)]
-    uses = {name: f"the {role}" for role, name in source.names.items()}
+    fields = [*seen, *(name.rpartition(".")[2] for name in seen)]
+    uses = {name: f"the {role}" for role, name in names.items()}
     for name, use in (uses | dict.fromkeys(options.ignored, "ignore")).items():
         if not roles.titled(fields, name):
-            raise ValueError(f"There is no {name!r} for {use}. {checks.nearest(name, source.seen)}")
-    if leftovers := list(dict.fromkeys(source.leftovers)):
+            raise ValueError(f"There is no {name!r} for {use}. {checks.nearest(name, seen)}")
+    if leftovers := list(dict.fromkeys(leftovers)):
         raise ValueError(
             f"No role was found for {', '.join(leftovers)}, which may belong to the model. To give "
             f"one a role, pass {spell_option('names', {'ROLE': 'NAME'})}. To skip them, pass "

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import dis
 import functools
+import importlib.metadata
 import re
 import site
 import sys
@@ -14,6 +15,8 @@ from typing import Any
 
 import jax
 import numpy as np
+
+from jaxopt_rl.core.digests import digest
 
 _PACKAGE = __name__.partition(".")[0]
 _PLAIN = types.NoneType, bool, int, float, str
@@ -60,8 +63,26 @@ def _atom(value: Any) -> Any:
     else:
         return None
     if _is_installed(module) and not isinstance(value, types.MethodType):
-        return f"{module}.{name} {vars(sys.modules[_root(module)]).get('__version__')}"
+        return f"{module}.{name} {_version(_root(module))}"
     return None
+
+
+def _version(root: str) -> str:
+    named = vars(sys.modules[root]).get("__version__")
+    has_record = root != _PACKAGE and root not in sys.stdlib_module_names
+    return f"{named} {_unreleased().get(root) if has_record else None}"
+
+
+@functools.cache
+def _unreleased() -> dict[str, str]:
+    """A digest of the source of each package that was installed from a folder or a repository,
+    since an edit of such a package need not change its version."""
+    found: dict[str, str] = {}
+    for package in importlib.metadata.distributions():
+        if package.read_text("direct_url.json"):
+            files = re.findall(r"(?m)^((\w+)(?:/.*)?\.py,[^,]*)", package.read_text("RECORD") or "")
+            found |= dict.fromkeys((root for _, root in files), digest(sorted(files)))
+    return found
 
 
 def _root(module: str) -> str:
@@ -77,11 +98,11 @@ def _is_installed(module: str) -> bool:
 
 def _inside(value: Any) -> list[Any]:
     if isinstance(value, types.CodeType):
-        return [value.co_code, value.co_consts, value.co_names]
+        return [*_instructions(value), value.co_names, value.co_exceptiontable]
     if isinstance(value, types.FunctionType):
         bound = [value.__defaults__, value.__kwdefaults__, value.__closure__]
         if not _is_installed(value.__globals__.get("__name__", "")):
-            return [value.__code__, *bound, *_named_by(value)]
+            return [value.__code__, *bound, vars(value), *_named_by(value)]
         if not hasattr(value, "__wrapped__"):
             return [value.__code__.co_qualname, *bound]
     if isinstance(value, type | types.ModuleType):
@@ -112,6 +133,13 @@ def _inside(value: Any) -> list[Any]:
         return [list(x) if isinstance(x, Iterator) else x for x in reduced]
     except Exception:  # a user's object may raise anything
         return [re.sub(r" at 0x\w+", "", repr(value))]
+
+
+def _instructions(code: types.CodeType) -> tuple[str, tuple[Any, ...]]:
+    """The steps, and the constants in the order of their use, which leaves out a docstring."""
+    steps = [(x.opname, x.arg or 0, x.opcode in dis.hasconst) for x in dis.get_instructions(code)]
+    text = " ".join(name if loads else f"{name} {argument}" for name, argument, loads in steps)
+    return text, tuple(code.co_consts[argument] for _, argument, loads in steps if loads)
 
 
 def _named_by(function: types.FunctionType) -> Iterator[Any]:

@@ -218,9 +218,14 @@ def _unfinished(
         elif finished[labels]["stamp"] != cell["stamp"]:
             continue
         for tile in tiles[labels]:
-            if done := int(tile["episodes"].max(initial=0, where=tile["episodes"] <= limit)):
-                finals = tile.get("finals", {}) if done == tile["done"] else {}
-                yield Runs(labels, tile["seeds"], done, tile["episodes"], tile["curves"], finals)
+            done = int(tile["episodes"].max(initial=0, where=tile["episodes"] <= limit))
+            finals = tile.get("finals", {}) if done == tile["done"] else {}
+            runs = Runs(labels, tile["seeds"], done, tile["episodes"], tile["curves"], finals)
+            if source and labels in finished:  # a second copy of a run may be that of a refresh
+                complete = source.seeds[source.played[source.place(labels)] >= done]
+                runs = runs.only(~np.isin(runs.seeds, complete))
+            if done and len(runs.seeds):
+                yield runs
 
 
 def _all_of(cell: Stored, tiles: list[Stored]) -> bool:

@@ -24,6 +24,7 @@ from jaxopt_rl.sweeps.request import Request
 from jaxopt_rl.sweeps.settings import describe_agent
 
 _REFRESH = "To compute just the changed cells again, pass --refresh (refresh=True). " + WAY_OUT
+_NO_LONGER = "Ask for no more episodes than that, refresh those cells, or choose another folder."
 _BOTH_WAYS = (
     "A label, or a measure's name, has one version in a folder. Either ask for those cells too, "
     "with --refresh (refresh=True), or take a new label or name."
@@ -62,6 +63,10 @@ def describe(request: Request, cells: list[Cell], stored: Manifest | None) -> Ma
                 now.measures.setdefault(name, Described(version=Version({}, of_function(role))))
             _add_case(now, cell, kind, cell.options)
         traces = sorted(outline.digest for outline in outlines)
+        if OPAQUE in traces:  # no trace shows an edit between two shards, but the contents do
+            traces.append(
+                digest([now.agents[agent].version.contents, *map(of_function, functions)])
+            )
         sizes = (
             manifests.largest(x.curves for x in outlines),
             manifests.largest(x.finals for x in outlines),
@@ -74,11 +79,13 @@ def describe(request: Request, cells: list[Cell], stored: Manifest | None) -> Ma
 
 def _add_case(now: Manifest, cell: Cell, kind: Kind, options: RunOptions) -> None:
     """Note what the cell's agent, and each of its measures, trace to with these shapes."""
-    bare = cell.traced(kind, RunOptions(options.budget)).outline.digest
-    now.shapes[kind.name] = kind.shapes
-    now.agents[cell.labels[1]].version.digests[kind.name] = bare
+    now.shapes[kind.name], cases = kind.shapes, now.agents[cell.labels[1]].version.digests
+    cases[kind.name] = cell.traced(kind, RunOptions(options.budget)).outline.digest
+    if options.diagnostics:  # which call the agent's `audit` too
+        audited = cell.traced(kind, RunOptions(options.budget, diagnostics=True))
+        cases[f"{kind.name} diagnostics"] = audited.outline.digest
     whole = cell.traced(kind, options).outline
-    case = digest([kind.name, bare, options.per_seed, *whole.curves, "", *whole.finals])
+    case = digest([kind.name, cases[kind.name], options.per_seed, *whole.curves, "", *whole.finals])
     for name in whole.measures.keys() & now.measures.keys():
         now.measures[name].version.digests[case] = whole.digest
 
@@ -97,6 +104,7 @@ def compare(request: Request, cells: list[Cell], now: Manifest, folder: Folder) 
                 length = f"{entry.num_episodes:,} {cell.env.time_unit}s"
                 folder.refuse([f"it has {length}, more than {request.num_episodes:,}"])
     folder.refuse(_second_versions(others, now), _BOTH_WAYS)
+    folder.refuse(_displaced(others, request.num_episodes), _NO_LONGER)
     if not request.refresh:
         folder.refuse((change for cell in cells for change in cell.changes), _REFRESH)
     manifests.largest(
@@ -185,3 +193,11 @@ def _second_versions(others: Manifest, now: Manifest) -> Iterator[str]:
             users = [x for x in others.cells if name in others.names(x)]
             listed = ", ".join(f"'{x.agent}' on '{x.env}'" for x in users)
             yield f"{_change(*name, others, now)}{_upgrades(users[0])}. It is also in {listed}"
+
+
+def _displaced(others: Manifest, num_episodes: int) -> Iterator[str]:
+    """Longer runs displace a last record that is off the schedule. Most cells can restore it."""
+    last = max((x.num_episodes for x in others.cells), default=num_episodes)
+    for x in others.cells if 0 < last < num_episodes and last not in others.records else []:
+        if x.num_episodes == last and OPAQUE in x.traces:
+            yield f"'{x.agent}' on '{x.env}' cannot go on, and would lose its episode {last:,}"

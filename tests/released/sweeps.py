@@ -28,6 +28,8 @@ each checkpoint's regret under "FOLDER checkpoint ENV AGENT SEED".
 | `outdated_3` | `refreshed(1.0, "short", "long")`, and then `refreshed(0.1, "short")` |
 | `replaced_3` | `replaced(0.35, "ucbvi", "ucrl2")`, and then `replaced(0.6, "ucbvi")` |
 | `refreshing_3` | `refreshed(1.0, "short")` to episode 20; then 0.1, on both, killed at 30 |
+| `between_3` | `plain(25)`, which ends between two records |
+| `remeasuring_3` | `plain(40)`; then with `measure=tried` and a refresh, killed before its commit |
 | `shards_3` | all 3 shards of `sharded()` |
 | `constrained.npz`, `continuing.npz` | `models()`, in version 2 of MDP files |
 | `ended.npz` | `models()`, in version 1, with the state `end` that loading added |
@@ -176,6 +178,12 @@ def refreshed(scale, *names, out=None):
     agents = {"mine": rl.agents.ucbvi(scale=scale), "psrl": rl.agents.psrl()}
     sizes = {"seeds": 4, "num_episodes": 40, "records": 4}
     return rl.sweep(agents, {x: envs[x] for x in names}, out=out, refresh=True, **sizes)
+
+
+def plain(num_episodes, out=None, **options):
+    agents, envs = {"ucbvi": rl.agents.ucbvi(scale=0.1)}, {"river": rl.envs.river_swim(4, 6)}
+    sizes = {"seeds": 4, "num_episodes": num_episodes, "budget": 40, "records": 4}
+    return rl.sweep(agents, envs, out=out, **sizes | options)
 
 
 def misnamed(state, mdp):

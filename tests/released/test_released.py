@@ -221,6 +221,23 @@ def test_an_old_cell_is_refused_as_edited_until_it_is_refreshed(copy):
     assert data.random_value.item() == pytest.approx(uniform)
 
 
+def test_a_last_record_that_cannot_be_had_again_is_not_displaced(copy):
+    folder, written = copy("between_3"), xr.load_dataset(HERE / "between_3/results.nc").regret
+    players = {"new": rl.agents.ucrl2()}, {"river": rl.envs.river_swim(4, 6)}
+    with pytest.raises(ValueError, match=r"'ucbvi' on 'river' cannot go on.*episode 25"):
+        rl.sweep(*players, out=folder, **SIZES)
+    rl.sweep(*players, out=folder, budget=40, **SIZES | {"num_episodes": 25})
+    np.testing.assert_array_equal(rl.load_results(folder).regret[:, :1], written)
+    assert sweeps.plain(40, folder, refresh=True).episode.values.tolist() == [10, 20, 30, 40]
+
+
+def test_an_unfinished_refresh_with_another_measure_is_left_out():
+    data = rl.load_results(HERE / "remeasuring_3")
+    assert "tried" not in data
+    written = xr.load_dataset(HERE / "remeasuring_3/results.nc").regret
+    np.testing.assert_array_equal(data.regret, written)
+
+
 def test_an_old_measure_is_not_taken_for_todays(copy):
     with pytest.raises(ValueError, match="the measure 'tried'"):
         rl.sweep(

@@ -13,6 +13,9 @@ import xarray as xr
 
 import jaxopt_rl as rl
 from jaxopt_rl import source
+from jaxopt_rl.core import contents
+from jaxopt_rl.core.contents import parts_of
+from jaxopt_rl.core.digests import digest
 from jaxopt_rl.engines import cache
 from tests.support import ROOT, finish, python, values_of
 from tests.sweeps import helpers
@@ -113,6 +116,72 @@ def test_an_agent_is_traced_again_with_the_shapes_of_its_other_cells(tmp_path, m
     monkeypatch.setenv("SIDE", "1")
     with pytest.raises(ValueError, match=BOTH_WAYS):
         sweep(tmp_path, {"m": Configured()}, WIDE)
+
+
+class Audited(type(AGENTS["a"])):
+    def audit(self, state, spec, values, mdp):
+        shape = spec.horizon, spec.num_states, spec.num_actions
+        return rl.Audit(jax.numpy.array(True), jax.numpy.full(shape, 1.0 + helpers.side()))
+
+
+@pytest.mark.slow
+def test_an_edit_that_only_diagnostics_show_leaves_no_two_versions(tmp_path, edit):
+    agents = {"m": Audited(**vars(AGENTS["a"]))}
+    sweep(tmp_path / "a", agents, diagnostics=True)
+    edit("side")
+    with pytest.raises(ValueError, match=f"the agent 'm' has changed.*{BOTH_WAYS}"):
+        sweep(tmp_path / "a", agents, X, diagnostics=True, refresh=True)
+    sweep(tmp_path / "b", agents, X, diagnostics=True, seeds=[7])
+    with pytest.raises(ValueError, match="differ in the agent 'm'"):
+        rl.load_results([tmp_path / "a", tmp_path / "b"])
+
+
+class Asking(helpers.Sided):
+    def action(self, spec):
+        return jax.pure_callback(lambda: np.int32(helpers.side()), np.int32(0))
+
+
+@pytest.mark.slow
+def test_shards_see_an_edit_behind_a_callback(tmp_path, edit):
+    def run(index):
+        sweep(tmp_path, {"m": Asking()}, X, shard=(index, 2), engine="xla", refresh=True)
+
+    run(0)
+    edit("side")
+    run(1)
+    with pytest.raises(ValueError, match="differ in their code"):
+        rl.load_results(tmp_path)
+    run(0)
+    assert rl.load_results(tmp_path).regret[0, 0, :, -1].values == regret_of(1)
+
+
+def contents_of(text):
+    names = {"__name__": "__main__"}
+    exec(text, names)
+    return digest(parts_of(names["f"]))
+
+
+def test_contents_see_code_and_attributes_but_no_docstring():
+    plain = "def f(x):\n    return max(x, f.least, key=None) + 1\nf.least = 0"
+    documented = plain.replace(":", ':\n    """What it does."""\n    # And why.')
+    assert contents_of(plain) == contents_of(documented) == contents_of(plain.replace("(x", "(y"))
+    for old, new in ("+ 1", "+ 2"), ("+", "-"), ("= 0", "= 1"), ("key", "default"), ("max", "min"):
+        assert contents_of(plain.replace(old, new)) != contents_of(plain)
+
+
+def test_contents_see_a_package_that_was_edited_and_installed_again(tmp_path, monkeypatch):
+    """As after `pip install .`, which leaves the version as it was."""
+    (notes := tmp_path / "my_agents-1.dist-info").mkdir()
+    (notes / "direct_url.json").write_text("{}")
+    (tmp_path / "my_agents.py").write_text("def side(): ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(contents, "_INSTALLED", (*contents._INSTALLED, str(tmp_path)))
+    monkeypatch.setattr(contents, "_unreleased", contents._unreleased.__wrapped__)
+    found = []
+    for checksum in "first", "first", "edited":
+        (notes / "RECORD").write_text(f"my_agents.py,sha256={checksum},15")
+        found.append(contents_of("from my_agents import side as f"))
+    assert found[0] == found[1] != found[2]
 
 
 def test_code_that_is_only_written_otherwise_is_the_same(tmp_path, played):
@@ -221,3 +290,12 @@ def test_a_saved_join_knows_the_mdps_of_all_its_seeds(tmp_path):
     joined.to_netcdf(tmp_path / "joined.nc", engine="h5netcdf")
     with pytest.raises(ValueError, match="differ in the environment 'own'"):
         rl.load_results([tmp_path / "joined.nc", tmp_path / "c"])
+
+
+def test_a_saved_part_that_skips_records_is_not_joined(tmp_path):
+    data = sweep(tmp_path / "a", only("a", AGENTS), X)
+    data.isel(episode=[0, 1]).to_netcdf(tmp_path / "start.nc", engine="h5netcdf")
+    xr.testing.assert_equal(rl.load_results([tmp_path / "start.nc", tmp_path / "a"]), data)
+    data.isel(episode=[1, 3]).to_netcdf(tmp_path / "thinned.nc", engine="h5netcdf")
+    with pytest.raises(ValueError, match=r"thinned\.nc was changed after the sweep wrote it"):
+        rl.load_results([tmp_path / "thinned.nc", tmp_path / "a"])

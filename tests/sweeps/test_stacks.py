@@ -6,6 +6,7 @@ import pytest
 import xarray as xr
 
 import jaxopt_rl as rl
+from jaxopt_rl.runner.admission import admit
 from tests.support import values_of
 from tests.sweeps.test_cells import AGENTS, sweep
 
@@ -74,3 +75,12 @@ def test_the_caveats_of_every_mdp_are_heard():
     mdps = [*RIVERS[:3], rl.envs.river_swim(4, 6, small_reward=0.5)]
     with pytest.warns(UserWarning, match="Too easy"):
         sweep(None, {"a": Wary(**vars(AGENTS["a"]))}, stack(mdps), seeds=4)
+
+
+def test_checking_dope_in_another_mdp_compiles_nothing(caplog):
+    mdps = [x.with_constraint([[0, 1]] * 4, 3) for x in RIVERS[:2]]
+    agent = rl.agents.dope(np.zeros((6, 4), int), 0.0, warm_up=2)
+    admit(agent, mdps[:1], 40)
+    with jax.log_compiles():
+        admit(agent, mdps[1:], 40)
+    assert "Compiling" not in caplog.text

@@ -3,6 +3,7 @@
 import math
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -118,7 +119,7 @@ class DOPE(CountingAgent, Demanding, trusted=True):
         )
         return jnp.where(ends, stay, center), jnp.where(ends, 0, widths)
 
-    def _warm_up(self, spec: Spec) -> Array:
+    def warm_up_for(self, spec: Spec) -> Array:
         if self.warm_up is not None:
             return jnp.asarray(self.warm_up)
         slack = constraint_of(spec, "dope")[1] - self.baseline_cost
@@ -129,7 +130,7 @@ class DOPE(CountingAgent, Demanding, trusted=True):
         costs, limit = constraint_of(spec, "dope")
         centers, widths = self.box(state, spec)
         caution = spec.horizon * _cost_unit(spec) * widths.sum(-1)
-        slack, warm_up = limit - self.baseline_cost, self._warm_up(spec)
+        slack, warm_up = limit - self.baseline_cost, self.warm_up_for(spec)
 
         def backup(counts: Counts, next_values: Array, stage: Array) -> tuple[Array, Array]:
             here, center, width = (
@@ -167,7 +168,7 @@ class DOPE(CountingAgent, Demanding, trusted=True):
                 f"The baseline of dope is not safe: its expected cost is {cost:.5g}, above the "
                 f"limit {limit:g}. Every episode that played it would violate the constraint."
             )
-        if (warm_up := float(self._warm_up(mdp.spec(budget)))) >= budget:
+        if (warm_up := float(_warm_up_in(self, mdp))) >= budget:
             raise ValueError(
                 f"dope would play its baseline for the first {warm_up:,.0f} episodes, and so "
                 f"through the whole budget of {budget:,}. Pass a shorter warm_up, which is as safe."
@@ -183,9 +184,22 @@ class DOPE(CountingAgent, Demanding, trusted=True):
 
     def _least_true_cost(self, mdp: MDP) -> float:
         """The baseline's, less what rounding may have added."""
-        cost = evaluate(mdp, fixed_policy("baseline", self.baseline, mdp.spec(1))).cost
-        assert cost is not None
-        return float(cost - relative_rounding(mdp.horizon) * abs(cost))
+        if math.isnan(cost := float(_baseline_cost(self.baseline, mdp))):
+            fixed_policy("baseline", self.baseline, mdp.spec(1))  # outside jit, it says why
+        return cost - relative_rounding(mdp.horizon) * abs(cost)
+
+
+@jax.jit
+def _baseline_cost(baseline: Array | None, mdp: MDP) -> Array:
+    """Compiled once, since a sweep asks for that of every MDP of a stack."""
+    cost = evaluate(mdp, fixed_policy("baseline", baseline, mdp.spec(1))).cost
+    assert cost is not None
+    return cost
+
+
+@jax.jit
+def _warm_up_in(agent: DOPE, mdp: MDP) -> Array:
+    return agent.warm_up_for(mdp.spec(1))
 
 
 def _cost_unit(spec: Spec) -> Array:

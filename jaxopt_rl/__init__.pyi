@@ -20,6 +20,7 @@ from .files.gym import from_gymnasium as from_gymnasium
 from .files.gym import to_gymnasium as to_gymnasium
 from .files.log import Log as Log
 from .files.log_table import load_log as load_log
+from .labels.grids import grid as grid
 from .listings import kernel_text as kernel_text
 from .mdp.interface import Spec as Spec
 from .mdp.interface import Trajectory as Trajectory
@@ -47,6 +48,5 @@ from .runner.episodes import learner as learner
 from .runner.runs import run as run
 from .storage.loading import load_results as load_results
 from .sweeps.api import sweep as sweep
-from .sweeps.grids import grid as grid
 
 __version__: str

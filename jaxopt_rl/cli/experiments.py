@@ -11,7 +11,7 @@ from pydantic import Discriminator, Field, Tag
 from jaxopt_rl.cli import names
 from jaxopt_rl.cli.grammar import parse
 from jaxopt_rl.core import checks
-from jaxopt_rl.sweeps.settings import Label
+from jaxopt_rl.labels.grids import Label
 
 _FUNCTIONS = "measure", "final", "tally"  # keys that hold an import path
 Count = Annotated[int, Field(ge=1)]

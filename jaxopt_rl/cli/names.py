@@ -17,9 +17,9 @@ from jaxopt_rl.core import checks
 from jaxopt_rl.files.api import READERS, load_mdp
 from jaxopt_rl.files.gym import gymnasium
 from jaxopt_rl.files.options import FLAGS, flag_of
+from jaxopt_rl.labels.grids import labelled
 from jaxopt_rl.reports.families import SCALE_FREE
 from jaxopt_rl.runner.admission import check_agent, check_mdp
-from jaxopt_rl.sweeps.grids import labelled
 
 HERE = Path()
 SCALES = [0, 0.0001, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1]  # what --tune tries

@@ -21,7 +21,7 @@ import numpy as np
 
 from jaxopt_rl.storage import disk
 from jaxopt_rl.storage.manifests import FORMAT_VERSION, Entry, Labels, Manifest, check_version
-from jaxopt_rl.storage.results import Runs
+from jaxopt_rl.storage.results import Results, Runs
 
 _NAME = re.compile(rf"(\d{{8}})\.ckpt({re.escape(disk.DRAFT)})?", re.ASCII)
 _OPENING = b"\x82\xaeformat_version"  # of every checkpoint
@@ -123,11 +123,9 @@ class Checkpoints:
         self._index[:0] = [(runs.labels, runs.seeds, path) for runs, _ in tiles]
         self.prune()
 
-    def discard(
-        self, spent: Callable[[Labels, np.ndarray], bool], cells: Collection[Labels]
-    ) -> None:
-        """Drop the tiles that are `spent`, and those of these cells that have another key."""
-        self._index = [x for x in self._index if not spent(*x[:2])]
+    def discard(self, stored: Results, cells: Collection[Labels]) -> None:
+        """Drop the tiles whose runs are `stored` to the budget, and these cells' other keys."""
+        self._index = [x for x in self._index if not stored.has_played(*x[:2])]
         self._spared = {path: x for path, x in self._spared.items() if x.difference(cells)}
         self.prune()
 
@@ -139,7 +137,8 @@ class Checkpoints:
         for tiles in by_cell.values():
             seeds, paths = zip(*tiles, strict=True)
             _, latest = np.unique(np.concatenate(seeds), return_index=True)
-            kept.update(np.repeat(paths, [*map(len, seeds)])[latest])
+            holders = np.searchsorted(np.cumsum([*map(len, seeds)]), latest, "right")
+            kept.update(paths[k] for k in np.unique(holders))
         self._index = [x for x in self._index if x[2] in kept]
         for path in self.files():
             if path not in kept and _is_ours(path):

@@ -13,7 +13,7 @@ from jaxopt_rl.storage import disk, joining, migrate
 from jaxopt_rl.storage.checkpoints import Checkpoints
 from jaxopt_rl.storage.disk import RESULTS, SETTINGS
 from jaxopt_rl.storage.loading import shard_folder, shards_in
-from jaxopt_rl.storage.manifests import Damaged, Labels, Manifest
+from jaxopt_rl.storage.manifests import Damaged, Manifest
 from jaxopt_rl.storage.results import Results, Runs
 
 WAY_OUT = "Choose another folder, or discard all that is stored with --overwrite (overwrite=True)."
@@ -85,13 +85,8 @@ class Folder:
             disk.write_dataset(self.path / RESULTS, self._guard, new.dataset())
             _remove_settings(self.path)
             disk.write(self.path / SETTINGS, self._guard, new.manifest.to_json(indent=1).encode())
-
-        def spent(labels: Labels, seeds: np.ndarray) -> bool:
-            known = np.isin(seeds, new.seeds).all()
-            return bool(known and (new.played_by(labels, seeds) == new.manifest.budget).all())
-
         self._guard()
-        self.checkpoints.discard(spent, asked if refresh else ())
+        self.checkpoints.discard(new, asked if refresh else ())
 
     def meet(self, asked: Manifest, seeds: np.ndarray, meanwhile: Callable[[], None]) -> Results:
         """Wait, however long it takes, until the shards hold all runs of this call."""

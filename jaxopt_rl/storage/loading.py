@@ -35,9 +35,10 @@ def load_results(out: Place | Iterable[Place]) -> xr.Dataset:
     paths = [Path(x).expanduser() for x in ([out] if isinstance(out, str | os.PathLike) else out)]
     if not paths:
         raise ValueError("load_results needs at least one folder.")
-    if len(paths) == 1 and (data := migrate.as_saved(_file_of(paths[0]))) is not None:
+    files = {path: path if path.is_file() else path / RESULTS for path in paths}
+    if len(paths) == 1 and (data := migrate.as_saved(files[paths[0]])) is not None:
         return data
-    parts = {path: _load(path) for path in paths}
+    parts = {path: _load(path, file) for path, file in files.items()}
     for (path, first), (other, second) in itertools.combinations(parts.items(), 2):
         if problem := next(_conflicts(first.manifest, second.manifest, shards=False), None):
             raise ValueError(
@@ -59,21 +60,17 @@ def shards_in(folder: Path) -> list[tuple[int, int]]:
     return [x for x, path in paths.items() if (path / RESULTS).exists() or Checkpoints(path).any()]
 
 
-def _file_of(path: Path) -> Path:
-    return path if path.is_file() else path / RESULTS
-
-
 def _joined(parts: list[Results]) -> Results:
     return join(parts, joined_manifest([x.manifest for x in parts])) if parts[1:] else parts[0]
 
 
-def _load(folder: Path) -> Results:
+def _load(folder: Path, file: Path) -> Results:
     counts = sorted({count for _, count in shards_in(folder)})
     if len(counts) > 1:
         raise ValueError(f"{folder} mixes sweeps of {' and '.join(map(str, counts))} shards.")
     if counts and counts[0] > 1:
         return _load_shards(folder, counts[0])
-    if found := migrate.read(_file_of(folder), sealed=False):
+    if found := migrate.read(file, sealed=False):
         return found
     if counts:
         raise ValueError(f"The sweep in {folder} has not finished. Run it again to resume it.")

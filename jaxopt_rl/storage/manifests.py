@@ -100,6 +100,9 @@ class Entry:
     fault: Fault | None = None
     computed_with: list[Provenance] = dataclasses.field(default_factory=list)
 
+    def __str__(self) -> str:
+        return f"'{self.agent}' on '{self.env}'"
+
     @property
     def labels(self) -> Labels:
         return self.env, self.agent

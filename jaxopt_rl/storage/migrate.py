@@ -22,7 +22,7 @@ from jaxopt_rl.storage.joining import assembled
 from jaxopt_rl.storage.manifests import FIELDS, OPAQUE, Damaged, Described, Labels, Manifest
 from jaxopt_rl.storage.results import RESERVED, Results, Runs
 
-Stored = dict[str, Any]  # a manifest or a cell, as format 3 has them
+Stored = dict[str, Any]  # a manifest, a cell or an MDP's tables, as format 3 has them
 _DIAGNOSTICS = "optimistic_value", "optimism", "covered", "widths", "martingale"
 _PAIRS = {"violation", "net_violation"}, {"simple_regret", "error_bound"}  # since format 3
 _MALFORMED = AttributeError, KeyError, TypeError, ValueError
@@ -62,9 +62,7 @@ def read(path: Path, sealed: bool = True) -> Results | None:
         raise Damaged(f"{path} is damaged: {error!r}.") from None
 
 
-def mdp_digests(
-    seeds: manifests.Ranges, mdps: Iterable[tuple[Any, dict[str, np.ndarray]]]
-) -> dict[str, str]:
+def mdp_digests(seeds: manifests.Ranges, mdps: Iterable[tuple[Any, Stored]]) -> dict[str, str]:
     """The digests by which earlier releases knew the MDPs of these seeds, given with their tables.
 
     They show that a label of an earlier folder has the same MDPs today.
@@ -178,17 +176,15 @@ def _add_versions(new: Manifest, cell: Stored, found: Stored) -> None:
     names = {*cell["curves"], *cell["finals"]}
     # A trace was made in the cell's MDP, and only the same packages could make it again.
     case = digest([found["release"], found["tracer"], cell["env"], *sorted(names)])
-    code, whole = (
-        OPAQUE if found[x] in ("", "callback") else found[x] for x in ("code", "measure")
-    )
+    traced = {x: OPAQUE if found[x] in ("", "callback") else found[x] for x in ("code", "measure")}
     fields = digest([found["agent"], *sorted(agent.identities.items())])
-    cases = {FIELDS: fields, case: code, f"bytecode {found['tracer']}": found["bytecode"]}
+    cases = {FIELDS: fields, case: traced["code"], f"bytecode {found['tracer']}": found["bytecode"]}
     agent.version.contents = agent.version.contents if agent.version.digests else found["source"]
     agent.version.digests |= {case: x for case, x in cases.items() if x}
     ours = {"regret", *(_DIAGNOSTICS if found["diagnostics"] else ())}
     for name in sorted(names.difference(ours, *filter(names.issuperset, _PAIRS))):
         measure = new.measures.setdefault(name, Described())
-        measure.version.digests[f"{case} {cell['agent']}"] = whole
+        measure.version.digests[f"{case} {cell['agent']}"] = traced["measure"]
 
 
 def _unfinished(

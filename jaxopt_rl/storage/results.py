@@ -79,6 +79,11 @@ class Results:
     def played_by(self, labels: Labels, seeds: np.ndarray) -> np.ndarray:
         return self.played[self.place(labels)][self.rows(seeds)]
 
+    def has_played(self, labels: Labels, seeds: np.ndarray) -> bool:
+        """Whether all of these runs are here, and have reached the budget."""
+        known = np.isin(seeds, self.seeds).all()
+        return bool(known and (self.played_by(labels, seeds) == self.manifest.budget).all())
+
     def get(self, cell: Entry, seeds: np.ndarray, done: int) -> Runs:
         place, rows = self.place(cell.labels), self.rows(seeds)
         episodes = self.episodes[self.episodes <= done]

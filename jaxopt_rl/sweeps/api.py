@@ -87,10 +87,10 @@ def sweep(
     Returns:
         An `xarray.Dataset` with `regret(env, agent, seed, episode)`, `optimal_value(env)`, the
         value of uniform play as `random_value(env)`, any diagnostics and measures, and the settings
-        as coordinates. `pooled(env, agent)` says
-        whether an agent shared its statistics among stages. A constraint adds `violation` and
-        `net_violation`. If some MDP is continuing, `time_unit(env)` is "step" for it: `episode`
-        then counts steps, and `optimal_value` is the gain.
+        as coordinates. `pooled(env, agent)` says whether an agent shared its statistics among
+        stages. A constraint adds `violation` and `net_violation`. If some MDP is continuing,
+        `time_unit(env)` is "step" for it: `episode` then counts steps, and `optimal_value` is the
+        gain.
 
     Example:
         >>> agents = rl.grid(rl.agents.ucbvi, scale=[0.1, 1])

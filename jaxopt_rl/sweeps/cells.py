@@ -10,10 +10,10 @@ import numpy as np
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.core.checks import blaming
 from jaxopt_rl.engines.contract import Leaves
+from jaxopt_rl.labels.spelling import by_value
 from jaxopt_rl.runner.admission import admit, check_agent
 from jaxopt_rl.runner.flat import RunOptions
 from jaxopt_rl.runner.schedule import check_length
-from jaxopt_rl.spelling import by_value
 from jaxopt_rl.storage.manifests import Labels, Manifest
 from jaxopt_rl.storage.results import Runs
 from jaxopt_rl.sweeps.environments import Environment, Kind

@@ -19,6 +19,7 @@ from jaxopt_rl.engines.contract import Leaves
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.planning.solutions import evaluate, solve
 from jaxopt_rl.runner.admission import check_mdp
+from jaxopt_rl.runner.settings import setting_of
 from jaxopt_rl.storage import manifests, migrate
 from jaxopt_rl.storage.manifests import EVERY_SEED, Described, Version
 from jaxopt_rl.sweeps.programs import structure
@@ -90,10 +91,10 @@ class Environment:
                 f"{precision}. Build it under the sweep's x64 setting."
             )
         # Seeds are averaged, so their regrets must mean the same.
-        if self._kinds and _setting_of(model) != (first := _setting_of(self._first.model)):
+        if self._kinds and setting_of(model) is not (first := setting_of(self._first.model)):
             raise ValueError(
-                f"'{self._label}' is {first} for seed {self._seeds[0]} but {_setting_of(model)} "
-                f"for seed {seed}. Make them two environments."
+                f"'{self._label}' is {first.name} for seed {self._seeds[0]} but "
+                f"{setting_of(model).name} for seed {seed}. Make them two environments."
             )
         if (key := structure(model)) not in self._kinds:
             self._kinds[key] = Kind(model)
@@ -157,12 +158,6 @@ class Environment:
         described = describe_env(self._label, self._first.model, self.per_seed)
         described.version = Version(digests, digest(parts_of(self._given)) if self.per_seed else "")
         return described
-
-
-def _setting_of(mdp: MDP) -> str:
-    if mdp.is_continuing:
-        return "continuing"
-    return "episodic with no constraint" if mdp.limit is None else "constrained"
 
 
 @jax.jit

@@ -35,45 +35,37 @@ def describe(request: Request, cells: list[Cell], stored: Manifest | None) -> Ma
     """The manifest of this call. Each cell is traced for all the seeds that it has or will have."""
     precision = "float64" if jax.enable_x64.value else "float32"
     now = Manifest(request.budget, request.records.tolist(), precision, generator(), request.shard)
-    asked, packages = (
-        manifests.ranges(np.sort(request.seeds)),
-        [source.as_imported(), cache.libraries()],
-    )
-    functions = {"measure": request.measure, "final": request.final, "tally": request.tally}
+    packages = source.as_imported(), cache.libraries()
 
     def contents(*code: object) -> str:
         return digest([*packages, *parts_of(code)]) if all(packages) else ""
 
-    of_function = functools.cache(lambda role: contents(role, functions[role]))
+    functions = {x: contents(x, getattr(request, x)) for x in ("measure", "final", "tally")}
+    asked = manifests.ranges(np.sort(request.seeds))
     for cell in cells:
         (env, agent), before = cell.labels, stored.entries.get(cell.labels) if stored else None
-        spans, seeds = asked, request.seeds
-        if before and before.seeds != asked:
-            spans = manifests.ranges(seeds := np.union1d(seeds, manifests.seeds_of(before.seeds)))
-        kinds = cell.env.kinds(seeds)
-        outlines = [cell.traced(kind, cell.options).outline for kind in kinds]
         if env not in now.envs:
             now.envs[env] = cell.env.describe(stored.envs.get(env) if stored else None)
         if agent not in now.agents:
             now.agents[agent] = describe_agent(cell.asked, cell.agent)
             fields = digest(map(np.asarray, jax.tree.leaves(cell.agent)))
             now.agents[agent].version = Version({FIELDS: fields}, contents(cell.agent))
+        spans, seeds = asked, request.seeds
+        if before and before.seeds != asked:
+            spans = manifests.ranges(seeds := np.union1d(seeds, manifests.seeds_of(before.seeds)))
+        kinds = cell.env.kinds(seeds)
+        outlines = [cell.traced(kind, cell.options).outline for kind in kinds]
         for kind, outline in zip(kinds, outlines, strict=True):
             for name, role in outline.measures.items():
-                now.measures.setdefault(name, Described(version=Version({}, of_function(role))))
+                now.measures.setdefault(name, Described(version=Version({}, functions[role])))
             _add_case(now, cell, kind, cell.options)
         traces = sorted(outline.digest for outline in outlines)
         if OPAQUE in traces:  # no trace shows an edit between two shards, but the contents do
-            traces.append(
-                digest([now.agents[agent].version.contents, *map(of_function, functions)])
-            )
-        sizes = (
-            manifests.largest(x.curves for x in outlines),
-            manifests.largest(x.finals for x in outlines),
-        )
-        now.cells.append(
-            Entry(env, agent, traces, spans, request.num_episodes, *sizes, cell.pooled(kinds))
-        )
+            traces.append(digest([now.agents[agent].version.contents, *functions.values()]))
+        curves = manifests.largest(x.curves for x in outlines)
+        finals = manifests.largest(x.finals for x in outlines)
+        entry = env, agent, traces, spans, request.num_episodes, curves, finals, cell.pooled(kinds)
+        now.cells.append(Entry(*entry))
     return now
 
 
@@ -104,12 +96,15 @@ def compare(request: Request, cells: list[Cell], now: Manifest, folder: Folder) 
                 length = f"{entry.num_episodes:,} {cell.env.time_unit}s"
                 folder.refuse([f"it has {length}, more than {request.num_episodes:,}"])
     folder.refuse(_second_versions(others, now), _BOTH_WAYS)
-    folder.refuse(_displaced(others, request.num_episodes), _NO_LONGER)
+    # Longer runs displace a last record that is off the schedule. Only a checkpoint restores it.
+    if (last := folder.results.episodes[-1]) < request.num_episodes and last not in now.records:
+        ended = (x for x in others.cells if x.num_episodes == last and OPAQUE in x.traces)
+        lost = (f"{x} cannot go on, and would lose its episode {last:,}" for x in ended)
+        folder.refuse(lost, _NO_LONGER)
     if not request.refresh:
         folder.refuse((change for cell in cells for change in cell.changes), _REFRESH)
-    manifests.largest(
-        x.curves | x.finals for x in [*others.cells, *now.cells]
-    )  # refuses before any work
+    # A measure with two numbers of axes is refused now, and not after the work.
+    manifests.largest(x.curves | x.finals for x in [*others.cells, *now.cells])
 
 
 def _other_settings(stored: Manifest, now: Manifest) -> Iterator[str]:
@@ -191,13 +186,5 @@ def _second_versions(others: Manifest, now: Manifest) -> Iterator[str]:
     for name, old, new in others.pairs(now):
         if not old.agrees(new):
             users = [x for x in others.cells if name in others.names(x)]
-            listed = ", ".join(f"'{x.agent}' on '{x.env}'" for x in users)
+            listed = ", ".join(map(str, users))
             yield f"{_change(*name, others, now)}{_upgrades(users[0])}. It is also in {listed}"
-
-
-def _displaced(others: Manifest, num_episodes: int) -> Iterator[str]:
-    """Longer runs displace a last record that is off the schedule. Most cells can restore it."""
-    last = max((x.num_episodes for x in others.cells), default=num_episodes)
-    for x in others.cells if 0 < last < num_episodes and last not in others.records else []:
-        if x.num_episodes == last and OPAQUE in x.traces:
-            yield f"'{x.agent}' on '{x.env}' cannot go on, and would lose its episode {last:,}"

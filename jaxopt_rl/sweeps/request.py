@@ -13,11 +13,11 @@ from jaxopt_rl import forks
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.core import checks
 from jaxopt_rl.engines import hardware
+from jaxopt_rl.labels.grids import distinct
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.runner.records import Measure, Tally, check_measure
 from jaxopt_rl.runner.schedule import check_length, schedule
 from jaxopt_rl.storage.manifests import Entry, recorded
-from jaxopt_rl.sweeps.settings import distinct
 
 MAX_SEED = 2**31 - 1
 PER_SEED = 64  # bytes of indices and bookkeeping
@@ -107,9 +107,7 @@ def _shard_of_this_process(shard: tuple[int, int] | None) -> tuple[int, int]:
     if shard is None:
         return jax.process_index(), jax.process_count()
     if jax.process_count() > 1:
-        raise ValueError(
-            "Under jax.distributed each process has its shard already: leave shard out."
-        )
+        raise ValueError("Under jax.distributed each process has its shard: leave shard out.")
     if np.shape(shard) != (2,):
         raise ValueError(f"shard must be (index, count), not {shard!r}.")
     count = checks.integer("The number of shards", shard[1], 1, 10**5)

@@ -28,7 +28,8 @@ def find_stored(request: Request, cells: list[Cell], now: Manifest, folder: Fold
             cell, entry = by_labels[labels], finished.manifest.entries[labels]
             if cell.changes:
                 cell.owed = finished.seeds[finished.played[finished.place(labels)] > 0].tolist()
-            elif _follows(now.entries[labels], entry):
+            else:
+                _follows(now.entries[labels], entry)
                 cell.stored = list(finished.runs(entry))
         finished.manifest = finished.manifest.without({x.labels for x in cells if x.changes})
         whole = finished.manifest.without(by_labels).updated(now)

@@ -1,56 +1,15 @@
-"""The settings of agents and environments, as numbers and words."""
+"""The settings of agents and environments, as the results record them."""
 
 import dataclasses
-import types
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.epochs import Epochs
+from jaxopt_rl.labels.spelling import identities, setting
 from jaxopt_rl.mdp.model import MDP
-from jaxopt_rl.spelling import identities, setting, spell
-from jaxopt_rl.storage.manifests import Described, Settings, Version
-from jaxopt_rl.storage.results import numbered
-
-
-class Label(str):
-    """A label that remembers the settings behind it, also when dicts are merged.
-
-    Two that read alike but stand for different functions or arrays are different keys, so that
-    neither is lost in a merge. `distinct` then numbers them.
-    """
-
-    settings: Settings
-    identities: Mapping[str, str] = types.MappingProxyType({})
-    __hash__ = str.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        alike = not isinstance(other, Label) or self.identities == other.identities
-        return alike and str.__eq__(self, other) is True
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-
-def distinct(labels: list[str]) -> list[str]:
-    """Labels that read alike get #2, #3, ... after the option in which they differ."""
-    if len(set(map(str, labels))) == len(labels):
-        return labels
-    renamed: list[Any] = list(labels)
-    ours = [(place, x) for place, x in enumerate(labels) if isinstance(x, Label)]
-    rows = numbered(Described(x.settings, dict(x.identities)) for _, x in ours)
-    for (place, label), row in zip(ours, rows, strict=True):
-        text = str(label)
-        for option in label.identities:
-            word, numbered_word = spell(label.settings[option]), spell(row[option])
-            text = text.replace(f"{option}={word}", f"{option}={numbered_word}")
-        renamed[place] = Label(text)
-        vars(renamed[place]).update(vars(label))
-    if len(set(map(str, renamed))) < len(labels):
-        raise ValueError("Two different things have one label: give them labels of your own.")
-    return renamed
+from jaxopt_rl.storage.manifests import Described, Version
 
 
 def describe_agent(label: str, agent: Agent) -> Described:

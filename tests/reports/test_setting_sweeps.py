@@ -87,5 +87,5 @@ def test_the_bar_and_a_fault_count_steps(capsys):
 
 def test_the_seeds_of_an_environment_share_a_setting():
     limited = PLAIN.with_constraint(COSTS, 0.5)
-    with pytest.raises(ValueError, match="constrained for seed 0 but episodic with no constraint"):
+    with pytest.raises(ValueError, match="constrained for seed 0 but episodic for seed 1"):
         sweep({"e": lambda seed: PLAIN if seed else limited})

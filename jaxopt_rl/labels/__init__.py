@@ -1,0 +1,1 @@
+"""Naming agents and environments by their options, for `rl.grid` and the command line."""

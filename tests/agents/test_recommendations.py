@@ -181,7 +181,7 @@ def test_a_run_resumes_with_its_tallies_and_recommendations():
     np.testing.assert_allclose(resumed.error_bound, whole.error_bound, 1e-6)
     with pytest.raises(ValueError, match="The earlier run summed"):
         rl.run(KEY, A.rf_ucrl(), CHAIN, num_episodes=20, records=4, resume=half)
-    with pytest.raises(ValueError, match="Only one of this agent and the earlier"):
+    with pytest.raises(ValueError, match=r"The earlier run recorded .*simple_regret"):
         rl.run(KEY, A.ucrl2(), CHAIN, num_episodes=20, resume=half, **options)
     options["tally"] = lambda outcome, mdp: at_the_left_end(outcome, mdp) | {"seen": 1}
     with pytest.raises(ValueError, match=r"The earlier run summed .*seen\[5\]"):

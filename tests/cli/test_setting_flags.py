@@ -68,7 +68,8 @@ def test_an_experiment_is_continuing_by_its_key_or_the_flag(cli):
 
 @pytest.mark.slow
 def test_constrained_agents_run_on_the_queue(cli):
-    agents = "--agent dope:baseline=1,baseline_cost=0 --agent opt_cmdp:confidence=ReverseKL"
+    agents = "--agent dope:baseline=1,baseline_cost=0,warm_up=2"
+    agents += " --agent opt_cmdp:confidence=ReverseKL"
     cli(f"run streaming_queue:num_states=3,horizon=3 --limit 1 {agents} --episodes 5 --out o")
     violation = rl.load_results("o").violation.isel(env=0, episode=-1)
     assert (violation[0] == 0).all() and (violation[1] >= 0).all()

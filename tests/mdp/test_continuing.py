@@ -97,13 +97,14 @@ def test_gains_are_those_of_a_linear_program(seed, branching, ties):
 
     links = (transitions * available[..., None]).any(1) | np.eye(7, dtype=bool)
     reached = np.linalg.matrix_power(links, 7)[0]
-    if np.ptp(gains[reached]) > 1e-5:
-        with pytest.raises(ValueError, match="both can be reached"):
-            mdp.continuing()
-        return
     mdp = mdp.continuing()
     best = rl.solve(mdp)
-    assert rl.evaluate(mdp, best.policy).value == pytest.approx(gains[0], abs=2e-6)
+    for solution in best, rl.evaluate(mdp, best.policy):
+        np.testing.assert_allclose(solution.gains, gains, atol=2e-6)
+    if np.ptp(gains[reached]) > 1e-5:
+        with pytest.raises(ValueError, match="both can be reached"):
+            rl.learner(rl.agents.ucrl2(), mdp, budget=100)
+        return
     bias = np.asarray(best.bias, float)
     gaps = np.where(available, gains[0] + bias[:, None] - rewards - transitions @ bias, np.nan)
     np.testing.assert_allclose(np.nanmin(gaps[reached], -1), 0, atol=1e-5 * (1 + np.ptp(bias)))
@@ -149,8 +150,10 @@ def test_a_changed_stack_keeps_its_gaps():
 @SLOW
 @pytest.mark.filterwarnings("ignore:.*reward")
 def test_a_penalty_does_not_hide_that_gains_differ():
+    mdp = endless([[1, 2], [1, 1], [2, 2]], [[0, 0.5], [1, -1e6], [0.2, 0.2]])
+    np.testing.assert_allclose(rl.solve(mdp).gains, [1, 1, 0.2], atol=1e-6)
     with pytest.raises(ValueError, match=r"is 1 from state 0 but 0\.2 from state 2"):
-        endless([[1, 2], [1, 1], [2, 2]], [[0, 0.5], [1, -1e6], [0.2, 0.2]])
+        rl.learner(rl.agents.ucrl2(), mdp, budget=100)
 
 
 @SLOW

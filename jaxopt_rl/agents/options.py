@@ -41,6 +41,11 @@ def noise_factor(spec: Spec) -> Float[Array, ""]:
     return 2 * spec.reward_spread
 
 
+def noise_margin(spec: Spec, visits: Array) -> Array:
+    """What noise adds to the width `1/sqrt(n)`, in quadrature. It is 0 up to a deviation of 1/2."""
+    return jnp.sqrt((noise_factor(spec) ** 2 - 1) / visits)
+
+
 def policy_option(name: str, policy: Any) -> Array:
     """A policy that a user gave, before its MDP is known."""
     table = checks.numbers(name, policy)

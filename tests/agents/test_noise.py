@@ -36,7 +36,8 @@ def test_the_default_prior_flips_coins_only_without_gaussian_noise(make):
 )
 def test_the_simplified_bonus_grows_with_the_noise(agent):
     """After 16 visits at the last stage it is `2 deviation/4 + 1/16`, and 1/4 + 1/16 at least."""
-    for deviation, expected in (0.1, 0.3125), (2.0, 1.0625):
+    margin = 15**0.5 / 4 if isinstance(agent, type(A.ucb_q())) else 0
+    for deviation, expected in (0.1, 0.3125), (2.0, 1.0625 + margin):
         spec, key = rl.Spec.create(1, 1, 1, 16, reward_std=deviation), jax.random.key(0)
         spec = spec.replace(reward_spread=jnp.float32(max(deviation, 0.5)))  # as in an MDP
         state, path = agent.init(key, spec), rl.Trajectory.from_steps(spec, [0, 0], [0], [0.5])
@@ -52,6 +53,16 @@ def test_ucbmq_learns_under_heavy_noise():
     arms = rl.MDP.from_arrays([[0, 0, 0]], [[0.2, 0.5, 0.8]], horizon=5, reward_noise=2.0)
     data = rl.sweep({"a": A.ucbmq()}, {"e": arms}, seeds=32, num_episodes=20_000, records=1)
     assert data.regret.mean() < 1500
+
+
+@pytest.mark.parametrize("name", ["ucb_q", "ucbmq", "greedy_ucbvi", "randql"])
+def test_unlucky_rewards_do_not_rule_the_better_arm_out(name):
+    """A run that has given it up loses 4,000 in the second half. Under 1% may."""
+    arms = rl.MDP.from_arrays([[0, 0]], [[0.3, 0.7]], horizon=1, reward_noise=2.0)
+    data = rl.sweep(
+        {name: getattr(A, name)()}, {"e": arms}, seeds=256, num_episodes=20_000, records=2
+    )
+    assert (data.regret.diff("episode") > 2000).mean() < 0.01
 
 
 IGNORE_REWARDS = {"rf_ucrl", "rf_express", "offline"}

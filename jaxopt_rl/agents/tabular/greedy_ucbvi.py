@@ -33,6 +33,8 @@ class GreedyUCBVI(CountingAgent, trusted=True):
         def look_ahead(stage: Array) -> Array:
             here, ahead = state.counts.at(stage), at_stage(state.values, stage + 1, 1)
             rewards, future, inverse = self.model(here, spec, ahead, stage)
+            if spec.noisy_rewards:  # an estimate below 0 could rule an action out for good
+                rewards = jnp.clip(rewards, 0, 1)
             bonus = simplified_bonus(
                 spec, self.scale, inverse, (spec.horizon - stage).astype(float)
             )
@@ -80,7 +82,7 @@ def greedy_ucbvi(
     After Efroni, Merlis, Ghavamzadeh & Mannor (2019), as experiments run it, with no guarantee.
     It plays greedily in `Q_h = r + bonus + p.V_{h+1}`, with UCB-VI's "simplified" bonus. V starts
     at H - h, and falls to `max Q` only in the states that an episode visits. A row without visits
-    pays 0 and leads to every state alike.
+    pays 0 and leads to every state alike. A noisy mean reward is clipped to [0, 1].
 
     Args:
         scale: multiplies the bonus's leading term.

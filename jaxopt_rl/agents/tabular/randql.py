@@ -6,7 +6,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxopt_rl.agents.base import Agent
-from jaxopt_rl.agents.options import shared_options, tie_key
+from jaxopt_rl.agents.options import noise_margin, shared_options, tie_key
 from jaxopt_rl.core import checks, threefry
 from jaxopt_rl.core.gamma import draw_beta, gamma
 from jaxopt_rl.core.sums import Sum
@@ -61,7 +61,10 @@ class RandQL(Agent, trusted=True):
         entries = *(index[:, None] for index in rows), jnp.arange(self.samples)[None]
         old, targets = state.tables.take(*entries), observed + imagined * (left[:, None] - observed)
         new = old.add(rate * (targets - old.total))
-        acting = jnp.minimum(take(state.q_values, *rows), new.total.max(-1))
+        best = new.total.max(-1)
+        if spec.noisy_rewards:  # all tables see the same noise, and the acting one never recovers
+            best += 2 * noise_margin(spec, take(state.visits, *rows) + 1.0)
+        acting = jnp.minimum(take(state.q_values, *rows), best)
         return Ensemble(
             put(state.q_values, acting, *rows),
             state.tables.put(new, *entries),
@@ -78,7 +81,8 @@ def randql(samples: int = 10, *, known_rewards: bool = False, ties: str = "rando
 
         Q_j += w (u (r + V(next)) + (1 - u) (H - h) - Q_j)
 
-    It plays greedily in the least that `max_j Q_j` has been.
+    It plays greedily in the least that `max_j Q_j` has been. The paper has no noise. Under noise,
+    we add `2 sqrt((c^2 - 1)/n)` to that maximum, with the factor c of `ucbvi`.
 
     Args:
         samples: the tables.

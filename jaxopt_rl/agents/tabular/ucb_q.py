@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Int
 
 from jaxopt_rl.agents.base import Agent
-from jaxopt_rl.agents.options import log_term, noise_factor, shared_options, tie_key
+from jaxopt_rl.agents.options import log_term, noise_factor, noise_margin, shared_options, tie_key
 from jaxopt_rl.agents.tabular.ucbvi import simplified_bonus
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.sums import Sum
@@ -47,7 +47,9 @@ class UCBQ(Agent, trusted=True):
 
     def _bonus(self, spec: Spec, visits: Array, left: Array) -> Array:
         if self.bonus == "simplified":
-            return simplified_bonus(spec, self.scale, 1 / visits, left)
+            bonus = simplified_bonus(spec, self.scale, 1 / visits, left)
+            # The learning rate forgets early rewards, so Q keeps more noise than a mean does.
+            return bonus + self.scale * noise_margin(spec, visits) if spec.noisy_rewards else bonus
         rate = spec.horizon**3.0 * log_term(spec, self.delta) / visits
         return self.scale * noise_factor(spec) * jnp.sqrt(rate)
 
@@ -84,7 +86,8 @@ def ucb_q(
 
     Args:
         bonus: "simplified" is UCB-VI's. "hoeffding" is `scale sqrt(H^3 ln(3 S A H K/delta)/t)`, as
-            in the paper's analysis, and needs a tiny `scale` to learn. Both grow with any noise.
+            in the paper's analysis, and needs a tiny `scale` to learn. Both grow with the factor c
+            of `ucbvi` for noise, and "simplified" also gains `scale sqrt((c^2 - 1)/t)`.
         scale: multiplies the bonus's leading term.
         delta: the confidence level in the "hoeffding" bonus.
         known_rewards: plan with the true mean rewards.

@@ -76,7 +76,9 @@ class UCBMQ(Agent, trusted=True):
         new = old.add(change)
 
         bonus = simplified_bonus(spec, self.scale, rate, (horizon - stages).astype(float))
-        upper = put(state.upper, new.total + bonus, *rows)
+        # Unlucky rewards could take Q so far below 0 that the action is never tried again.
+        estimate = jnp.maximum(new.total, 0) if spec.noisy_rewards else new.total
+        upper = put(state.upper, estimate + bonus, *rows)
         best = best_along(spec, upper, stages, states)
         values = jnp.clip(best, 0, take(state.values, stages, states))
         return state.replace(
@@ -108,7 +110,8 @@ def ucbmq(*, scale: ArrayLike = 1.0, known_rewards: bool = False, ties: str = "r
         W += (alpha + gamma) (V - W), at every next state
 
     It plays greedily in `Q + min(scale/sqrt(n) + (H - h)/n, H - h)`, whose bonus grows with
-    any noise as that of `ucbvi` does. V is the least that the best of those values has been.
+    any noise as that of `ucbvi` does. A noisy Q counts as at least 0 there. V is the least that the
+    best of those values has been.
 
     Args:
         scale: multiplies the bonus's leading term.

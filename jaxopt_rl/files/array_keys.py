@@ -159,23 +159,29 @@ def _may_belong(variable: Variable, sizes: tuple[int, ...], first: int) -> bool:
     A usual name in another form counts too. `sizes` are S, A, H and the number of nonzero rows.
     """
     num_states, axes = sizes[0], {sizes[0], sizes[0] * sizes[1], sizes[3]} & set(variable.shape)
-    if variable.is_text or not variable.count or variable.word in roles.words(roles.COUNTERS):
+    if not variable.count or variable.word in roles.words(roles.COUNTERS):
         return False
+    if variable.is_text:
+        return bool(getattr(variable.dtype, "names", None))  # a record's fields may be numbers
     if any(variable.word in roles.words(roles.ARRAYS[role][0]) for role in _OPTIONAL[1:]):
         return True
     if variable.kind == "cell":
         return any(getattr(x, "dtype", np.dtype(str)).kind in "biuf" for x in variable.read().flat)
+    discount = roles.is_discount(variable.word)
     if variable.kind == "pickle" or variable.count > max(num_states, *axes, 0):
-        return variable.kind == "pickle" or bool(axes)
+        return variable.kind == "pickle" or bool(axes) or discount
     with naming(f"To skip it, pass {spell_option('ignore', [variable.name])}"):
         values = arrays.dense(variable.name, variable.read()).ravel()
     if axes - {1}:  # a row index is harmless
-        return len(values) < 3 or not (values[0] in (0, 1) and (np.diff(values) == 1).all())
-    if variable.word in roles.words(roles.DISCOUNTS):
+        steps = np.diff(values.astype(float))
+        return len(values) < 3 or not (values[0] in (0, 1) and (steps == 1).all())
+    if discount:
         return bool((values != 1).any())
     states = np.isin(values, first + np.arange(num_states)).all() and len({*values}) == len(values)
     chance = len(values) == 1 and 0 < values[0] < 1
-    return bool(chance or (states and not np.isin(values, sizes).all()))
+    # The value alone does not tell a size: in MATLAB, the last state is S.
+    is_size = np.isin(values, sizes).all() and roles.SIZES.fullmatch(variable.word)
+    return bool(chance or (states and not is_size))
 
 
 def number(role: str, variable: Variable) -> Any:

@@ -13,6 +13,9 @@ _GROUPED = re.compile(r"\W?[1-9]\d{0,2}[.,]\d{3}")  # 1,250 or 1.250: a thousand
 FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1,0"), True),
     **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "0,0", ""), False),
+    # A tick, and what spreadsheets write in other languages.
+    **dict.fromkeys(("x", "wahr", "vrai", "vero", "verdadero", "verdadeiro"), True),
+    **dict.fromkeys(("falsch", "faux", "falso"), False),
 }
 
 

@@ -115,7 +115,7 @@ def _may_belong(column: Column) -> bool:
     counts = distinct and len(values) > 2 and values[0] in (0, 1) and (np.diff(values) == 1).all()
     if counts or (distinct and word in roles.words(roles.COUNTERS)):
         return False
-    if word in roles.words(roles.DISCOUNTS) and (values == 1).all():
+    if roles.is_discount(word) and (values == 1).all():
         return False
     filled = np.array([bool(text) for text in column.texts])
     plain = ~np.isnan(values) | [text.lower() in csv_cells.FLAGS for text in column.texts]

@@ -69,8 +69,9 @@ WITH_COSTS = {
     "rewards": ("cost costs cost_matrix", "C G R rewards reward reward_matrix"),
 }
 # Leftovers under these names are skipped: a discount if it is 1, and the others always.
-DISCOUNTS = "gamma beta discount discount_factor"
+_DISCOUNTS = re.compile("beta|gammas?|discount(factor|rate)?s?")
 COUNTERS = "index idx id row Unnamed:0 seed version"
+SIZES = re.compile("[^g]|n.*|states|actions|.*(size|shape|dim|count|len|num|horizon|step|max).*")
 CHANCES = " ".join(COLUMNS["probability"]).split()
 A_LOG = "A log of steps, which has no probabilities, is for rl.load_log (jaxopt-rl offline)."
 COSTS = f"For costs, pass {spell_option('costs', True)}"
@@ -91,6 +92,10 @@ def words(names: str) -> set[str]:
 def plain(name: str) -> str:
     """A name without case and punctuation, except for the prime of s'."""
     return re.sub(r"[\W_]", "", re.sub("^s['\u2019\u2032]$", "sprime", name.lower()))
+
+
+def is_discount(name: str) -> bool:
+    return bool(_DISCOUNTS.fullmatch(plain(name)))
 
 
 def named(options: LoadOptions, roles: Sequence[str]) -> dict[str, str]:

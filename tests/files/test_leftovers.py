@@ -5,7 +5,9 @@ import re
 
 import numpy as np
 import pytest
+import scipy.io
 
+import jaxopt_rl as rl
 from jaxopt_rl.files import roles
 from tests.cli.conftest import cli  # noqa: F401
 from tests.files.conftest import CYCLE, EIGHT, LAST, table
@@ -58,6 +60,9 @@ def test_starts_and_masks_are_read(load_arrays):
         {"bonus": R.ravel()},
         {"start_states": np.array([1, 2])},
         {"mu": S},
+        {"absorbing": np.arange(S) % 2 == 1},
+        {"goal": A},
+        {"gammas": np.full(9, 0.9)},
     ],
     ids=lambda leftover: next(iter(leftover)),
 )
@@ -66,6 +71,18 @@ def test_a_leftover_that_could_belong_to_the_model_is_refused(load_arrays, lefto
     with pytest.raises(ValueError, match=f"No role .* {key}, .*--names .*--ignore {key}"):
         load_arrays(MODEL | leftover, horizon=H)
     assert value(load_arrays(MODEL | leftover, horizon=H, ignore=[key])) == optimum()
+
+
+def test_matlabs_last_state_is_not_taken_for_a_size(tmp_path):
+    scipy.io.savemat(tmp_path / "m.mat", MODEL | {"goal": S, "S": S})
+    with pytest.raises(ValueError, match="No role was found for goal,"):
+        rl.load_mdp(tmp_path / "m.mat", horizon=H)
+
+
+def test_a_record_is_no_text(tmp_path):
+    np.savez(tmp_path / "m.npz", **MODEL, params=np.array((0.9,), [("gamma", float)]))
+    with pytest.raises(ValueError, match="No role was found for params,"):
+        rl.load_mdp(tmp_path / "m.npz", horizon=H)
 
 
 def test_text_sizes_and_indices_are_skipped(load_arrays):
@@ -121,7 +138,9 @@ def test_columns_give_the_start_and_the_mask(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "cells", [("no", "yes", "no"), (0.9, 0.9, 0.9), (3, "NA", 1), ("", 1, "")], ids=str
+    "cells",
+    [("no", "yes", "no"), (0.9, 0.9, 0.9), (3, "NA", 1), ("", "x", ""), ("FAUX", "VRAI", "FAUX")],
+    ids=str,
 )
 def test_a_column_of_numbers_or_flags_is_refused(tmp_path, cells):
     with pytest.raises(ValueError, match=r"No role .* Over, .*--names .*--ignore Over"):

@@ -37,11 +37,14 @@ class Sum(struct.PyTreeNode):
         return jax.tree.map(lambda table, new: put(table, new, *indices), self, sums)
 
     def add_at(self, terms: Array, *indices: Array) -> Self:
-        """Add each term of a path to its entry. The first index is the stage, as for `take`."""
+        """Add each term of a path to its entry. The first index is the stage, as for `take`.
+
+        A step may have several terms, along further axes, if they go to different entries.
+        """
         if self.total.ndim == len(indices) or len(terms) == 1:  # no two steps share an entry
             return self.put(self.take(*indices).add(terms), *indices)
 
-        if self.total.size > _SWEPT * len(terms):
+        if self.total.size > _SWEPT * terms.size:
 
             def add_step(sums: Self, step: tuple[Array, ...]) -> tuple[Self, None]:
                 return sums.put(sums.take(*step[1:]).add(step[0]), *step[1:]), None

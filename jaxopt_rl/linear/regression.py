@@ -18,8 +18,8 @@ from jaxtyping import Float
 from jaxopt_rl.core import threefry
 from jaxopt_rl.core.sums import LONG, Sum, in_blocks
 from jaxopt_rl.core.tables import add_at, at_stage, einsum, take
-from jaxopt_rl.linear.ellipsoid import ANCHOR_PERIOD, Ellipsoid, length
-from jaxopt_rl.mdp.interface import Spec, Trajectory, stage_axis
+from jaxopt_rl.linear.ellipsoid import Ellipsoid, absorbed, anchor_due, length, row_weights
+from jaxopt_rl.mdp.interface import Spec, Trajectory, checked_trajectory, stage_axis
 from jaxopt_rl.mdp.limits import check_size
 
 Features = Float[Array, "S D"] | Float[Array, "S A D"]
@@ -74,14 +74,22 @@ class Estimate(struct.PyTreeNode):
 
     transitions: Float[Array, "... G D S"]
     rewards: Float[Array, "... G D"]
-    whitener: Float[Array, "... G D D"]
+    whitener: Float[Array, "... G Z D"]
     log_det: Float[Array, "... G"]
+    # What those are worked out from. Under `jit`, only the parts that a plan reads are computed.
+    ellipsoid: Ellipsoid
+    targets: Float[Array, "... G Y T"]
+    solves_late: bool = struct.field(pytree_node=False)  # for each stage's own values
 
     def at(self, stage: ArrayLike) -> Self:
         """The estimate that applies at one stage."""
         if self.log_det.ndim == 1:
             return self
         return jax.tree.map(lambda table: at_stage(table, stage, table.ndim - 1), self)
+
+    def spanned(self) -> Self:
+        """For the MDP's own features only. If they are fewer than D, the whitener is smaller."""
+        return self.replace(whitener=self.ellipsoid.spanned_whitener)
 
     def weights(self, values: Float[Array, " S"], *, rewards: bool = True) -> Float[Array, "G D"]:
         """`theta_hat(values)`: the ridge regression of `r + values(next state)` on the features.
@@ -93,12 +101,15 @@ class Estimate(struct.PyTreeNode):
         Returns:
             Weights [G, D], for `predict`.
         """
-        weights = einsum("gdt,t->gd", self.transitions, values)
-        return weights + self.rewards if rewards else weights
+        if not self.solves_late:
+            weights = einsum("gdt,t->gd", self.transitions, values)
+            return weights + rewards * self.rewards  # a NaN among the rewards marks a wrong step
+        sums = einsum("gdt,t->gd", self.targets[..., :-1], values) + rewards * self.targets[..., -1]
+        return self.ellipsoid.regress(sums[..., None], self.whitener)[..., 0]
 
     def sample(self, key: Array, shape: tuple[int, ...] = ()) -> Float[Array, "... G D"]:
         """Independent draws from each regression's `N(0, Sigma^-1)`, as `[*shape, G, D]`."""
-        noise = threefry.normal(key, (*shape, *self.rewards.shape))
+        noise = threefry.normal(key, (*shape, *self.whitener.shape[:-1]))
         return einsum("...gi,gij->...gj", noise, self.whitener)
 
     def norms(self, features: Features) -> Float[Array, "S A"]:
@@ -118,8 +129,8 @@ class Regression(struct.PyTreeNode):
 
     Attributes:
         ellipsoid: each regression's `Sigma`, with leading axes [..., G].
-        targets: [..., G, D, S + 1]: the sum of the features times (one-hot next state, reward), in
-            the ellipsoid's coordinates.
+        targets: the sum of the features times (one-hot next state, reward), in the ellipsoid's
+            coordinates.
 
     Example:
         >>> spec = rl.Spec.create(num_states=2, num_actions=1, horizon=3, num_episodes=10)
@@ -149,9 +160,10 @@ class Regression(struct.PyTreeNode):
         num_states, dim = len(features), features.shape[-1]
         groups = (*stage_axis(spec, pooled), spec.num_actions if features.ndim == 2 else 1)
         check_size("A linear agent's statistics", *groups, dim, max(dim, num_states + 1))
-        one = Ellipsoid.create(dim, ridge)
+        rows = features.reshape(-1, dim)
+        one = Ellipsoid.spanning(rows, ridge)
         ellipsoid = jax.tree.map(lambda x: jnp.broadcast_to(x, (*groups, *x.shape)), one)
-        return cls(ellipsoid, Sum.zeros((*groups, dim, num_states + 1)))
+        return cls(ellipsoid, Sum.zeros((*groups, min(rows.shape), num_states + 1)))
 
     @property
     def _pooled(self) -> bool:
@@ -160,52 +172,62 @@ class Regression(struct.PyTreeNode):
     def _each(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.vmap(function) if self._pooled else jax.vmap(jax.vmap(function))
 
-    def update(self, spec: Spec, episode: Array, trajectory: Trajectory) -> Self:
+    def update(
+        self, spec: Spec, episode: Array, trajectory: Trajectory, weights: ArrayLike | None = None
+    ) -> Self:
         """Add an episode, and re-anchor the ellipsoids when that is due.
 
         Args:
             spec: the agent's.
             episode: its number, which sets the schedule of anchors.
             trajectory: with rewards mapped to [0, 1].
+            weights: one of at least 0 for each step. A step of weight w adds `w phi phi'` to Sigma
+                and `w phi y` to the targets. By default 1.
 
         Returns:
             The regressions after it.
         """
-        return self.add(features_of(spec), trajectory).anchor(episode, spec.horizon)
+        trajectory = checked_trajectory(spec, trajectory)
+        return self.add(features_of(spec), trajectory, weights).anchor(episode, spec.horizon)
 
-    def add(self, features: Features, trajectory: Trajectory) -> Self:
+    def add(
+        self, features: Features, trajectory: Trajectory, weights: ArrayLike | None = None
+    ) -> Self:
         """Add an episode. `anchor` must follow."""
-        steps = *trajectory.rows, trajectory.states[1:], trajectory.rewards
-        if not self._pooled or len(trajectory.actions) <= LONG:
-            return self._add_steps(features, steps)
-        return in_blocks(lambda x, block: x._add_steps(features, block).reanchor(), self, steps)  # noqa: SLF001
+        count = len(trajectory.actions)
+        roots = None if weights is None else jnp.sqrt(row_weights(weights, count))
+        steps = *trajectory.rows, trajectory.states[1:], trajectory.rewards, roots
+        if not self._pooled or count <= LONG:
+            return self.add_steps(features, steps)
+        return in_blocks(lambda x, block: x.add_steps(features, block).reanchor(), self, steps)
 
-    def _add_steps(self, features: Features, steps: tuple[Array, ...]) -> Self:
+    def add_steps(self, features: Features, steps: tuple[Any, ...]) -> Self:
+        """The last column holds the roots of the steps' weights, or is None."""
         *_, groups, dim, columns = self.targets.total.shape
-        stages, states, actions, next_states, rewards = (x[:, None] for x in steps)
-        axis, group = jnp.arange(dim, dtype=jnp.int32)[None], actions % groups
-        rows = take(features, *(states, actions)[: features.ndim - 1], axis)
-        # Each regression sees the steps of other groups as rows of zeros.
-        in_group = (group == jnp.arange(groups)[None])[..., None]
-        masked = jnp.where(in_group, rows[:, None], 0)
-        masked = masked.swapaxes(0, 1) if self._pooled else masked[:, :, None]
-        stored = self._each(Ellipsoid.coordinates)(self.ellipsoid, masked)
-        stored = stored.sum(0) if self._pooled else stored.sum((1, 2))
+        stages, states, actions, next_states, rewards, roots = steps
+        axis, group = jnp.arange(features.shape[-1], dtype=jnp.int32), actions % groups
+        pairs = states[:, None], actions[:, None]
+        rows = take(features, *pairs[: features.ndim - 1], axis[None])
+        rows = rows if roots is None else rows * roots[:, None]
+        ellipsoid, stored = absorbed(self.ellipsoid, group, rows)
 
-        terms = jnp.zeros_like(self.targets.total)
-        terms = add_at(terms, stored, stages, group, axis, next_states)
-        paid = stored * rewards
-        terms = add_at(terms, paid, stages, group, axis, jnp.int32(columns - 1))
-        return self.replace(
-            ellipsoid=self._each(Ellipsoid.update)(self.ellipsoid, masked),
-            targets=self.targets.add(terms),
+        # A step adds to the column of its next state, and to that of the rewards.
+        targets = jnp.stack([jnp.ones_like(rewards), rewards], -1)
+        targets = targets if roots is None else targets * roots[:, None]
+        column = jnp.stack([next_states, jnp.full_like(next_states, columns - 1)], -1)
+        entries = (
+            stages[:, None, None],
+            group[:, None, None],
+            axis[None, None, :dim],
+            column[..., None],
         )
+        terms, *indices = jnp.broadcast_arrays(stored[:, None] * targets[..., None], *entries)
+        return self.replace(ellipsoid=ellipsoid, targets=self.targets.add_at(terms, *indices))
 
     def anchor(self, episode: Array, horizon: int, force: ArrayLike = False) -> Self:
         """Re-anchor if it is due after this episode."""
-        period = max(ANCHOR_PERIOD // horizon, 1) if self._pooled else ANCHOR_PERIOD
-        due = ((episode + 1) % period == 0) | force
-        return lax.cond(due, Regression.reanchor, lambda x: x, self)
+        due = anchor_due(episode, horizon if self._pooled else 1, self.targets.total.shape[-2])
+        return lax.cond(due | force, Regression.reanchor, lambda x: x, self)
 
     def refit(self, features: Float[Array, "S D"], episodes: Trajectory, count: Array) -> Self:
         """Fill empty regressions with the first `count` episodes. A forced `anchor` must follow."""
@@ -213,8 +235,8 @@ class Regression(struct.PyTreeNode):
         memory, horizon = episodes.actions.shape
         states, kept = episodes.states[:, :-1], (jnp.arange(memory) < count)[:, None]
         group = (jnp.arange(horizon)[None], episodes.actions)[-len(groups) :]
-        # Empty regressions share one basis, their whitener, which is a multiple of the identity.
-        stored = features * self.ellipsoid.whitener.ravel()[0]
+        first = jax.tree.map(lambda x: x[(0,) * len(groups)], self.ellipsoid)
+        stored = first.coordinates(features)  # empty regressions all have the same basis
         rows = jnp.where(kept[..., None], stored[states], 0)
 
         visits = add_at(jnp.zeros((*groups, len(features))), kept, *group, states)
@@ -235,5 +257,14 @@ class Regression(struct.PyTreeNode):
     def estimate(self) -> Estimate:
         """Solve the regressions. Do so once for a plan, not at each stage."""
         ellipsoid = self.ellipsoid
-        weights = ellipsoid.regress(self.targets.total)
-        return Estimate(weights[..., :-1], weights[..., -1], ellipsoid.whitener, ellipsoid.log_det)
+        weights = ellipsoid.regress(self.targets.total, ellipsoid.spanned_whitener)
+        *_, dim, columns = weights.shape
+        return Estimate(
+            transitions=weights[..., :-1],
+            rewards=weights[..., -1],
+            whitener=ellipsoid.whitener,
+            log_det=ellipsoid.log_det,
+            ellipsoid=ellipsoid,
+            targets=self.targets.total,
+            solves_late=not self._pooled or columns > 4 * dim,
+        )

@@ -8,7 +8,7 @@ import re
 
 from jaxopt_rl.engines.kernel import cpu, llvm
 
-_ALLOCATION = re.compile(r"(%stack\d+) = alloca (.*)")
+_ALLOCATION = re.compile(r"(%stack[\w.]+) = alloca (.*)")
 _FILLED = r"""\g<0>
 \1.end = getelementptr \2, ptr null, i64 1
 \1.bytes = ptrtoint ptr \1.end to i64

@@ -1,6 +1,7 @@
 """What the linear agents share: the least-squares model and the radius around it."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -84,22 +85,31 @@ class LinearOptimism(Agent):
         weights = here.weights(values, rewards=not self.known_rewards)
         return fitted(spec, weights + shift, stage, self.known_rewards)
 
-    def _local_bonus(self, here: Estimate, spec: Spec, stage: Array, cover: float) -> Array:
-        return self._radius(here, spec, stage, cover)[None] * here.norms(features_of(spec))
+    def _local_bonus(
+        self, estimate: Estimate, spec: Spec, cover: float
+    ) -> Callable[[Array], Array]:
+        """As a function of the stage. Pooled stages share their norms."""
+        features = features_of(spec)
+        shared = estimate.norms(features) if estimate.log_det.ndim == 1 else None
+
+        def bonus(stage: Array) -> Array:
+            here = estimate.at(stage)
+            norms = here.norms(features) if shared is None else shared
+            return self._radius(here, spec, stage, cover)[None] * norms
+
+        return bonus
 
     def _local_bonuses(self, estimate: Estimate, spec: Spec, cover: float) -> Array:
-        stages = jnp.arange(spec.horizon)
-        return lax.map(lambda h: self._local_bonus(estimate.at(h), spec, h, cover), stages)
+        return lax.map(self._local_bonus(estimate, spec, cover), jnp.arange(spec.horizon))
 
     def _plan_locally(
         self, key: Array | None, estimate: Estimate, spec: Spec, cover: float
     ) -> Plan:
         """Least-squares value iteration with the local bonus, clipped to the possible values."""
+        bonus = self._local_bonus(estimate, spec, cover)
 
         def backup(estimate: Estimate, next_values: Array, stage: Array) -> Array:
-            here = estimate.at(stage)
-            mean = self._fitted(here, spec, next_values, stage)
-            upper = mean + self._local_bonus(here, spec, stage, cover)
+            upper = self._fitted(estimate.at(stage), spec, next_values, stage) + bonus(stage)
             return jnp.clip(upper, 0, spec.horizon - stage)
 
         return backward_induction(key, spec, backup, estimate)

@@ -38,7 +38,9 @@ class Eleanor(LinearOptimism, trusted=True):
 
     def plan(self, key: Array, state: Regression, spec: Spec, episode: Array) -> Plan:
         """`info` holds the shifts [H, G, D] that were found."""
-        estimate = state.estimate()
+        estimate = (
+            state.estimate().spanned().replace(solves_late=False)
+        )  # the search plans many times
         policies = self._first_policies(key, estimate, spec)
         values, shifts = jax.vmap(lambda policy: self._climb(estimate, spec, policy))(policies)
         winner = (jnp.arange(self.starts) == values.argmax())[:, None, None, None]
@@ -56,11 +58,10 @@ class Eleanor(LinearOptimism, trusted=True):
 
     def _first_policies(self, key: Array, estimate: Estimate, spec: Spec) -> Int[Array, "N H S"]:
         """The locally optimistic policy, then random ones. Unplayed actions have no gradient."""
+        bonus = self._local_bonus(estimate, spec, cover=0)
 
         def backup(estimate: Estimate, next_values: Array, stage: Array) -> Array:
-            here = estimate.at(stage)
-            bonus = self._local_bonus(here, spec, stage, cover=0)
-            return self._fitted(here, spec, next_values, stage) + bonus
+            return self._fitted(estimate.at(stage), spec, next_values, stage) + bonus(stage)
 
         local = backward_induction(tie_key(key, self.ties), spec, backup, estimate).policy
         available = jnp.broadcast_to(spec.available, (*local.shape, spec.num_actions))

@@ -44,7 +44,7 @@ class LSVIPHE(Agent, trusted=True):
             fits = jax.vmap(lambda w: fitted(spec, w, stage, self.known_rewards))(weights)
             return jnp.clip(fits.max(0), 0, left)
 
-        return backward_induction(tie_key(key, self.ties), spec, backup, state.estimate())
+        return backward_induction(tie_key(key, self.ties), spec, backup, state.estimate().spanned())
 
     def update(
         self, key: Array, state: Regression, spec: Spec, episode: Array, trajectory: Trajectory

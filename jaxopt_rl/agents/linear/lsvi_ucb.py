@@ -26,10 +26,12 @@ def _cover(spec: Spec) -> float:
 
 class LSVIUCB(LinearOptimism, trusted=True):
     def plan(self, key: Array, state: Regression, spec: Spec, episode: Array) -> Plan:
-        return self._plan_locally(tie_key(key, self.ties), state.estimate(), spec, _cover(spec))
+        return self._plan_locally(
+            tie_key(key, self.ties), state.estimate().spanned(), spec, _cover(spec)
+        )
 
     def bonuses(self, state: Regression, spec: Spec, plan: Plan) -> Array:
-        return self._local_bonuses(state.estimate(), spec, _cover(spec))
+        return self._local_bonuses(state.estimate().spanned(), spec, _cover(spec))
 
     def caveats(self, mdp: MDP) -> list[str]:
         """One-hot features meet the bound, and a smaller radius has no guarantee to lose."""
@@ -54,12 +56,13 @@ class LSVIUCB(LinearOptimism, trusted=True):
 
     def audit(self, state: Regression, spec: Spec, values: Array, mdp: MDP) -> Audit:
         """The truth is covered if every fitted backup of V+ is within its bonus of the true one."""
-        estimate = state.estimate()
+        estimate = state.estimate().spanned()
+        bonuses = self._local_bonus(estimate, spec, _cover(spec))
 
         def stage(index: Array) -> Audit:
             here, ahead = estimate.at(index), values[index + 1]
             truth = at_stage(true_rewards(spec), index, 2) + mdp.dynamics.expect(ahead, index)
-            bonus = self._local_bonus(here, spec, index, _cover(spec))
+            bonus = bonuses(index)
             covered = jnp.abs(self._fitted(here, spec, ahead, index) - truth) <= bonus
             return Audit((covered | ~at_stage(spec.available, index, 2)).all(), 2 * bonus)
 

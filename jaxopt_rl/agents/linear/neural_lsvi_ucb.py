@@ -90,11 +90,13 @@ class NeuralLSVIUCB(LinearOptimism, engine="xla", trusted=True):
 
     def bonuses(self, state: NeuralState, spec: Spec, plan: Plan) -> Array:
         spec = spec.replace(features=state.learned.features)
-        return self._local_bonuses(state.learned.regression.estimate(), spec, cover=0)
+        return self._local_bonuses(state.learned.regression.estimate().spanned(), spec, cover=0)
 
     def _plan(self, key: Array, learned: Learned, spec: Spec) -> Plan:
         spec = spec.replace(features=learned.features)
-        return self._plan_locally(tie_key(key, self.ties), learned.regression.estimate(), spec, 0)
+        return self._plan_locally(
+            tie_key(key, self.ties), learned.regression.estimate().spanned(), spec, 0
+        )
 
     def _train(
         self, key: Array, learned: Learned, spec: Spec, replay: Trajectory, held: Array
@@ -126,7 +128,10 @@ class NeuralLSVIUCB(LinearOptimism, engine="xla", trusted=True):
         self, learned: Learned, spec: Spec
     ) -> tuple[Float[Array, "A H D"], Float[Array, "S H"]]:
         """Each stage's last layer, and the optimistic `V_{h+1}` that it was fitted to."""
-        estimate, spec = learned.regression.estimate(), spec.replace(features=learned.features)
+        estimate, spec = (
+            learned.regression.estimate().spanned(),
+            spec.replace(features=learned.features),
+        )
         q_values = self._plan_locally(None, estimate, spec, cover=0).q_values
         assert q_values is not None
         ahead = jnp.pad(q_values[1:].max(-1), ((0, 1), (0, 0)))

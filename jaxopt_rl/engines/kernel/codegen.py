@@ -82,6 +82,13 @@ class Base(NamedTuple):
     offset: int  # in words, from the pointer
 
 
+class Pass(NamedTuple):
+    """One of the passes that go side by side through jammed loops."""
+
+    registers: dict[Atom, Operand]  # of elements, and of loops' counters
+    stack: dict[Buffer, str]  # its own temporaries
+
+
 class Module(Builder):
     """`known` holds the tables whose entries are compiled in."""
 
@@ -102,8 +109,9 @@ class Module(Builder):
         self._space = self._target.space if for_runs else "ptr"
         self._polls = self._target.polls and for_runs
         self._stack: dict[Buffer, str] = {}
-        self._allocas: list[str] = []
-        self._registers: dict[Atom, Operand] = {}  # of elements, and of loops' counters
+        self._allocas: dict[str, None] = {}  # an ordered set
+        self._passes = [Pass({}, {})]
+        self._registers, self._own_stack = self._passes[0]  # of the pass that is being written
         self._mask: Operand | None = None  # the lanes that are in the current loop or branch
         self._body(scope)
         self._functions.append("\n".join([header, *self._allocas, *self.lines, "ret void\n}"]))
@@ -129,10 +137,8 @@ class Module(Builder):
 
     def _statement(self, statement: Statement) -> None:
         match statement:
-            case Let():
-                self._let(statement)
-            case Assign():
-                self._assign(statement)
+            case Let() | Assign():
+                self._in_each_pass(statement)
             case Copy():
                 self._copy(statement)
             case Barrier():
@@ -143,6 +149,10 @@ class Module(Builder):
                 self._loop(statement, self._body)
             case Function():
                 pass  # it has a definition of its own
+
+    def _in_each_pass(self, statement: Let | Assign) -> None:
+        for self._registers, self._own_stack in self._passes:  # noqa: B020
+            self._let(statement) if isinstance(statement, Let) else self._assign(statement)
 
     def _piece(self, statement: Statement) -> None:
         """A statement among the warps of a block, which not every thread may have to carry out."""
@@ -213,7 +223,8 @@ class Module(Builder):
         source, target = map(self._allocation.resolve, (copy.source, copy.target))
 
         def move(loop: Loop) -> None:
-            self._store(target, index_of(loop), self._load(source, index_of(loop)))
+            for self._registers, self._own_stack in self._passes:  # noqa: B020
+                self._store(target, index_of(loop), self._load(source, index_of(loop)))
 
         if source is not target:
             loop = For(copy.parent, source.size)
@@ -223,13 +234,15 @@ class Module(Builder):
     def _loop(self, loop: Loop, body: Callable[[Loop], None]) -> None:
         n, cost_before = next(self.names), self.cost
         self.lines += [f"br label %before{n}", f"before{n}:", f"br label %loop{n}", f"loop{n}:"]
-        first, step = (_WARP.text, self._target.warps) if loop.role == Role.SPLIT else (0, 1)
+        first, step = (
+            (_WARP.text, self._target.warps) if loop.role == Role.SPLIT else (0, loop.abreast)
+        )
         done = self.emit(f"phi i64 [{first}, %before{n}], [%next{n}, %latch{n}]", _LONG)
-        if isinstance(loop, For) and loop.reverse:
-            self._registers[loop] = self._op("sub", constant(loop.extent - 1, _LONG), done)
-        else:
-            self._registers[loop] = done
+        outer = self._passes
+        self._passes = [self._pass(x, loop, done, k) for x in outer for k in range(loop.abreast)]
         body(loop)
+        self._passes = outer
+        self._registers, self._own_stack = outer[0]
         tag = self._unroll(loop, self.cost - cost_before)
         count = "%count" if isinstance(loop, Steps) else loop.extent
         if isinstance(loop, For) and loop.outputs and loop.extent >= _POLLED:
@@ -240,6 +253,13 @@ class Module(Builder):
             f"br i1 %more{n}, label %loop{n}, label %after{n}, {tag}\nafter{n}:",
         ]
 
+    def _pass(self, outer: Pass, loop: Loop, done: Operand, ahead: int) -> Pass:
+        counter = self._op("add", done, constant(ahead, _LONG)) if ahead else done
+        if isinstance(loop, For) and loop.reverse:
+            counter = self._op("sub", constant(loop.extent - 1, _LONG), counter)
+        own = {x: f"%stack{next(self.names)}.own" for x in loop.temporaries}
+        return Pass(outer.registers | {loop: counter}, outer.stack | own)
+
     def _unroll(self, loop: Loop, cost: int) -> str:
         """Decide how far LLVM unrolls a loop whose body has that cost. Gives the loop's tag."""
         around = {type(x) for x in ancestors(loop)}
@@ -247,12 +267,12 @@ class Module(Builder):
         affordable = (self._target.unroll if hot else _COLD_UNROLL) // max(cost, 1)
         if loop.role in (Role.SPLIT, Role.TOGETHER):
             affordable = 0
-        if loop.extent <= affordable:
-            self.cost += (loop.extent - 1) * cost
+        if (trips := loop.extent // loop.abreast) <= affordable:
+            self.cost += (trips - 1) * cost
             return self._loop_tag("full")
         self.cost += self._target.unroll  # so that no loop around this one is unrolled
         most = min(affordable, self._target.passes) if isinstance(loop, For) else 1
-        divisors = [k for k in range(2, most + 1) if loop.extent % k == 0]
+        divisors = [k for k in range(2, most + 1) if trips % k == 0]
         return self._loop_tag("count", max(divisors)) if divisors else self._loop_tag("disable")
 
     def _loop_tag(self, unroll: str, count: int | None = None) -> str:
@@ -439,11 +459,11 @@ class Module(Builder):
                 self.declarations[text] = None
             return Base("ptr", self._globals[buffer], 1, 0)
         if buffer.region == Region.STACK:
-            if buffer not in self._stack:
-                name = self._stack[buffer] = f"%stack{len(self._stack)}"
-                kind = self.type(_word(buffer), self._has_lanes(buffer))
-                self._allocas.append(f"{name} = alloca [{buffer.words} x {kind}]")
-            return Base("ptr", self._stack[buffer], self.lanes if varies else 1, 0)
+            name = self._stack.setdefault(buffer, f"%stack{len(self._stack)}")
+            name = self._own_stack.get(buffer, name)
+            kind = self.type(_word(buffer), self._has_lanes(buffer))
+            self._allocas[f"{name} = alloca [{buffer.words} x {kind}]"] = None
+            return Base("ptr", name, self.lanes if varies else 1, 0)
         if buffer.region in (Region.TABLES, Region.SPANS):
             return Base(self._space, f"%{buffer.region}", 1, buffer.offset)
         # Threads share nothing, so on a GPU each has its own copy of a uniform buffer too.

@@ -38,6 +38,7 @@ from jaxopt_rl.engines.kernel.graph import (
     Write,
 )
 from jaxopt_rl.engines.kernel.indices import Ref, index_of, row_major, shifted
+from jaxopt_rl.engines.kernel.jamming import jam
 from jaxopt_rl.engines.kernel.lowering import dtype_of, lower, write_carries
 from jaxopt_rl.engines.kernel.memory import Allocation
 from jaxopt_rl.engines.kernel.warps import free_reductions
@@ -172,6 +173,8 @@ class Schedule:
         _verify(verifier.check_loops, g.setup)
         self.allocation = allocation = Allocation(g.setup, target.warps)
         _verify(verifier.check_memory, g.setup, allocation)
+        if target.lanes > 1:
+            jam(g.setup, allocation)
         insert_barriers(g.setup, allocation)
         _verify(verifier.check_warps, g.setup, allocation)
 

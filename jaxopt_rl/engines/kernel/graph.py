@@ -199,6 +199,8 @@ class Scope:
 
     extent = UNBOUNDED
     role = Role.EACH
+    abreast = 1  # passes that go side by side, each with its own `temporaries`
+    temporaries: Sequence[Buffer] = ()
 
     def __init__(self, parent: "Scope | None") -> None:
         self.parent = parent

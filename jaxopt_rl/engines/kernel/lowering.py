@@ -198,11 +198,27 @@ def _cond(g: Graph, eqn: Any, operands: list[Tensor]) -> list[Tensor]:
     tests = [g.map("eq", BOOL, index, g.constant(k, index.dtype)) for k in range(len(branches))]
     parent = g.scope_for((x.ref for x in (*tests, *xs)), may_not_end=may_not_end(eqn))
     outputs = _buffers_for(eqn.outvars)
-    for test, branch in zip(tests, branches, strict=True):
-        scope = If(parent, test.ref)
+    # A result that some branch passes through starts as its operand, and is updated in place.
+    passed = [_passed_through(branch) for branch in branches]
+    sources = {k: j for through in passed for k, j in through.items()}
+    for k, j in sources.items():
+        g.write(write_of(xs[j], outputs[k]), parent)
+    for test, branch, through in zip(tests, branches, passed, strict=True):
+        scope, inputs = If(parent, test.ref), list(xs)
+        for k, j in sources.items():
+            inputs[j] = g.read(outputs[k], xs[j].shape, scope)
+        changed = [k for k in range(len(outputs)) if through.get(k, -1) != sources.get(k)]
         with g.inside(scope):
-            write_carries(g, scope, outputs, lower(g, branch, xs))
+            results = lower(g, branch, inputs)
+            write_carries(g, scope, [outputs[k] for k in changed], [results[k] for k in changed])
     return _read(g, outputs, [name.aval for name in eqn.outvars], parent)
+
+
+def _passed_through(branch: Any) -> dict[int, int]:
+    """For each result that is just an operand, the operand's position."""
+    jaxpr, consts, names = opened(branch)
+    operands = {id(name): j for j, name in enumerate(names[len(consts) :])}
+    return {k: operands[id(x)] for k, x in enumerate(jaxpr.outvars) if id(x) in operands}
 
 
 _CONTROL = {"scan": _scan, "while": _while, "cond": _cond}

@@ -86,7 +86,8 @@ class _Printer:
                 counter, passes = self._atom(scope), f"range({scope.extent})"
                 if scope.reverse:
                     passes = f"reversed({passes})"
-                return f"for {counter} in {passes}"
+                abreast = f", {scope.abreast} abreast" if scope.abreast > 1 else ""
+                return f"for {counter} in {passes}{abreast}"
             case Conditional():
                 return f"{'while' if isinstance(scope, While) else 'if'} {self.ref(scope.test)}"
         return "setup"

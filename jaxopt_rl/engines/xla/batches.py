@@ -54,7 +54,8 @@ def compiled(process: Process, width: int, device: Any, options: Any = None) -> 
             jax.tree.map(functools.partial(placed, axis=axis), x)
             for x, axis in zip(shapes, axes, strict=True)
         ]
-        lowered = jax.jit(jax.vmap(function, axes), out_shardings=sharding).lower(*arguments)
+        batched = _alone(function, axes) if width == 1 else jax.vmap(function, axes)
+        lowered = jax.jit(batched, out_shardings=sharding).lower(*arguments)
         return lowered.compile(OPTIONS.get(device.platform, {}) | (options or {}))
 
     sharding = jnp.zeros((), device=device).sharding
@@ -63,6 +64,17 @@ def compiled(process: Process, width: int, device: Any, options: Any = None) -> 
         build(start, (None, 0), *fixed),
         build(runs_last(advance), (None, 0, 0, None, None), *fixed, process.state, *times),
     )
+
+
+def _alone(function: Any, axes: tuple[int | None, ...]) -> Any:
+    """As `vmap` over one run, whose branches stay branches and whose products are the library's."""
+
+    def batched(*arguments: Any) -> Any:
+        pairs = zip(arguments, axes, strict=True)
+        one = [x if axis is None else jax.tree.map(lambda y: y[0], x) for x, axis in pairs]
+        return jax.tree.map(lambda y: y[None], function(*one))
+
+    return batched
 
 
 class XlaBatch:

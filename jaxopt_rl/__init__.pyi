@@ -2,6 +2,7 @@ from . import agents as agents
 from . import confidence as confidence
 from . import draws as draws
 from . import envs as envs
+from . import features as features
 from . import linear as linear
 from . import primal as primal
 from .agents.base import Agent as Agent
@@ -46,6 +47,9 @@ from .reports.tables import to_latex as to_latex
 from .reports.tuning import best as best
 from .runner.episodes import learner as learner
 from .runner.runs import run as run
+from .simulators.base import Simulator as Simulator
+from .simulators.grids import discretize as discretize
+from .simulators.gymnax import from_gymnax as from_gymnax
 from .storage.loading import load_results as load_results
 from .sweeps.api import sweep as sweep
 

@@ -4,6 +4,7 @@ from jaxopt_rl.agents.linear.eleanor import eleanor
 from jaxopt_rl.agents.linear.lsvi_phe import lsvi_phe
 from jaxopt_rl.agents.linear.lsvi_ucb import lsvi_ucb
 from jaxopt_rl.agents.linear.neural_lsvi_ucb import neural_lsvi_ucb
+from jaxopt_rl.agents.linear.ucrl_vtr import ucrl_vtr
 from jaxopt_rl.agents.tabular.best_policy import bpi_ucrl, offline
 from jaxopt_rl.agents.tabular.constrained import dope, opt_cmdp
 from jaxopt_rl.agents.tabular.epsilon_greedy import epsilon_greedy
@@ -51,4 +52,5 @@ __all__ = [
     "ucbvi",
     "ucrl2",
     "ucrl2b",
+    "ucrl_vtr",
 ]

@@ -105,3 +105,12 @@ def blaming(culprit: object) -> Iterator[None]:
         else:
             error.add_note(f"It was raised for {culprit}.")
         raise
+
+
+def leaves_are_numbers(node: Any) -> None:
+    for path, leaf in jax.tree.leaves_with_path(node):
+        if not (isinstance(leaf, int | float) or hasattr(leaf, "dtype")):
+            raise ValueError(
+                f"{type(node).__name__}{jax.tree_util.keystr(path)} is {leaf!r}. Declare a field "
+                "that is not a number with flax.struct.field(pytree_node=False)."
+            )

@@ -1,4 +1,4 @@
-"""Environments. Each function returns an `rl.MDP`; a random one takes a `seed` of its own.
+"""Environments. Each function returns an `rl.MDP` or an `rl.Simulator`. A random one has a `seed`.
 
 Real-valued options may be traced, under `jit`, `vmap` or `grad`. One out of range then gives NaN.
 """
@@ -10,8 +10,9 @@ from jaxopt_rl.envs.chains import (
     river_swim,
     streaming_queue,
 )
+from jaxopt_rl.envs.continuous import mountain_car, twin_rooms
 from jaxopt_rl.envs.grids import grid_world
-from jaxopt_rl.envs.linear_mdps import linear_lock, linear_mdp
+from jaxopt_rl.envs.linear_mdps import linear_lock, linear_mdp, linear_mixture
 from jaxopt_rl.envs.observed import observed_lock
 from jaxopt_rl.envs.random_mdps import garnet
 from jaxopt_rl.envs.trees import hard_tree
@@ -25,7 +26,10 @@ __all__ = [
     "hard_tree",
     "linear_lock",
     "linear_mdp",
+    "linear_mixture",
+    "mountain_car",
     "observed_lock",
     "river_swim",
     "streaming_queue",
+    "twin_rooms",
 ]

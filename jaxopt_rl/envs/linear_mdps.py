@@ -58,6 +58,30 @@ def linear_mdp(
     return _misspecify(mdp, misspecification, rng)
 
 
+def linear_mixture(
+    num_states: int = 20, num_actions: int = 4, dim: int = 4, horizon: int = 20, seed: int = 0
+) -> MDP:
+    """A random mixture of known kernels, each of which leads every row to one random state.
+
+    Args:
+        num_states: S.
+        num_actions: A.
+        dim: the number of kernels D, whose weights are uniform on the simplex.
+        horizon: the number of steps in an episode.
+        seed: fixes the MDP, not the runs in it.
+
+    Returns:
+        An MDP with a `basis`. Each state pays a uniform reward, whatever the action.
+    """
+    num_states = checks.integer("num_states", num_states, 2)
+    shape = checks.integer("dim", dim), num_states, checks.integer("num_actions", num_actions)
+    check_size("linear_mixture", *shape, num_states)
+    rng = generator(seed)
+    weights, rewards = rng.dirichlet(np.ones(dim)), rng.random((num_states, 1))
+    basis = np.eye(num_states, dtype=np.float32)[rng.integers(num_states, size=shape)]
+    return MDP.from_mixture(basis, weights, rewards.repeat(num_actions, 1), horizon=horizon)
+
+
 def linear_lock(
     dim: int = 6,
     num_actions: int = 3,

@@ -50,6 +50,7 @@ _TABLES = {
     "reward_std": "reward_std",
     "features": "features",
     "observations": "observations",
+    "basis": "basis",
     "terminal": "ends",
 }
 _DETOURS = {
@@ -226,6 +227,8 @@ def _check_shapes(arrays: dict[str, Any], horizon: int) -> None:
     if "observations" in arrays:
         rest = [None] * max(len(arrays["observations"].shape) - 1, 1)
         check("observations", (num_states, *rest), "biuf")
+    if "basis" in arrays:
+        check("basis", (None, num_states, num_actions, num_states))
     if "factors" in arrays:
         left = check("factor_features", (num_states, None, None))
         right = check("factors", (None, left[-1], num_states), horizon=horizon)
@@ -281,6 +284,8 @@ def _check_entries(load: Callable[[str], Any], keys: set[str], horizon: int) -> 
     detours = load("detour_states") if "detour_states" in keys else SPARE
     if not SPARE <= np.min(detours) <= np.max(detours) < num_states:
         raise ValueError(f"detour_states must be in {SPARE}..{num_states - 1}.")
+    if "basis" in keys:
+        validation.kernels(load("basis"))
     optional = "features", "observations", "state_names", "action_names"
     parts = {key: load(key) if key in keys else None for key in optional}
     fields = validation.validate(horizon, num_states, num_actions, **parts)

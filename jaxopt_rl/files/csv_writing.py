@@ -103,6 +103,7 @@ def _losses(mdp: MDP, copy: MDP) -> list[str]:
         "the reward range": not np.allclose(mdp.reward_range, copy.reward_range),
         "the features": mdp.features is not None,
         "the observations": mdp.observations is not None,
+        "the basis": mdp.basis is not None,
         "the factors": not isinstance(mdp.dynamics, Sparse),
         "the order or spelling of the states": differ("state_names"),
         "the order or spelling of the actions": differ("action_names"),

@@ -62,6 +62,13 @@ def summarize(features: Features, occupancy: Float[Array, "S A"]) -> Float[Array
     return einsum("sad,sa->d", features, occupancy)[None]
 
 
+def norms(features: Features, whitener: Float[Array, "G Z D"]) -> Float[Array, "S A"]:
+    """`||whitener phi||` for every state and action."""
+    if features.ndim == 2:
+        return length(einsum("aij,sj->isa", whitener, features), 0)
+    return length(einsum("ij,saj->isa", whitener[0], features), 0)
+
+
 class Estimate(struct.PyTreeNode):
     """The least-squares model, from `Regression.estimate`. Its methods need one stage's: see `at`.
 
@@ -114,11 +121,7 @@ class Estimate(struct.PyTreeNode):
 
     def norms(self, features: Features) -> Float[Array, "S A"]:
         """`||phi||_{Sigma^-1}` for every state and action."""
-        if features.ndim == 2:
-            white = einsum("aij,sj->isa", self.whitener, features)
-        else:
-            white = einsum("ij,saj->isa", self.whitener[0], features)
-        return length(white, 0)
+        return norms(features, self.whitener)
 
 
 class Regression(struct.PyTreeNode):
@@ -164,6 +167,18 @@ class Regression(struct.PyTreeNode):
         one = Ellipsoid.spanning(rows, ridge)
         ellipsoid = jax.tree.map(lambda x: jnp.broadcast_to(x, (*groups, *x.shape)), one)
         return cls(ellipsoid, Sum.zeros((*groups, min(rows.shape), num_states + 1)))
+
+    @classmethod
+    def of_one_target(cls, dim: int, ridge: ArrayLike) -> Self:
+        """A single regression on rows of any kind. Its estimate's only weights are `rewards`."""
+        ellipsoid = jax.tree.map(lambda x: x[None], Ellipsoid.create(dim, ridge))
+        return cls(ellipsoid, Sum.zeros((1, dim, 1)))
+
+    def add_targets(self, rows: Float[Array, "N D"], targets: Float[Array, " N"]) -> Self:
+        """To a regression `of_one_target`. `anchor` must follow."""
+        ellipsoid, stored = absorbed(self.ellipsoid, jnp.zeros(len(rows), jnp.int32), rows)
+        sums = einsum("nd,n->d", stored, targets)[None, :, None]
+        return self.replace(ellipsoid=ellipsoid, targets=self.targets.add(sums))
 
     @property
     def _pooled(self) -> bool:

@@ -34,6 +34,8 @@ def changed(mdp: Any, changes: dict[str, Any]) -> Any:
     new = validation.validate(horizon, mdp.num_states, mdp.num_actions, **parts)
     sound = sound_parts(mdp.num_states, **parts, costs=changes.get("costs"))
     new |= {name: changes[name] for name in ("costs", "limit", "dynamics") if name in changes}
+    if "terminal" in new or "dynamics" in new:
+        new["basis"] = None  # the transitions are no longer its mixture
     if "rewards" in new or "dynamics" in new:
         new["detours"] = None
     if "rewards" in new and (dynamics := new.get("dynamics", mdp.dynamics)).payoffs is not None:

@@ -53,6 +53,7 @@ class Spec(struct.PyTreeNode):
         terminal: which states end the episode. Nothing leaves them.
         end_reward: what those pay at each stage that is left, which is a reward of 0 mapped to
             [0, 1]; or None if no state is terminal.
+        basis: the kernels [D, S, A, S] of a linear mixture, or None.
     """
 
     num_states: int = struct.field(pytree_node=False)
@@ -73,6 +74,7 @@ class Spec(struct.PyTreeNode):
     continuing: bool = struct.field(pytree_node=False, default=False)
     ends: Bool[Array, " S"] | None = None  # `terminal`, or None if no state is
     end_reward: Float[Array, ""] | None = None
+    basis: Float[Array, "D S A S"] | None = None
 
     @property
     def terminal(self) -> Bool[Array, " S"]:

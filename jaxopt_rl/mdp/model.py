@@ -75,6 +75,7 @@ class MDP(struct.PyTreeNode):
     limit: Float[Array, ""] | None = None
     ends: Bool[Array, " S"] | None = None  # `terminal`, or None so that other MDPs pay nothing
     detours: Detours | None = None  # rewards of impossible outcomes, for `worst_case`
+    basis: Float[Array, "D S A S"] | None = None  # the kernels that it is a mixture of
     bias_gaps: Float[Array, "S A"] | None = None  # if it is continuing; they follow from the rest
 
     @classmethod
@@ -258,6 +259,48 @@ class MDP(struct.PyTreeNode):
             dynamics, means, horizon=horizon, sound=sound, initial=initial, features=features
         )
 
+    @classmethod
+    def from_mixture(
+        cls, basis: Any, weights: Any, rewards: Any, *, horizon: int, **options: Any
+    ) -> "MDP":
+        """A linear mixture: `P = sum_j weights[j] basis[j]`. Agents know the basis.
+
+        Args:
+            basis: [D, S, A, S], whose last axis is the next state. Only the mixture's rows need be
+                distributions.
+            weights: [D].
+            rewards: means [S, A] or [H, S, A].
+            horizon: the number of steps in an episode.
+            **options: those of `from_arrays` that leave the transitions as they are.
+
+        Returns:
+            The MDP, which keeps `basis` for `rl.agents.ucrl_vtr`.
+
+        Example:
+            >>> stay, swap = np.eye(2)[:, None], np.eye(2)[::-1, None]
+            >>> mdp = rl.MDP.from_mixture([stay, swap], [0.75, 0.25], [[0], [1]], horizon=2)
+            >>> float(rl.solve(mdp).value)
+            0.25
+        """
+        kernels, mixture = validation.kernels(basis), checks.numbers("weights", weights)
+        if mixture.shape != kernels.shape[:1]:
+            raise ValueError(
+                f"weights has shape {mixture.shape}; expected [D] = ({len(kernels)},)."
+            )
+        if moving := options.keys() & {"layout", "terminal", "terminal_rewards"}:
+            raise ValueError(f"A mixture has no option {min(moving)}: put that into its basis.")
+        means = validation.validate(check_horizon(horizon), *kernels.shape[1:3], rewards=rewards)[
+            "rewards"
+        ]
+        transitions = (mixture[:, None, None, None] * kernels).sum(0)
+        # Signed kernels may cancel, and leave rounding where no transition is.
+        transitions *= abs(transitions) > 1e-7 * abs(mixture[:, None, None, None] * kernels).sum(0)
+        layouts: dict[str, Any] = {"layout": "sas", "reward_layout": "hsa"[-means.ndim :]}
+        mdp = cls.from_arrays(transitions, means, horizon=horizon, **layouts | options)
+        if mdp.rewards.shape[-2:] != kernels.shape[1:3]:
+            raise ValueError("Every action of a mixture must be available in some state.")
+        return dataclasses.replace(mdp, basis=jnp.asarray(kernels, float))
+
     @property
     def num_states(self) -> int:
         """S, with any terminal state that was added."""
@@ -371,6 +414,7 @@ class MDP(struct.PyTreeNode):
             initial=self.initial,
             features=self.features,
             observations=self.observations,
+            basis=self.basis,
             rewards=self.to_unit(self.rewards),
             reward_spread=jnp.hypot(noise, 0.5) if random_mean else jnp.maximum(noise, 0.5),
             successors=self.dynamics.successors,

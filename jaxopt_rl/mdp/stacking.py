@@ -89,7 +89,7 @@ def _with_like_detours(mdps: list[MDP]) -> list[MDP]:
 
 def _traits(mdp: MDP) -> dict[str, Any]:
     kernel = mdp.dynamics
-    tables = "rewards", "available", "features", "observations", "costs"
+    tables = "rewards", "available", "features", "observations", "costs", "basis"
     return {
         "being continuing": mdp.is_continuing,
         "horizon": mdp.horizon,

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.mdp.build.outcomes import EXACT, name_row
-from jaxopt_rl.mdp.limits import MAX_STEPS
+from jaxopt_rl.mdp.limits import MAX_STEPS, check_size
 from jaxopt_rl.mdp.soundness import nan_unless, require, sound_parts
 
 _NOISE = 1e-12  # a relative difference that float64's own rounding explains
@@ -319,6 +319,14 @@ def feature_table(features: Any, num_states: int, num_actions: int) -> np.ndarra
             f"features{row} has norm {norms.max():.7g}, and norms must be at most 1: "
             f"divide the features by {norms.max():.7g}."
         )
+    return table
+
+
+def kernels(basis: Any) -> np.ndarray:
+    check_size("basis", *jnp.shape(basis) if hasattr(basis, "shape") else ())
+    table = checks.numbers("basis", basis)
+    if table.ndim != 4 or table.shape[1] != table.shape[3] or not table.size:
+        raise ValueError(f"basis has shape {table.shape}; expected [D, S, A, S].")
     return table
 
 

@@ -11,23 +11,25 @@ from jaxopt_rl.agents.base import Agent, Demanding
 from jaxopt_rl.core import checks
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.runner.settings import setting_of
+from jaxopt_rl.simulators.base import Simulator, check_simulator
 
 
 def check_agent(agent: Any) -> Agent:
     if not isinstance(agent, Agent):
         raise ValueError(f"An agent must be an rl.Agent, such as rl.agents.ucbvi(), not {agent!r}.")
-    for path, leaf in jax.tree.leaves_with_path(agent):
-        if not (isinstance(leaf, int | float) or hasattr(leaf, "dtype")):
-            raise ValueError(
-                f"{type(agent).__name__}{jax.tree_util.keystr(path)} is {leaf!r}. Declare a field "
-                "that is not a number with flax.struct.field(pytree_node=False)."
-            )
+    checks.leaves_are_numbers(agent)
     return agent
 
 
-def check_mdp(mdp: Any) -> MDP:
+def check_mdp(mdp: Any) -> Any:
+    """One MDP, or a simulator."""
+    if isinstance(mdp, Simulator):
+        return check_simulator(mdp)
     if not isinstance(mdp, MDP):
-        raise ValueError(f"An MDP must be an rl.MDP, such as rl.envs.river_swim(), not {mdp!r}.")
+        raise ValueError(
+            f"An MDP must be an rl.MDP, such as rl.envs.river_swim(), or an rl.Simulator, "
+            f"not {mdp!r}."
+        )
     if np.ndim(mdp.initial) != 1:
         raise ValueError("This is a stack of MDPs: map `run` over it with jax.vmap.")
     return mdp

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -13,6 +12,7 @@ from jaxtyping import Float, Int
 from jaxopt_rl.agents.base import Agent, Recommendation, check_like, updated
 from jaxopt_rl.agents.slots import check_layout
 from jaxopt_rl.core import checks
+from jaxopt_rl.core.arrays import strongly_typed
 from jaxopt_rl.core.threefry import subkey
 from jaxopt_rl.mdp.interface import Spec
 from jaxopt_rl.mdp.model import MDP
@@ -35,7 +35,8 @@ class Outcome(struct.PyTreeNode):
         trajectory: as the agent saw it, with rewards mapped to [0, 1].
         fault: 0, or why the plan is broken: 1 for NaN Q-values, 2 for an action out of range, 3 for
             probabilities that are no distribution, 4 for an unavailable action, 5 for a state
-            from an MDP with other possible transitions, and 7 for a search that did not converge.
+            from an MDP with other possible transitions, 7 for a search that did not converge, and
+            8 and 9 for a simulator's reward and features.
         sums: this episode's term of each of the run's curves, by name. They are NaN after a fault.
     """
 
@@ -48,6 +49,11 @@ class Outcome(struct.PyTreeNode):
     def regret(self) -> Float[Array, "..."] | None:
         """Of this episode alone, in the MDP's reward units."""
         return self.sums.get("regret")
+
+    @property
+    def returns(self) -> Float[Array, "..."] | None:
+        """In a simulator, the sum of this episode's rewards, in its own units; else None."""
+        return self.sums.get("returns")
 
     @property
     def excess(self) -> Float[Array, "..."] | None:
@@ -130,7 +136,7 @@ class Learner(struct.PyTreeNode):
 
     def start(self, key: Array) -> tuple[Any, Any]:
         """The agent's first state, and the setting's first carry."""
-        state = _strongly_typed(self.agent.init(subkey(key, 0, _INIT), self.spec))
+        state = strongly_typed(self.agent.init(subkey(key, 0, _INIT), self.spec))
         return state, self.setting.start(subkey(key, 0, _START))
 
     def play(
@@ -141,8 +147,8 @@ class Learner(struct.PyTreeNode):
         plan = self.plan(key, state, episode)
         carry, path, fault, sums = self.setting.play(subkey(key, episode, _PLAY), carry, plan)
         after = updated(agent, subkey(key, episode, _UPDATE), state, self.spec, episode, path, plan)
-        after = _strongly_typed(after)
-        check_like(agent, _strongly_typed(state), after)
+        after = strongly_typed(after)
+        check_like(agent, strongly_typed(state), after)
         return after, carry, Outcome(plan, path, fault, sums).with_fault(fault)
 
 
@@ -154,7 +160,7 @@ def learner(agent: Agent, mdp: MDP, *, budget: int) -> Learner:
 
     Args:
         agent: any `rl.Agent`.
-        mdp: one MDP.
+        mdp: one MDP, or a simulator.
         budget: the K in the agent's widths.
 
     Returns:
@@ -172,9 +178,3 @@ def learner(agent: Agent, mdp: MDP, *, budget: int) -> Learner:
     agent = agent_for(agent, mdp)
     setting = keeping(setting_of(mdp).create(agent, mdp, budget), agent)
     return Learner(agent, mdp, mdp.spec(budget), setting)
-
-
-def _strongly_typed(state: Any) -> Any:
-    """Python numbers in a user's state become arrays, so that its types survive a loop."""
-    arrays = jax.tree.map(jnp.asarray, state)
-    return jax.tree.map(lambda x: x.astype(x.dtype) if x.weak_type else x, arrays)

@@ -15,9 +15,11 @@ CAUSES = (
     "its state was gathered in an MDP with other possible transitions (see rl.align_mdps)",
     "it recommended a policy that is no distribution over the available actions",
     "its search for a plan did not converge within its limit of steps",
+    "the simulator paid a reward that is NaN or outside its reward_range",
+    "the simulator gave features that are NaN or have a norm above 1",
 )
 NAN_VALUES, OUT_OF_RANGE, NO_DISTRIBUTION, UNAVAILABLE = range(1, 5)
-FOREIGN_STATE, BAD_RECOMMENDATION, UNCONVERGED = range(5, len(CAUSES))
+FOREIGN_STATE, BAD_RECOMMENDATION, UNCONVERGED, BAD_REWARD, BAD_FEATURES = range(5, len(CAUSES))
 
 
 def fault_of(trusted: bool, available: Array, plan: Plan) -> Array:

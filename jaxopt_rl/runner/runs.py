@@ -35,6 +35,8 @@ class Result(struct.PyTreeNode):
         episodes: those recorded, counted from 1.
         regret: cumulative and exact, in the MDP's reward units. It is NaN from a broken policy on.
             Under a constraint it may be negative. In a continuing MDP it sums the bias gaps.
+            In a simulator it comes from sampled returns, and needs an `optimal_value`.
+        returns: in a simulator, the sum of all rewards so far, in its own units.
         state: the agent's, after the last episode.
         diagnostics: the terms of the regret bound, if they were asked for.
         measures: for each name that the measure or the tally returned, an array [R, ...].
@@ -59,6 +61,7 @@ class Result(struct.PyTreeNode):
     budget: int = struct.field(pytree_node=False)
 
     regret = _curve("regret")
+    returns = _curve("returns")
     simple_regret = _curve("simple_regret")
     error_bound = _curve("error_bound")
     violation = _curve("violation")
@@ -88,7 +91,7 @@ def run(
     Args:
         key: the run's. Seed i of a sweep is `jax.random.key(i)`.
         agent: any `rl.Agent`.
-        mdp: one MDP.
+        mdp: one MDP, or an `rl.Simulator`, in which regret comes from sampled returns.
         num_episodes: counted from the start, also with `resume`. A run has under 2^31 steps.
             In a continuing MDP, an episode is one step.
         records: how many episodes to record, spread evenly over the budget; or which ones,

@@ -65,15 +65,16 @@ class LinearOptimism(Agent):
     ) -> Any:
         return state.update(spec, episode, trajectory)
 
-    def _radius(self, here: Estimate, spec: Spec, stage: Array, cover: float) -> Float[Array, " G"]:
+    def radius(
+        self, log_det: Float[Array, " G"], dim: int, spec: Any, stage: Array, cover: float
+    ) -> Float[Array, " G"]:
         """The self-normalized bound on `||theta_hat(v) - theta(v)||_Sigma`, for exp(cover) v's.
 
         After Abbasi-Yadkori, Pal & Szepesvari (2011), with constants of our own.
         """
         if self.beta is not None:
-            return jnp.broadcast_to(self.scale * self.beta, here.log_det.shape)
-        dim = here.rewards.shape[-1]
-        information = here.log_det - dim * jnp.log(self.ridge)
+            return jnp.broadcast_to(self.scale * self.beta, log_det.shape)
+        information = log_det - dim * jnp.log(self.ridge)
         events = math.log(spec.horizon * spec.num_actions) - jnp.log(self.delta) + cover
         noise = spec.reward_spread * jnp.sqrt(information + 2 * events)
         return self.scale * (noise + jnp.sqrt(self.ridge * dim)) * (spec.horizon - stage)
@@ -95,7 +96,7 @@ class LinearOptimism(Agent):
         def bonus(stage: Array) -> Array:
             here = estimate.at(stage)
             norms = here.norms(features) if shared is None else shared
-            return self._radius(here, spec, stage, cover)[None] * norms
+            return self.radius(here.log_det, features.shape[-1], spec, stage, cover)[None] * norms
 
         return bonus
 

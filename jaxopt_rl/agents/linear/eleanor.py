@@ -106,7 +106,8 @@ class Eleanor(LinearOptimism, trusted=True):
             # Early on the occupancy shrinks at each stage, and its square would underflow.
             white = ratio(white, jnp.abs(white).max(-1, keepdims=True))
             norm = sqrt((white * white).sum(-1, keepdims=True))
-            length = ratio(self._radius(here, spec, index, cover=0)[:, None], norm)
+            radius = self.radius(here.log_det, expected.shape[-1], spec, index, cover=0)
+            length = ratio(radius[:, None], norm)
             shift = jnp.where(norm > 0, length * einsum("gij,gi->gj", here.whitener, white), old)
             return einsum("gd,gdt->t", expected, here.transitions), shift
 

@@ -1,5 +1,7 @@
 """LSVI-PHE (Ishfaq et al. 2021): the best of several fits to perturbed histories."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -40,11 +42,14 @@ class LSVIPHE(Agent, trusted=True):
             here, left = estimate.at(stage), spec.horizon - stage
             mean = here.weights(next_values, rewards=not self.known_rewards)
             noise = here.sample(threefry.subkey(key, stage), (self.samples,))
-            weights = mean[None] + self.scale * jnp.maximum(left, noise_factor(spec)) * noise
+            weights = mean[None] + self.deviation(spec, stage) * noise
             fits = jax.vmap(lambda w: fitted(spec, w, stage, self.known_rewards))(weights)
             return jnp.clip(fits.max(0), 0, left)
 
         return backward_induction(tie_key(key, self.ties), spec, backup, state.estimate().spanned())
+
+    def deviation(self, spec: Any, stage: Array) -> Array:
+        return self.scale * jnp.maximum(spec.horizon - stage, noise_factor(spec))
 
     def update(
         self, key: Array, state: Regression, spec: Spec, episode: Array, trajectory: Trajectory
@@ -78,9 +83,11 @@ def lsvi_phe(
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
         replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
+            In a simulator the default is 2.
 
     Returns:
-        An agent whose state is an `rl.linear.Regression`.
+        An agent whose state is an `rl.linear.Regression`. In a simulator it has `ellipsoid`, and
+        the stored `paths`.
     """
     shared = shared_options(scale=scale, known_rewards=known_rewards, pooled=pooled, ties=ties)
     agent = LSVIPHE(

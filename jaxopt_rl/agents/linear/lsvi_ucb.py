@@ -100,9 +100,11 @@ def lsvi_ucb(
         pooled: share statistics among stages. By default, if the MDP is stationary.
         ties: "random", or "first" for the lowest action.
         replan: keep each plan until the data have grown by this factor, as `rl.Epochs` does.
+            In a simulator the default is 2.
 
     Returns:
-        An agent whose state is an `rl.linear.Regression`.
+        An agent whose state is an `rl.linear.Regression`. In a simulator it has `ellipsoid`, and
+        the stored `paths`.
     """
     agent = LSVIUCB(
         **linear_options(

@@ -1,0 +1,1 @@
+"""Environments with no table of states: what they are, and ways to and from them."""

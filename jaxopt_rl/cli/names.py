@@ -18,6 +18,7 @@ from jaxopt_rl.files.api import READERS, load_mdp
 from jaxopt_rl.files.gym import gymnasium
 from jaxopt_rl.files.options import FLAGS, flag_of
 from jaxopt_rl.labels.grids import labelled
+from jaxopt_rl.mdp.model import check_single
 from jaxopt_rl.reports.families import SCALE_FREE
 from jaxopt_rl.runner.admission import check_agent, check_mdp
 
@@ -37,7 +38,11 @@ def imported(path: str, folder: Path = HERE) -> Any:
         found = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(f"Cannot import '{path}': {error}.") from None
-    if not (callable(found) or isinstance(found, rl.Agent | rl.MDP) or hasattr(found, "maximizer")):
+    if not (
+        callable(found)
+        or isinstance(found, rl.Agent | rl.MDP | rl.Simulator)
+        or hasattr(found, "maximizer")
+    ):
         raise ValueError(f"'{path}' is a {type(found).__name__}; name a function or a class in it.")
     return found
 
@@ -118,7 +123,10 @@ def _with_continuing(function: Callable[..., Any]) -> Callable[..., Any]:
     def build(*, continuing: bool, **options: Any) -> Any:
         if "continuing" not in parameters:
             mdp = check_mdp(function(**options))
-            return mdp.continuing() if checks.flag("continuing", continuing) else mdp
+            if not checks.flag("continuing", continuing):
+                return mdp
+            check_single(mdp, "continuing")
+            return mdp.continuing()
         if checks.flag("continuing", continuing):
             options.pop("horizon", None)
         return function(continuing=continuing, **options)

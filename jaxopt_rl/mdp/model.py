@@ -571,7 +571,8 @@ def from_dynamics(
 
 def check_single(mdp: Any, caller: str) -> None:
     if not isinstance(mdp, MDP):
-        raise ValueError(f"{caller} takes an rl.MDP, not {type(mdp).__name__}.")
+        hint = " rl.discretize makes one of a simulator." * hasattr(mdp, "optimal_value")
+        raise ValueError(f"{caller} takes an rl.MDP, not {type(mdp).__name__}.{hint}")
     if mdp.initial.ndim != 1:
         raise ValueError(f"This is a stack of MDPs, and {caller} takes them one at a time.")
 

@@ -9,7 +9,7 @@ from jaxopt_rl.core import checks
 from jaxopt_rl.core.tables import dot, einsum
 from jaxopt_rl.mdp import long_run
 from jaxopt_rl.mdp.continuing import UNSETTLED, precisely, verdict
-from jaxopt_rl.mdp.model import MDP
+from jaxopt_rl.mdp.model import MDP, check_single
 from jaxopt_rl.mdp.simulation import as_policy, valid_rows
 from jaxopt_rl.planning.constrained import MAX_PASSES, constrained_optimum
 from jaxopt_rl.planning.exact import (
@@ -46,6 +46,7 @@ def solve(mdp: MDP) -> Solution:
         >>> print(f"{rl.solve(rl.envs.river_swim()).value:.4f}")
         3.3973
     """
+    check_single(mdp, "solve")
     if mdp.is_continuing:
         found, problem = precisely(_solve_continuing, mdp), UNSETTLED.format(dtype="float64")
     elif mdp.costs is not None:
@@ -73,6 +74,7 @@ def evaluate(mdp: MDP, policy: Array) -> Solution:
     Returns:
         A record like that of `rl.solve`.
     """
+    check_single(mdp, "evaluate")
     policy = as_policy(mdp, policy)
     if mdp.is_continuing:
         return precisely(_evaluate_continuing, mdp, policy)
@@ -94,6 +96,7 @@ def occupancy(mdp: MDP, policy: Array) -> Float[Array, "H S A"]:
         An array [H, S, A], in which each stage sums to 1. In a continuing MDP, the one stage holds
         the long-run shares of time.
     """
+    check_single(mdp, "occupancy")
     policy = as_policy(mdp, policy)
     if mdp.is_continuing:
         return precisely(_shares_of_time, mdp, policy)

@@ -51,6 +51,8 @@ class Simulator(struct.PyTreeNode):
     reward_range: Any = struct.field(pytree_node=False, default=None, kw_only=True)
     optimal_value: Any = struct.field(default=None, kw_only=True)
 
+    is_continuing: ClassVar[bool] = False
+
     def __init_subclass__(cls, **options: Any) -> None:
         # A dataclass would override a plain class attribute with the default above.
         cls.__annotations__ = annotations = dict(vars(cls).get("__annotations__", {}))
@@ -130,16 +132,21 @@ class SimulatorSpec(struct.PyTreeNode):
 
     @property
     def state_shapes(self) -> Any:
-        return jax.eval_shape(lambda: strongly_typed(self.simulator.reset(jax.random.key(0))))
+        return jax.eval_shape(lambda x: strongly_typed(x.reset(jax.random.key(0))), self.simulator)
 
     @property
     def feature_shape(self) -> tuple[int, ...]:
-        return jax.eval_shape(self.features, self.state_shapes).shape
+        return jax.eval_shape(SimulatorSpec.features, self, self.state_shapes).shape
 
     @property
     def unit_range(self) -> tuple[float, float]:
         low, high = map(float, self.simulator.reward_range)
         return min(low, 0.0), max(high, 0.0)
+
+    def trial(self, key: Array, action: Array) -> Any:
+        """One use of each of the simulator's methods, so that its trace shows all of their code."""
+        state = strongly_typed(self.simulator.reset(key))
+        return self.features(state), self.simulator.step(key, state, action)
 
     def features(self, state: Any) -> Array:
         return jnp.asarray(self.simulator.features(state), float)

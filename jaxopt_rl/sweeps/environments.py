@@ -1,8 +1,8 @@
-"""What a sweep asks of an environment: one MDP, a function from the seed to one, or a stack."""
+"""What a sweep asks of an environment: one model, a function from the seed to one, or a stack."""
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,32 +11,34 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_rl.core import shapes
+from jaxopt_rl.core.arrays import strongly_typed
 from jaxopt_rl.core.checks import blaming
 from jaxopt_rl.core.contents import is_built_in, parts_of
 from jaxopt_rl.core.digests import digest
-from jaxopt_rl.engines import cache
+from jaxopt_rl.engines import cache, jaxprs
 from jaxopt_rl.engines.contract import Leaves
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.planning.solutions import evaluate, solve
 from jaxopt_rl.runner.admission import check_mdp
 from jaxopt_rl.runner.settings import setting_of
+from jaxopt_rl.simulators.base import Simulator
 from jaxopt_rl.storage import manifests, migrate
 from jaxopt_rl.storage.manifests import EVERY_SEED, Described, Version
 from jaxopt_rl.sweeps.programs import structure
-from jaxopt_rl.sweeps.request import check_room
+from jaxopt_rl.sweeps.request import Models, check_room
 from jaxopt_rl.sweeps.settings import describe_env
 
 
 class Kind:
     """Models of one shape, which share their programs. `model` is any of them."""
 
-    def __init__(self, model: MDP) -> None:
+    def __init__(self, model: Any) -> None:
         self.model, self.shapes = model, shapes.written(model)
         self.name = digest([self.shapes])
         leaves, self.treedef = jax.tree.flatten_with_path(model)
         self.paths = [jax.tree_util.keystr(path) for path, _ in leaves]
         types = [(str(x.dtype), x.shape) for _, x in leaves]
-        self._header = f"{model.horizon} {model.reward_noise} {self.paths} {types}".encode()
+        self._header = f"{model.horizon} {_law(model)} {self.paths} {types}".encode()
         self.spec = functools.cache(lambda budget: jax.eval_shape(lambda x: x.spec(budget), model))
 
     def digest(self, tables: Leaves) -> str:
@@ -50,7 +52,7 @@ class Kind:
 class Environment:
     """An environment's models. Their tables are on the host, to survive a failure of the device."""
 
-    def __init__(self, label: str, given: MDP | Callable[[int], MDP], seeds: np.ndarray) -> None:
+    def __init__(self, label: str, given: Models, seeds: np.ndarray) -> None:
         self._label, self._given, self._seeds = label, given, seeds
         self._stack: Leaves = []
         self._built: dict[int, tuple[Kind, Leaves]] = {}
@@ -63,6 +65,7 @@ class Environment:
         self.per_seed = callable(given) or bool(self._stack)
         self._first, tables = self._at(int(seeds[0]))
         self.time_unit = "step" if self._first.model.is_continuing else "episode"
+        self.sampled = isinstance(self._first.model, Simulator)
         if callable(given):  # each table also costs about 1 KiB as a Python object
             check_room(len(seeds) * sum(table.nbytes + 1024 for table in tables))
         self.shared: Leaves = [] if self.per_seed else tables  # by all runs
@@ -84,8 +87,10 @@ class Environment:
 
     def _read(self, model: Any, seed: int) -> tuple[Kind, Leaves]:
         with blaming(f"'{self._label}'"):
-            model = jax.tree.map(np.asarray, check_mdp(model))
-        if model.rewards.dtype != (precision := jnp.result_type(float)):
+            if isinstance(model := check_mdp(model), Simulator):
+                model = strongly_typed(model)
+            model = jax.tree.map(np.asarray, model)
+        if isinstance(model, MDP) and model.rewards.dtype != (precision := jnp.result_type(float)):
             raise ValueError(
                 f"'{self._label}' was built in {model.rewards.dtype}, but the sweep runs in "
                 f"{precision}. Build it under the sweep's x64 setting."
@@ -104,7 +109,7 @@ class Environment:
         """One for each seed, or one for all."""
         return [self._at(seed) for seed in (seeds if self.per_seed else seeds[:1]).tolist()]
 
-    def models(self, seeds: np.ndarray) -> Iterator[MDP]:
+    def models(self, seeds: np.ndarray) -> Iterator[Any]:
         return (jax.tree.unflatten(kind.treedef, tables) for kind, tables in self._of(seeds))
 
     def kinds(self, seeds: np.ndarray) -> dict[Kind, np.ndarray]:
@@ -131,6 +136,8 @@ class Environment:
 
     def values(self, seeds: np.ndarray) -> np.ndarray:
         """The optimal value and that of uniform play: a row for each seed, or one for all."""
+        if self.sampled:  # a simulator knows at most the first
+            return np.array([[x.optimal_value, None] for x in self.models(seeds)], float)
         key = None  # a single MDP's are cached, so that a second start needs nothing of XLA
         if not self.per_seed and is_built_in(self._first.model):
             key = "values", self._digests(seeds)
@@ -152,12 +159,27 @@ class Environment:
         digests = self._digests(self._seeds) | self._digests(earlier)
         own = manifests.ranges(self._seeds) if self.per_seed else []
         for spans in migrate.seeds_digested(cases) or ([] if self._stack else [own]):
-            if models := self._of(manifests.seeds_of(spans) if self.per_seed else self._seeds):
+            models = self._of(manifests.seeds_of(spans) if self.per_seed else self._seeds)
+            if models and not self.sampled:
                 named = ((x.model, dict(zip(x.paths, y, strict=True))) for x, y in models)
                 digests |= migrate.mdp_digests(spans, named)
         described = describe_env(self._label, self._first.model, self.per_seed)
         described.version = Version(digests, digest(parts_of(self._given)) if self.per_seed else "")
         return described
+
+
+def _setting_of(model: Any) -> str:
+    if isinstance(model, Simulator):
+        return f"simulated, {'without' if model.optimal_value is None else 'with'} an optimal value"
+    return setting_of(model).name
+
+
+def _law(model: Any) -> Any:
+    """What decides a model's steps besides its tables. For a simulator, that is its code."""
+    if isinstance(model, MDP):
+        return model.reward_noise
+    trial = jaxprs.trace(lambda x, *rest: x.spec(1).trial(*rest), model, jax.random.key(0), 0)
+    return model.num_actions, model.reward_range, jaxprs.fingerprint(trial[0])
 
 
 @jax.jit

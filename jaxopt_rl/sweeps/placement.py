@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_rl.agents.base import preferred_engine
+from jaxopt_rl.agents.linear.sizes import has_large_matrices
 from jaxopt_rl.core.checks import blaming
 from jaxopt_rl.engines import hardware
 from jaxopt_rl.engines.contract import Demand, Engine, Memory, Unsupported
@@ -92,8 +93,10 @@ class Placement:
             request, program = self.request, self._program(cell)
             begun = self.manifest.entries[cell.labels]  # with the engine of any stored runs
             sizes = len(request.seeds), len(self.busy) or 1, request.shard[1], self._peers[program]
-            demand = Demand(*sizes, request.device, request.tile_size, begun.tile_size)
-            kind = self._kind(cell, begun.engine)
+            alone = not begun.engine and self._is_for_library_products(cell)
+            size = 1 if alone else begun.tile_size
+            demand = Demand(*sizes, request.device, request.tile_size, size)
+            kind = self._kind(cell, Xla.name if alone else begun.engine)
             with blaming(cell):
                 self._engines[cell] = kind.suited(program.process, demand, self._notify)
         return self._engines[cell]
@@ -102,6 +105,15 @@ class Placement:
         """Use only this device, to check it or to time it."""
         for cell in self.busy:
             self._engines[cell] = dataclasses.replace(self.engine(cell), devices=(device,))  # type: ignore[type-var]
+
+    def _is_for_library_products(self, cell: Cell) -> bool:
+        """Whether the cell is to run on XLA, one run at a time. A GPU needs many runs at once."""
+        request, kind = self.request, next(iter(cell.env.kinds(self.request.seeds[:1])))
+        if request.engine == "kernel" or not has_large_matrices(cell.agent, kind.model):
+            return False
+        if request.device != "auto":
+            return request.device == "cpu"
+        return not hardware.gpus().usable and hardware.xla_devices()[0].kind == "cpu"
 
     def _kind(self, cell: Cell, kept: str) -> type[Engine]:
         request, name = self.request, self.request.engine

@@ -17,6 +17,7 @@ from jaxopt_rl.labels.grids import distinct
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.runner.records import Measure, Tally, check_measure
 from jaxopt_rl.runner.schedule import check_length, schedule
+from jaxopt_rl.simulators.base import Simulator
 from jaxopt_rl.storage.manifests import Entry, recorded
 
 MAX_SEED = 2**31 - 1
@@ -24,7 +25,7 @@ PER_SEED = 64  # bytes of indices and bookkeeping
 FEWER_RESULTS = (
     "Most is for the results: lower seeds or records, measure less, or split the sweep in shards."
 )
-Models = MDP | Callable[[int], MDP]
+Models = MDP | Simulator | Callable[[int], MDP | Simulator]
 
 
 @dataclasses.dataclass(frozen=True)

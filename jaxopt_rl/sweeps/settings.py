@@ -22,14 +22,17 @@ def describe_agent(label: str, agent: Agent) -> Described:
     return Described(settings, {**identities(fields), **getattr(label, "identities", {})})
 
 
-def describe_env(label: str, mdp: MDP, per_seed: bool) -> Described:
-    """The options that a grid gave, or else the sizes. With `per_seed`, `mdp` is one of many."""
-    sizes = {"num_states": mdp.num_states, "num_actions": mdp.num_actions, "horizon": mdp.horizon}
-    if mdp.is_continuing:
-        del sizes["horizon"]
+def describe_env(label: str, model: Any, per_seed: bool) -> Described:
+    """The options that a grid gave, or else the sizes. With `per_seed`, `model` is one of many."""
+    sampled = not isinstance(model, MDP)
+    names = (
+        ["num_states"] * (not sampled) + ["num_actions"] + ["horizon"] * (not model.is_continuing)
+    )
+    sizes = {name: getattr(model, name) for name in names}
     settings = getattr(label, "settings", {"name": str(label), **sizes})
-    if mdp.limit is not None and not per_seed:
+    if not (sampled or model.limit is None or per_seed):
         # Through its shortest spelling, so that a float32 0.1 stays 0.1.
-        settings = settings | {"limit": settings.get("limit", float(str(np.asarray(mdp.limit))))}
-    unit: Any = "step" if mdp.is_continuing else "episode"
-    return Described(settings, dict(getattr(label, "identities", {})), Version(), unit, per_seed)
+        settings = settings | {"limit": settings.get("limit", float(str(np.asarray(model.limit))))}
+    unit: Any = "step" if model.is_continuing else "episode"
+    identities = dict(getattr(label, "identities", {}))
+    return Described(settings, identities, Version(), unit, per_seed, sampled)

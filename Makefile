@@ -3,7 +3,7 @@ BIN := .venv/bin
 LOWEST := .venv-lowest/bin
 NEWEST_PYTHON ?= python3.12
 
-.PHONY: demo test test-slow test-lowest test-newest lint docs install benchmark
+.PHONY: demo test test-slow test-lowest test-newest test-gymnax lint docs install benchmark
 
 # The talk's tabular algorithms on RiverSwim.
 demo: .venv/.run
@@ -31,6 +31,10 @@ test-lowest: .venv-lowest/.ready
 test-newest: .venv-newest/.ready
 	.venv-newest/bin/python -c "import jax; print('jax', jax.__version__)"
 	.venv-newest/bin/pytest -q -n 2 -m "not slow" tests/engines tests/test_engines.py tests/released
+
+# gymnax needs an older Gymnasium than the other tests do.
+test-gymnax: .venv-gymnax/.ready
+	.venv-gymnax/bin/pytest -q -n 2 tests/simulators/test_gymnax.py
 
 docs: .venv/.dev
 	$(BIN)/pdoc jaxopt_rl --docformat google --no-show-source --output-directory site
@@ -70,6 +74,12 @@ $(BIN)/pip:
 .venv-newest/.ready: pyproject.toml
 	$(NEWEST_PYTHON) -m venv --clear .venv-newest
 	.venv-newest/bin/pip install -q -e '.[dev]'
+	@touch $@
+
+.venv-gymnax/.ready: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-gymnax
+	.venv-gymnax/bin/pip install -q -e . gymnax hypothesis pytest pytest-xdist
+	.venv-gymnax/bin/python -c "import gymnax"
 	@touch $@
 
 # Later releases of rlberry dropped numba and are far slower, which would flatter us.

@@ -45,7 +45,7 @@ PAPERS: dict[str, tuple[Callable[[], Any], bool]] = {
     "deep30": (lambda: rl.envs.deep_sea(30), True),
 }
 LINEAR = "lsvi_ucb", "lsvi_phe", "eleanor"
-_APART = "optimistic", "neural_lsvi_ucb", "opt_cmdp", "dope"
+_APART = "optimistic", "neural_lsvi_ucb", "opt_cmdp", "dope", "ucrl_vtr"
 TABULAR = [x for x in rl.agents.__all__ if x not in (*LINEAR, *_APART)]
 # Every agent without a network, with its default options.
 CASES = [
@@ -84,9 +84,9 @@ def cell_of(agent: str, workload: str) -> Cell:
     return cell_for(*players_of(agent, workload))
 
 
-def cell_for(agent: Any, mdp: Any) -> Cell:
+def cell_for(agent: Any, mdp: Any, budget: int = 10**6) -> Cell:
     players = {"label": agent}, {"label": mdp}
-    return prepare(request_for(*players, seeds=1, num_episodes=1, budget=10**6))[0].cells[0]
+    return prepare(request_for(*players, seeds=1, num_episodes=1, budget=budget))[0].cells[0]
 
 
 def use_cores(count: int) -> None:

@@ -39,6 +39,8 @@ def case(seed: int) -> tuple[str, Any, Any]:
     states, actions, horizon = size(2, 128), size(2, 16), size(1, 512)
     if name in LINEAR:
         mdp = rl.envs.linear_mdp(states, actions, width := size(2, 64), horizon)
+    elif name == "ucrl_vtr":
+        mdp = rl.envs.linear_mixture(states, actions, width := size(2, 16), horizon)
     else:
         mdp = rl.envs.garnet(states, actions, width := min(size(1, 64), states), horizon)
     make, options = getattr(rl.agents, name), {}

@@ -16,7 +16,10 @@ CONSTRAINED = (
     "opt_cmdp",
     "dope",
 )  # they need a constraint; tests/agents/test_constrained.py has them
-UNCONSTRAINED = [name for name in rl.agents.__all__ if name not in CONSTRAINED]
+# ucrl_vtr needs a mixture; tests/linear/test_mixtures.py has it.
+UNCONSTRAINED = [name for name in rl.agents.__all__ if name not in (*CONSTRAINED, "ucrl_vtr")]
+SIMULATORS = "mountain_car", "twin_rooms"
+FINITE = [name for name in rl.envs.__all__ if name not in SIMULATORS]
 
 
 def keys(count):

@@ -11,7 +11,7 @@ import pytest
 
 import jaxopt_rl as rl
 from jaxopt_rl.mdp.stacking import widen
-from tests.support import UNCONSTRAINED, awkward_mdp, keys, random_tables, values_of
+from tests.support import FINITE, UNCONSTRAINED, awkward_mdp, keys, random_tables, values_of
 
 NAMES = [name for name in UNCONSTRAINED if name != "optimistic"]
 SMALL = {"eleanor": {"starts": 3, "steps": 2}}
@@ -64,7 +64,7 @@ def test_agent(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", rl.envs.__all__)
+@pytest.mark.parametrize("name", FINITE)
 def test_environment(name):
     mdp = getattr(rl.envs, name)()
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(mdp))

@@ -33,6 +33,8 @@ def agent_and_mdp(name):
     if name in ("opt_cmdp", "dope"):
         baseline = (1, 0.0) if name == "dope" else ()
         return getattr(rl.agents, name)(*baseline, scale=0.01), rl.envs.streaming_queue(2, 2, 1.5)
+    if name == "ucrl_vtr":
+        return rl.agents.ucrl_vtr(scale=0.1), rl.envs.linear_mixture(6, 2, 3, 4)
     if name == "continuing":
         return rl.agents.ucrl2(scale=0.1), rl.envs.river_swim().continuing()
     options = {"starts": 3, "steps": 2} if name == "eleanor" else {}

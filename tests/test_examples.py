@@ -11,7 +11,8 @@ from benchmarks.studies.published import EXPERIMENTS
 from jaxopt_rl.cli.experiments import read
 from tests.support import ROOT, finish, python
 
-SCRIPTS = sorted(x for x in (ROOT / "examples").glob("*.py") if x.name != "published_agents.py")
+APART = "published_agents", "gymnax_mountain_car"  # a module; and tests/simulators runs the second
+SCRIPTS = sorted(x for x in (ROOT / "examples").glob("*.py") if x.stem not in APART)
 
 
 def code_in(page):

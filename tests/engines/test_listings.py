@@ -81,3 +81,15 @@ def test_the_pages_new_primitive(monkeypatch):
     monkeypatch.setattr(rewrites, "REWRITES", dict(rewrites.REWRITES))
     exec(PRIMITIVE, {"jnp": jnp})
     assert_close(on_kernel(case), on_xla(case))
+
+
+def test_the_sums_of_a_matrix_product_go_side_by_side_with_the_same_bits():
+    def function(w, x):
+        product = x @ w
+        return product, (product * product).sum(0), x[:, ::-1] @ (product.T @ x).T
+
+    rng = np.random.default_rng(0)
+    w, x = rng.normal(size=(70, 6)), rng.normal(size=(RUNS, 12, 70))
+    case = case_of(function, [np.float32(w)], [np.float32(x)])
+    assert "abreast" in compiler.Schedule(case.process, cpu.host().target).loops_text()
+    assert_same_bits(on_kernel(case), on_kernel(case, cpu.host()._replace(lanes=1)))

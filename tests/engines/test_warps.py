@@ -54,10 +54,15 @@ def run_of(name):
     if name in ("lsvi_ucb", "lsvi_phe", "eleanor"):
         mdp = rl.envs.linear_mdp(18, 2, 5, 3)
         options |= {"starts": 2, "steps": 1} if name == "eleanor" else {}
+    if name == "ucrl_vtr":
+        mdp = rl.envs.linear_mixture(18, 2, 3, 3)
+    if variant == "simulator":
+        mdp = rl.envs.twin_rooms(2, 3)
     if name in ("opt_cmdp", "dope"):
         mdp = mdp.with_constraint([[0, 1]] * 18, 1)
         options |= {"baseline": 0, "baseline_cost": 0, "warm_up": 1} if name == "dope" else {}
-    cell = cell_for(getattr(A, name)(**options), mdp.continuing() if variant == "endless" else mdp)
+    mdp = mdp.continuing() if variant == "endless" else mdp
+    cell = cell_for(getattr(A, name)(**options), mdp, budget=5)
     seeds = np.arange(RUNS, dtype=np.int32)
     return Case(cell.program(0).process, cell.shared, [seeds], np.int32([0, 2, 5]))
 
@@ -87,7 +92,7 @@ def compare(names, widths):
 
 
 AGENTS = [x for x in A.__all__ if x not in ("optimistic", "neural_lsvi_ucb")]
-VARIANTS = ["ucrl2:replan", "lsvi_ucb:replan", "psrl:endless"]
+VARIANTS = ["ucrl2:replan", "lsvi_ucb:replan", "psrl:endless", "lsvi_ucb:simulator"]
 PROGRAMS = [str(seed) for seed in range(2000, 2000 + int(os.environ.get("RANDOM_PROGRAMS", 12)))]
 
 

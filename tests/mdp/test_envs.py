@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxopt_rl as rl
-from tests.support import digest_of, values_of
+from tests.support import FINITE, digest_of, values_of
 
 E = rl.envs
 OTHER = {"form": "state_action", "reward_noise": "bernoulli", "layout": "S.#/..G", "horizon": 23}
@@ -18,7 +18,7 @@ def other_value(name, default):
     return default / 2 + 0.01 if isinstance(default, float) else (default or 1) + 1
 
 
-@pytest.mark.parametrize("name", E.__all__)
+@pytest.mark.parametrize("name", FINITE)
 def test_every_option_changes_the_mdp_and_nothing_else_does(name):
     make = getattr(E, name)
     plain = digest_of(make())

@@ -88,12 +88,11 @@ class Stored(Agent, Demanding):
         ellipsoid = lax.cond(
             due, anchored if len(stack) == 1 else jax.vmap(anchored), lambda x: x, ellipsoid
         )
-        # An episode past the budget has no room, and must not replace another in silence.
-        path = path.replace(
-            rewards=jnp.where(state.length < spec.num_episodes, path.rewards, jnp.nan)
-        )
+        # An episode out of turn or past the budget must not replace another in silence.
+        fits = (episode == state.length) & (episode < spec.num_episodes)
+        path = path.replace(rewards=jnp.where(fits, path.rewards, jnp.nan))
         paths = jax.tree.map(
-            lambda table, row: lax.dynamic_update_index_in_dim(table, row, state.length, 0),
+            lambda table, row: lax.dynamic_update_index_in_dim(table, row, episode, 0),
             state.paths,
             path,
         )
@@ -101,7 +100,8 @@ class Stored(Agent, Demanding):
 
     def plan(self, key: Array, state: History, spec: Any, episode: Any) -> Any:
         agent, whitener = self.agent, state.ellipsoid.whitener
-        fit, dim = _Fit(state, spec, agent.ridge, isinstance(agent, LSVIUCB)), whitener.shape[-1]
+        fit = _Fit(state, spec, episode, agent.ridge, with_bonus=isinstance(agent, LSVIUCB))
+        dim = whitener.shape[-1]
 
         def stage(ahead: _Stage, index: Array) -> tuple[_Stage, _Stage]:
             mean, here = fit.weights(ahead, index), at_stage(whitener, index, 3)
@@ -144,12 +144,14 @@ _Stage = tuple[Array, Array, Array | None]  # the fit [G, D], the plan's weights
 class _Fit:
     """The regressions of one plan. It goes through the history in blocks of whole episodes."""
 
-    def __init__(self, state: History, spec: SimulatorSpec, ridge: Any, with_bonus: bool) -> None:
+    def __init__(
+        self, state: History, spec: SimulatorSpec, played: Any, ridge: Any, with_bonus: bool
+    ) -> None:
         self._state, self._spec, self._ridge = state, spec, ridge
         self._whitener = state.ellipsoid.whitener
         self._pooled = self._whitener.ndim == 3
         self._size = min(max(_BLOCK // (spec.horizon if self._pooled else 1), 1), spec.num_episodes)
-        self._blocks = (jnp.minimum(state.length, spec.num_episodes) + self._size - 1) // self._size
+        self._blocks = (jnp.minimum(played, spec.num_episodes) + self._size - 1) // self._size
         self._norms = self._all_norms() if with_bonus else None
 
     def _block(self, tables: Any, number: Array) -> Any:

@@ -9,15 +9,13 @@ from jaxopt_rl.agents.linear.lsvi_phe import LSVIPHE
 from jaxopt_rl.agents.linear.lsvi_ucb import LSVIUCB
 from jaxopt_rl.simulators.base import Simulator
 
-# From these sizes on, a vector's matrices outgrow the cache, and library products are quicker.
-_IN_A_TABLE, _IN_A_SIMULATOR = 96, 24
+_LARGE = 96  # features, from which a vector's matrices outgrow the cache, and library products win
 
 
 def has_large_matrices(agent: Agent, model: Any) -> bool:
-    """In a simulator, runs also plan at different episodes, and a vector would plan at each."""
     if not isinstance(unwrapped(agent), LSVIUCB | LSVIPHE | Eleanor):
         return False
     if isinstance(model, Simulator):
-        return model.spec(1).feature_shape[-1] >= _IN_A_SIMULATOR
+        return model.spec(1).feature_shape[-1] >= _LARGE
     *rows, dim = (model.num_states,) * 2 if model.features is None else model.features.shape
-    return min(math.prod(rows), dim) >= _IN_A_TABLE
+    return min(math.prod(rows), dim) >= _LARGE

@@ -24,7 +24,7 @@ test-lowest: .venv-lowest/.ready
 		--out runs/lowest --overwrite
 	$(LOWEST)/jaxopt-rl report runs/lowest
 	$(LOWEST)/python -m benchmarks.accelerator --quick --out runs/lowest
-	XLA_FLAGS= $(LOWEST)/pytest -q -n 2 -m "not slow" -W ignore::DeprecationWarning \
+	$(LOWEST)/pytest -q -n 2 -m "not slow" -W ignore::DeprecationWarning \
 		tests/engines tests/released tests/cli tests/sweeps/test_folders.py tests/sweeps/test_gpu.py
 
 # The engines read jaxprs, which change between releases of JAX. The newest needs a newer Python.

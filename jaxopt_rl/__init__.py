@@ -8,7 +8,7 @@ import lazy_loader
 from jaxopt_rl import forks, preallocation, source  # noqa: F401  # `source` notes the files now
 
 forks.watch()
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 

@@ -1,4 +1,3 @@
-import os
 import signal
 
 import hypothesis
@@ -7,11 +6,6 @@ import pytest
 
 from tests import shapes
 from tests.stand_in import Unavailable, build
-
-# Most of the tests' time is XLA's compilation, which its older emitters halve. `make test-lowest`
-# and `make test-newest` keep XLA's defaults.
-if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 shapes.enforce("agents", "confidence", "linear", "mdp", "planning", "runner")
 # A shell starts background jobs with Ctrl-C ignored, which the tests' own processes would inherit.

@@ -152,6 +152,7 @@ def test_every_option_reaches_the_computation(name):
         "starts": 2,
         "steps": 3,
         "samples": 2,
+        "replan": 2,
     }
     for option in parameters:
         value = changes.get(option, 0.3)

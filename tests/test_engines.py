@@ -31,8 +31,8 @@ MDPS = {
 
 def agent_and_mdp(name):
     if name in ("opt_cmdp", "dope"):
-        baseline = (1, 0.0) if name == "dope" else ()
-        return getattr(rl.agents, name)(*baseline, scale=0.01), rl.envs.streaming_queue(2, 2, 1.5)
+        safe = {"baseline": 1, "baseline_cost": 0.0, "warm_up": 2} if name == "dope" else {}
+        return getattr(rl.agents, name)(**safe, scale=0.01), rl.envs.streaming_queue(2, 2, 1.5)
     if name == "ucrl_vtr":
         return rl.agents.ucrl_vtr(scale=0.1), rl.envs.linear_mixture(6, 2, 3, 4)
     if name == "continuing":

@@ -11,8 +11,8 @@ from llvmlite import binding
 import jaxopt_rl as rl
 from jaxopt_rl.engines.contract import Unsupported
 from jaxopt_rl.engines.jaxprs import nested, opened
-from jaxopt_rl.engines.kernel import rewrites
-from tests.engines.driving import assert_close, case_of, on_kernel, on_xla
+from jaxopt_rl.engines.kernel import compiler, cpu, rewrites
+from tests.engines.driving import RUNS, assert_close, assert_same_bits, case_of, on_kernel, on_xla
 from tests.support import ROOT
 
 PAGE = (ROOT / "docs" / "compiler.md").read_text()

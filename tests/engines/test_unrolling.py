@@ -63,8 +63,12 @@ def test_no_built_in_agent_gets_one(name):
     """Every size is one at which a Python loop over it would be reported."""
     is_linear = "lsvi_" in name or name == "eleanor"
     mdp = rl.envs.linear_mdp(40, 33, 34, 50) if is_linear else rl.envs.garnet(40, 33, 34, 50)
+    if name == "ucrl_vtr":
+        mdp = rl.envs.linear_mixture(40, 33, 34, 50)
     if name in CONSTRAINED:
         mdp = mdp.with_constraint(np.zeros((40, 33)), 1.0)
-    agent = getattr(rl.agents, name)(*([0, 0.0] if name == "dope" else []))
+    agent = getattr(rl.agents, name)(
+        **({"baseline": 0, "baseline_cost": 0.0, "warm_up": 1} if name == "dope" else {})
+    )
     (cell,) = place(agent, mdp).cells
     assert cell.program(0).process.warning is None

@@ -15,7 +15,9 @@ MDP = rl.envs.linear_mixture(6, 2, 3, 4)
 def test_a_mixture_with_signed_kernels_and_its_file(tmp_path):
     rng = np.random.default_rng(0)
     rows, rewards = rng.dirichlet(np.ones(3), (2, 3, 3)), rng.random((3, 3))
-    mdp = rl.MDP.from_mixture([rows[0], rows[1] - rows[0]], [1, 0.25], rewards, horizon=4, initial=2)
+    mdp = rl.MDP.from_mixture(
+        [rows[0], rows[1] - rows[0]], [1, 0.25], rewards, horizon=4, initial=2
+    )
     np.testing.assert_allclose(mdp.to_arrays()[0], 0.75 * rows[0] + 0.25 * rows[1], atol=1e-7)
     np.testing.assert_allclose(mdp.to_arrays()[1], rewards, atol=1e-7)
     rl.save_mdp(tmp_path / "m.npz", mdp)
@@ -50,7 +52,9 @@ def test_its_plans_and_its_regret_against_numpy():
     outcomes = jax.lax.scan(lambda x, k: loop.step(KEY, x, k), loop.init(KEY), jnp.arange(count))[1]
     outcomes = jax.tree.map(np.asarray, outcomes)
     basis, gram, sums = np.asarray(MDP.basis, float), 0.5 * np.eye(3), np.zeros(3)
-    for k, (states, actions) in enumerate(zip(outcomes.trajectory.states, outcomes.trajectory.actions, strict=True)):
+    for k, (states, actions) in enumerate(
+        zip(outcomes.trajectory.states, outcomes.trajectory.actions, strict=True)
+    ):
         inverse, values, rows = np.linalg.inv(gram), np.zeros(6), []
         width = np.sqrt(2 * np.log(20) + np.linalg.slogdet(gram / 0.5)[1])
         for h in reversed(range(4)):

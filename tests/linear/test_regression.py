@@ -31,15 +31,25 @@ def test_weighted_regressions(states, dim, seed, exponent):
     features[1] = features[0]
     spec = rl.Spec.create(states, 2, 6, 50, features=features, initial=np.full(states, 1 / states))
     visited, actions = rng.integers(states, size=(50, 7)), rng.integers(2, size=(50, 6))
-    rewards, weights, values = rng.random((50, 6)), rng.choice([0, 0.3, 5], (50, 6)), rng.random(states)
-    estimate = learned(spec, rl.Trajectory(visited, actions, rewards, visited[:, 1:]), weights, ridge)
+    rewards, weights, values = (
+        rng.random((50, 6)),
+        rng.choice([0, 0.3, 5], (50, 6)),
+        rng.random(states),
+    )
+    estimate = learned(
+        spec, rl.Trajectory(visited, actions, rewards, visited[:, 1:]), weights, ridge
+    )
     probes = np.vstack([features, np.eye(dim)])
     for action in range(2):
         rows, kept = features[visited[:, :-1]], weights * (actions == action)
         gram = ridge * np.eye(dim) + np.einsum("kh,khi,khj->ij", kept, rows, rows)
         sums = np.einsum("kh,khi->i", kept * (rewards + values[visited[:, 1:]]), rows)
-        np.testing.assert_allclose(estimate.weights(values)[action], np.linalg.solve(gram, sums), atol=2e-3)
-        np.testing.assert_allclose(estimate.norms(probes)[:, action], gram_norms(probes, gram), 1e-3)
+        np.testing.assert_allclose(
+            estimate.weights(values)[action], np.linalg.solve(gram, sums), atol=2e-3
+        )
+        np.testing.assert_allclose(
+            estimate.norms(probes)[:, action], gram_norms(probes, gram), 1e-3
+        )
         own = estimate.spanned().norms(features)[:, action]
         np.testing.assert_allclose(own, gram_norms(features, gram), 1e-3)
         assert estimate.log_det[action] == pytest.approx(np.linalg.slogdet(gram)[1], abs=1e-3)
@@ -47,7 +57,9 @@ def test_weighted_regressions(states, dim, seed, exponent):
 
 def test_an_ellipsoids_weights():
     empty = rl.linear.Ellipsoid.create(2)
-    np.testing.assert_allclose(empty.update(np.eye(2), [3, 8]).norm(np.eye(2)), [1 / 2, 1 / 3], 1e-6)
+    np.testing.assert_allclose(
+        empty.update(np.eye(2), [3, 8]).norm(np.eye(2)), [1 / 2, 1 / 3], 1e-6
+    )
     for wrong in [1, -1], [1, 2, 3], [1, np.nan]:
         with pytest.raises(ValueError, match="weights"):
             empty.update(np.eye(2), weights=wrong)
@@ -59,7 +71,9 @@ def test_a_million_updates_with_rare_anchors_at_large_d():
     rng = np.random.default_rng(0)
     features = np.float32(rng.dirichlet(np.full(96, 0.3), 128)).astype(float)
     visited = rng.integers(np.where(rng.random((31_271, 33)) < 0.999, 3, 128), dtype=np.int32)
-    spec = rl.Spec.create(128, 1, 32, len(visited), features=features, initial=np.full(128, 1 / 128))
+    spec = rl.Spec.create(
+        128, 1, 32, len(visited), features=features, initial=np.full(128, 1 / 128)
+    )
     rewards, values = rng.random(128)[visited[:, :-1]], rng.random(128)
     paths = rl.Trajectory(visited, 0 * visited[:, 1:], rewards, visited[:, 1:])
     estimate = learned(spec, paths, np.ones(len(visited)), 1e-2)

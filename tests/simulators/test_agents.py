@@ -31,7 +31,11 @@ def test_a_wrapped_mdp_gives_the_q_values_of_the_table(name, form, pooled):
     mdp, budget = rl.envs.linear_mdp(7, 3, 4, 5, form=form), 135
     options = {"beta": 0.3} if name == "lsvi_ucb" else {"scale": 0}
     make = functools.partial(getattr(A, name), ridge=0.1, pooled=pooled, **options)
-    loop, agent, spec = rl.learner(make(replan=1.00001), wrapped(mdp), budget=budget), make(), mdp.spec(budget)
+    loop, agent, spec = (
+        rl.learner(make(replan=1.00001), wrapped(mdp), budget=budget),
+        make(),
+        mdp.spec(budget),
+    )
 
     def episode(states, number):
         state, outcome = loop.step(KEY, states[0], number)
@@ -44,7 +48,7 @@ def test_a_wrapped_mdp_gives_the_q_values_of_the_table(name, form, pooled):
     first = loop.init(KEY), agent.init(KEY, spec)
     (last, _), (found, expected) = jax.lax.scan(episode, first, jnp.arange(budget))
     np.testing.assert_allclose(found, expected, atol=2e-4)
-    assert 0.5 < np.mean((expected > 0) & (expected < np.arange(5, 0, -1)[:, None, None]))
+    assert np.mean((expected > 0) & (expected < np.arange(5, 0, -1)[:, None, None])) > 0.5
     plan = last.plan.q_values(mdp.features[0], 0)
     assert last.epochs == budget + 1 and np.isfinite(plan).all()
 
@@ -77,7 +81,9 @@ def test_uniform_play_earns_its_value_on_both_engines():
 )
 def test_a_broken_simulator_is_a_fault_with_its_cause(changes, cause):
     with pytest.warns(UserWarning, match=cause):
-        data = rl.sweep({"a": A.lsvi_ucb()}, {"e": EXIT.replace(**changes)}, seeds=2, num_episodes=30)
+        data = rl.sweep(
+            {"a": A.lsvi_ucb()}, {"e": EXIT.replace(**changes)}, seeds=2, num_episodes=30
+        )
     assert data.returns[..., -1].isnull().all()
 
 

@@ -63,12 +63,18 @@ def test_features_against_numpy(x, y):
     found = rl.features.rbf(0, [2, 1], [5, 3])([x, y])
     np.testing.assert_allclose(found, bumps / np.linalg.norm(bumps), atol=1e-5)
     cell = np.minimum(np.float32(inside) * 2, [3, 1]).astype(int)
-    np.testing.assert_array_equal(rl.features.bins(0, [2, 1], [4, 2])([x, y]), np.eye(8)[cell @ [2, 1]])
+    np.testing.assert_array_equal(
+        rl.features.bins(0, [2, 1], [4, 2])([x, y]), np.eye(8)[cell @ [2, 1]]
+    )
 
 
 @pytest.mark.parametrize("make", [rl.features.rbf, rl.features.bins])
 def test_features_refuse_a_wrong_box_and_keep_a_nan(make):
-    for box, message in ((1, 0, 2), "below"), (([0, 0], [1] * 3, 2), "each axis"), ((0, 1, 0), "counts"):
+    for box, message in (
+        ((1, 0, 2), "below"),
+        (([0, 0], [1] * 3, 2), "each axis"),
+        ((0, 1, 0), "counts"),
+    ):
         with pytest.raises(ValueError, match=message):
             make(*box)
     with pytest.raises(ValueError, match="has 1 axes"):
@@ -85,7 +91,10 @@ def test_the_rooms_value_is_that_of_a_fine_grid():
         return np.diff(scipy.stats.norm.cdf(edges[None], points[:, None] + shift, 0.01))
 
     rewards = np.maximum(1 - np.hypot(axes[0][:, None] - 0.8, axes[1][None] - 0.8) / 0.1, 0)
-    moves = [(moved(axes[0], x), moved(axes[1], y)) for x, y in ((0.1, 0), (-0.1, 0), (0, 0.1), (0, -0.1))]
+    moves = [
+        (moved(axes[0], x), moved(axes[1], y))
+        for x, y in ((0.1, 0), (-0.1, 0), (0, 0.1), (0, -0.1))
+    ]
     values = np.zeros_like(rewards)
     for _ in range(20):
         values = rewards + np.max([x @ values @ y.T for x, y in moves], 0)
@@ -98,14 +107,18 @@ def test_steps_in_the_rooms():
     assert np.unique(starts.round(3)).tolist() == pytest.approx([0.1, 1.1])
     assert (starts[:, 0] > 1).mean() == pytest.approx(0.5, abs=0.04)
     reached, rewards, _ = jax.vmap(rooms.step, (0, None, None))(keys, jnp.array([1.83, 0.76]), 2)
-    np.testing.assert_allclose([reached.mean(0), reached.std(0)], [[1.83, 0.86], [0.01] * 2], atol=1e-3)
+    np.testing.assert_allclose(
+        [reached.mean(0), reached.std(0)], [[1.83, 0.86], [0.01] * 2], atol=1e-3
+    )
     np.testing.assert_allclose(rewards, 0.5, atol=1e-5)
     assert rooms.step(KEY, jnp.array([0.94, 0.5]), 1)[0][0] == np.float32(0.95)  # the wall
 
 
 @given(st.floats(-1.2, 0.49), st.floats(-0.07, 0.07), st.integers(0, 2))
 def test_the_car_against_plain_python(place, speed, action):
-    found, reward, done = jax.jit(rl.envs.mountain_car().step)(KEY, jnp.array([place, speed]), action)
+    found, reward, done = jax.jit(rl.envs.mountain_car().step)(
+        KEY, jnp.array([place, speed]), action
+    )
     for _ in range(5):
         if place < 0.5:
             speed = np.clip(speed + 0.001 * (action - 1) - 0.0025 * np.cos(3 * place), -0.07, 0.07)

@@ -48,7 +48,8 @@ class Box:
         )
         if point.shape != low.shape:
             raise ValueError(
-                f"This box has {len(low)} axes, but the point's shape is {point.shape}."
+                f"This box has {len(low)} axes, but the point's shape is {point.shape}. Give low, "
+                "high or counts an entry for each axis."
             )
         return jnp.clip((point - low) * (1 / (high - low)), 0, 1)
 

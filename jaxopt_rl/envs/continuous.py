@@ -16,7 +16,7 @@ _HELD = 5  # steps of the car for each action
 class TwinRooms(Simulator):
     resolution: int = struct.field(pytree_node=False)
 
-    num_actions, reward_range = 4, (0.0, 1.0)
+    horizon, num_actions, reward_range, optimal_value = 20, 4, (0.0, 1.0), 2.926
 
     def reset(self, key: Array) -> Array:
         return jnp.array([0.1 + (threefry.uniform(key, ()) < 0.5), 0.1])
@@ -70,7 +70,8 @@ def twin_rooms(resolution: int = 7, horizon: int = 20) -> Simulator:
         A simulator. At a horizon of 20, its `optimal_value` is 2.926, from fine grids.
     """
     horizon, resolution = check_horizon(horizon), checks.integer("resolution", resolution)
-    return TwinRooms(resolution, horizon=horizon, optimal_value=2.926 if horizon == 20 else None)
+    rooms = TwinRooms(resolution)
+    return rooms if horizon == rooms.horizon else rooms.replace(horizon=horizon, optimal_value=None)
 
 
 def mountain_car(resolution: int = 6, horizon: int = 40) -> Simulator:

@@ -1,11 +1,13 @@
 """What a simulator is, and what passes between one and an agent."""
 
 import dataclasses
+import inspect
 from typing import Any, ClassVar
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
@@ -30,6 +32,7 @@ class Simulator(struct.PyTreeNode):
         num_actions: A.
         reward_range: the least and the most that a step pays. Any other reward is a fault.
         optimal_value: V* at the start, or None. With it a run has `regret`, from sampled returns.
+            Make it a property if it depends on other fields.
 
     Example:
         >>> class Walk(rl.Simulator):
@@ -55,7 +58,7 @@ class Simulator(struct.PyTreeNode):
 
     def __init_subclass__(cls, **options: Any) -> None:
         # A dataclass would override a plain class attribute with the default above.
-        cls.__annotations__ = annotations = dict(vars(cls).get("__annotations__", {}))
+        cls.__annotations__ = annotations = inspect.get_annotations(cls)
         for name in (*_STATIC, "optimal_value"):
             given = vars(cls).get(name)
             if isinstance(given, property):
@@ -132,7 +135,8 @@ class SimulatorSpec(struct.PyTreeNode):
 
     @property
     def state_shapes(self) -> Any:
-        return jax.eval_shape(lambda x: strongly_typed(x.reset(jax.random.key(0))), self.simulator)
+        given = self.simulator, jax.random.key(0)
+        return jax.eval_shape(lambda x, key: strongly_typed(x.reset(key)), *given)
 
     @property
     def feature_shape(self) -> tuple[int, ...]:
@@ -144,9 +148,11 @@ class SimulatorSpec(struct.PyTreeNode):
         return min(low, 0.0), max(high, 0.0)
 
     def trial(self, key: Array, action: Array) -> Any:
-        """One use of each of the simulator's methods, so that its trace shows all of their code."""
-        state = strongly_typed(self.simulator.reset(key))
-        return self.features(state), self.simulator.step(key, state, action)
+        """One use of each of the simulator's parts, so that its trace shows all of their code."""
+        simulator = self.simulator
+        state = strongly_typed(simulator.reset(key))
+        stepped = strongly_typed(simulator.step(key, state, action))
+        return state, self.features(state), stepped, self.unit_range, simulator.optimal_value
 
     def features(self, state: Any) -> Array:
         return jnp.asarray(self.simulator.features(state), float)
@@ -184,18 +190,31 @@ def check_simulator(simulator: Simulator) -> Simulator:
     low, high = (checks.number("reward_range", x) for x in bounds)
     if low > high or low == high == 0:
         raise ValueError(f"reward_range must be (low, high) with low < high, not {bounds}.")
-    if simulator.optimal_value is not None:
-        checks.number("optimal_value", simulator.optimal_value)
     checks.leaves_are_numbers(simulator)
-    spec = simulator.spec(1)
-    state, shape = spec.state_shapes, spec.feature_shape
+    _check_methods(simulator)
+    if simulator.optimal_value is not None:
+        _check_optimal_value(simulator)
+    return simulator
+
+
+def _check_methods(simulator: Simulator) -> None:
+    name, given = type(simulator).__name__, (simulator.spec(1), jax.random.key(0), jnp.int32(0))
+    try:
+        # A new function is traced anew, so an edit of the simulator's globals is seen.
+        state, features, stepped, *_ = jax.eval_shape(lambda x, *rest: x.trial(*rest), *given)
+    except jax.errors.JAXTypeError as error:
+        error.add_note(
+            f"{name}'s fields, states and actions are traced. Declare a field that sets a shape, a "
+            "box or a range with flax.struct.field(pytree_node=False), and branch with jnp.where."
+        )
+        raise
+    shape = features.shape
     if shape[:-1] not in ((), (simulator.num_actions,)) or not (shape and shape[-1]):
         raise ValueError(f"{name}.features must return [D] or [A, D], not the shape {shape}.")
-    stepped = jax.eval_shape(
-        lambda x: strongly_typed(simulator.step(jax.random.key(0), x, jnp.int32(0))), state
-    )
-    if not (isinstance(stepped, tuple) and [jnp.shape(x) for x in stepped[1:]] == [(), ()]):
-        raise ValueError(f"{name}.step must return a state, one reward and one flag `done`.")
+    shapes = [getattr(x, "shape", None) for x in stepped[1:]] if type(stepped) is tuple else None
+    # A float in the last place is most likely the reward.
+    if shapes != [(), ()] or jnp.issubdtype(stepped[2].dtype, jnp.floating):
+        raise ValueError(f"{name}.step must return a state, one reward and one boolean `done`.")
     chex.assert_trees_all_equal_shapes_and_dtypes(
         state,
         stepped[0],
@@ -203,4 +222,17 @@ def check_simulator(simulator: Simulator) -> Simulator:
         include_default_message=True,
         exception_type=ValueError,
     )
-    return simulator
+
+
+def _check_optimal_value(simulator: Simulator) -> None:
+    """A class's own number holds for the class's own horizon, which an option may have changed."""
+    value = checks.number("optimal_value", simulator.optimal_value)
+    defaults = {x.name: x.default for x in dataclasses.fields(simulator)}
+    horizon, declared = defaults.get("horizon"), defaults.get("optimal_value")
+    if horizon in (None, simulator.horizon) or declared is None or checks.traced(value):
+        return
+    if np.float32(value) == np.float32(declared):
+        raise ValueError(
+            f"{type(simulator).__name__}'s optimal_value of {value:g} is for a horizon of "
+            f"{horizon}, not {simulator.horizon}. Pass another, or None, or make it a property."
+        )

@@ -45,7 +45,10 @@ def discretize(simulator: Simulator, low: Any, high: Any, counts: Any, samples: 
     like, axes = spec.state_shapes, len(box.counts)
     is_point = getattr(like, "shape", None) in ((axes,), (axes,)[: axes - 1])
     if not (is_point and jnp.issubdtype(like.dtype, jnp.floating)):
-        raise ValueError(f"discretize needs states that are points of {axes} floats, not {like}.")
+        raise ValueError(
+            f"discretize needs states that are points of {axes} floats, one for each entry of "
+            f"counts, not {like}."
+        )
     shape = math.prod(box.counts), simulator.num_actions, checks.integer("samples", samples)
     check_outcomes("The samples", math.prod(shape))
     corners = np.indices(box.counts).reshape(axes, -1).T

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from jaxopt_rl.core import checks
 from jaxopt_rl.simulators.base import Simulator, check_simulator
 
 
@@ -58,5 +59,8 @@ def from_gymnax(
         raise ValueError(f"{env.name} has continuous actions, and agents need a few discrete ones.")
     if not callable(features):
         raise ValueError(f"features must be a function of the observation, not {features!r}.")
+    # Some environments count their time limit as an end, and would stop short of the horizon.
+    if checks.integer("horizon", horizon) > getattr(params, "max_steps_in_episode", horizon):
+        params = params.replace(max_steps_in_episode=horizon + 1)
     sizes = {"horizon": horizon, "num_actions": int(actions), "reward_range": tuple(reward_range)}
     return check_simulator(Gymnax(env, features, params, **sizes))

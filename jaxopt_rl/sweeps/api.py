@@ -15,6 +15,7 @@ import xarray as xr
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.engines import signals
 from jaxopt_rl.progress import Display
+from jaxopt_rl.runner.faults import BAD_FEATURES, BAD_REWARD, CAUSES
 from jaxopt_rl.runner.records import Measure, Tally
 from jaxopt_rl.runner.schedule import Records
 from jaxopt_rl.storage import joining
@@ -177,9 +178,13 @@ def _warn_of_faults(results: Results) -> None:
     for cell in results.manifest.cells:
         name, unit = next(iter(cell.curves)), results.manifest.envs[cell.env].time_unit
         if cell.fault and np.isnan(results.curves[name][results.place(cell.labels)][:, -1]).any():
+            culprit = f"The agent '{cell.agent}' is broken on '{cell.env}'"
+            if cell.fault.cause in (CAUSES[BAD_REWARD], CAUSES[BAD_FEATURES]):
+                culprit = f"The environment '{cell.env}' is broken under '{cell.agent}'"
+            verb = "are" if name == "returns" else "is"
             warnings.warn(
-                f"The agent '{cell.agent}' is broken on '{cell.env}', first in seed "
-                f"{cell.fault.seed}, {unit} {cell.fault.episode}: {cell.fault.cause}. A run's "
-                f"{name} is NaN from that {unit} on. rl.learner steps through a run.",
+                f"{culprit}, first in seed {cell.fault.seed}, {unit} {cell.fault.episode}: "
+                f"{cell.fault.cause}. A run's {name} {verb} NaN from that {unit} on. rl.learner "
+                "steps through a run.",
                 stacklevel=4,
             )

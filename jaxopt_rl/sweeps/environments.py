@@ -57,6 +57,8 @@ class Environment:
         self._stack: Leaves = []
         self._built: dict[int, tuple[Kind, Leaves]] = {}
         self._kinds: dict[Any, Kind] = {}
+        if isinstance(given, type):  # as a function of the seed, it would take that for a field
+            raise ValueError(f"'{label}' is a class. Pass an instance, as in {given.__name__}().")
         if isinstance(given, MDP) and np.ndim(given.initial) > 1:
             if np.ndim(given.initial) > 2:
                 raise ValueError(f"'{label}' is a stack of stacks. Give it one leading axis.")
@@ -96,10 +98,10 @@ class Environment:
                 f"{precision}. Build it under the sweep's x64 setting."
             )
         # Seeds are averaged, so their regrets must mean the same.
-        if self._kinds and setting_of(model) is not (first := setting_of(self._first.model)):
+        if self._kinds and _setting_of(model) != (first := _setting_of(self._first.model)):
             raise ValueError(
-                f"'{self._label}' is {first.name} for seed {self._seeds[0]} but "
-                f"{setting_of(model).name} for seed {seed}. Make them two environments."
+                f"'{self._label}' is {first} for seed {self._seeds[0]} but "
+                f"{_setting_of(model)} for seed {seed}. Make them two environments."
             )
         if (key := structure(model)) not in self._kinds:
             self._kinds[key] = Kind(model)
@@ -170,7 +172,7 @@ class Environment:
 
 def _setting_of(model: Any) -> str:
     if isinstance(model, Simulator):
-        return f"simulated, {'without' if model.optimal_value is None else 'with'} an optimal value"
+        return f"simulated {'without' if model.optimal_value is None else 'with'} an optimal value"
     return setting_of(model).name
 
 
@@ -179,7 +181,8 @@ def _law(model: Any) -> Any:
     if isinstance(model, MDP):
         return model.reward_noise
     trial = jaxprs.trace(lambda x, *rest: x.spec(1).trial(*rest), model, jax.random.key(0), 0)
-    return model.num_actions, model.reward_range, jaxprs.fingerprint(trial[0])
+    # No trace shows an edit behind a call back into Python, but the contents do.
+    return model.num_actions, jaxprs.fingerprint(trial[0]) or digest(parts_of(model))
 
 
 @jax.jit

@@ -166,7 +166,8 @@ def _change(kind: str, name: str, stored: Manifest, now: Manifest) -> str:
     ]
     same_fields = old.version.digests.get(FIELDS) == new.version.digests.get(FIELDS)
     part = "its code differs" if same_fields else "its fields or its code differ"
-    part = part if kind == "agent" else "its tables differ"
+    if kind != "agent":
+        part = "its fields or its code differ" if new.sampled else "its tables differ"
     return f"the {kind} '{name}' has changed: {'; '.join(details) or part}"
 
 

@@ -60,7 +60,7 @@ def test_its_plans_and_its_regret_against_numpy():
         for h in reversed(range(4)):
             x = np.einsum("dsat,t->sad", basis, values)
             rows.append((x[states[h], actions[h]], values[states[h + 1]]))
-            bonus = (0.5**0.5 + (4 - h) / 2 * width) * np.sqrt(((x @ inverse) * x).sum(-1))
+            bonus = (0.5**0.5 + 4 / 2 * width) * np.sqrt(((x @ inverse) * x).sum(-1))
             q_values = np.clip(np.asarray(MDP.rewards) + x @ inverse @ sums + 0.1 * bonus, 0, 4 - h)
             np.testing.assert_allclose(outcomes.plan.q_values[k, h], q_values, atol=1e-4)
             values = q_values.max(-1)
@@ -74,4 +74,17 @@ def test_it_is_optimistic_at_scale_one_but_not_without_a_bonus(replan):
     agents = rl.grid(A.ucrl_vtr, scale=[1, 0], replan=replan)
     data = rl.sweep(agents, {"e": MDP}, seeds=1024, num_episodes=500, records=1, diagnostics=True)
     assert data.optimism.mean("seed").values.ravel().tolist() == [1, 0]
-    assert (data.optimistic_value[0, 0] < data.optimal_value + 0.7).all()  # not by the clip alone
+    assert (data.optimistic_value[0, 0] < 3.7).all()  # not by the clip at H = 4 alone
+
+
+def test_late_stages_are_optimistic_though_an_early_one_made_the_noise():
+    """The first step is a fair gamble between a state that always pays and one that never does."""
+    basis = np.eye(3)[[[1, 1, 2], [2, 1, 2]]][:, :, None]
+    mdp = rl.MDP.from_mixture(basis, [0.5, 0.5], [[0], [1], [0]], horizon=60)
+    best = rl.solve(mdp).q_values
+
+    def below(state, mdp, plan):
+        return {"below": (plan.q_values < best - 1e-3).any()}
+
+    data = rl.sweep({"a": A.ucrl_vtr()}, {"e": mdp}, seeds=64, num_episodes=300, measure=below)
+    assert data.below.max("episode").mean() <= 0.05

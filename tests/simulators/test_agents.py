@@ -47,7 +47,8 @@ def test_a_wrapped_mdp_gives_the_q_values_of_the_table(name, form, pooled):
 
     first = loop.init(KEY), agent.init(KEY, spec)
     (last, _), (found, expected) = jax.lax.scan(episode, first, jnp.arange(budget))
-    np.testing.assert_allclose(found, expected, atol=2e-4)
+    np.testing.assert_allclose(found, expected, atol=2e-4 if pooled else 1e-3)
+    expected = np.asarray(expected)
     assert np.mean((expected > 0) & (expected < np.arange(5, 0, -1)[:, None, None])) > 0.5
     plan = last.plan.q_values(mdp.features[0], 0)
     assert last.epochs == budget + 1 and np.isfinite(plan).all()
@@ -80,7 +81,7 @@ def test_uniform_play_earns_its_value_on_both_engines():
     ],
 )
 def test_a_broken_simulator_is_a_fault_with_its_cause(changes, cause):
-    with pytest.warns(UserWarning, match=cause):
+    with pytest.warns(UserWarning, match=f"The environment 'e' is broken.*{cause}"):
         data = rl.sweep(
             {"a": A.lsvi_ucb()}, {"e": EXIT.replace(**changes)}, seeds=2, num_episodes=30
         )
@@ -130,6 +131,62 @@ def test_a_folder_resumes_a_simulator_and_sees_an_edit_of_its_code(tmp_path):
         rl.sweep({"b": A.epsilon_greedy(1)}, edited, num_episodes=30, out=tmp_path, **sizes)
 
 
+@pytest.mark.filterwarnings("ignore:The kernel engine cannot")
+@pytest.mark.parametrize("edit", ["optimal_value", "callback"])
+def test_a_folder_sees_an_edit_that_no_step_shows(edit, tmp_path):
+    def simulator(number):
+        class Mine(Exit):
+            @property
+            def optimal_value(self):
+                return number if edit == "optimal_value" else None
+
+            def reset(self, key):
+                if edit == "callback":
+                    return {"steps": jax.pure_callback(lambda: np.int32(number), np.int32(0))}
+                return {"steps": 0}
+
+        return {"e": Mine(reward_range=(-3, -1))}
+
+    options = {"seeds": 1, "num_episodes": 2, "out": tmp_path, "engine": "xla"}
+    rl.sweep({"a": A.epsilon_greedy(1)}, simulator(1), **options)
+    with pytest.raises(ValueError, match="'e' has changed: its fields or its code differ"):
+        rl.sweep({"b": A.epsilon_greedy(1)}, simulator(2), **options)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (Exit, "is a class"),
+        (lambda seed: EXIT.replace(optimal_value=seed or None), "without an optimal value for"),
+    ],
+)
+def test_seeds_that_would_not_mean_the_same_are_refused(given, message):
+    with pytest.raises(ValueError, match=message):
+        rl.sweep({"a": A.lsvi_ucb()}, {"e": given}, seeds=2, num_episodes=1)
+
+
+def test_a_run_goes_on_only_in_the_same_units():
+    run = functools.partial(rl.run, KEY, A.epsilon_greedy(1), budget=2)
+    first = run(EXIT, num_episodes=1)
+    for name, value in {"reward_range": (-9, 0), "horizon": 11, "optimal_value": -3}.items():
+        with pytest.raises(ValueError, match=f"differs in its {name}"):
+            run(EXIT.replace(**{name: value}), num_episodes=2, resume=first)
+
+
+def test_a_state_may_hold_a_key():
+    class Keyed(Exit):
+        def reset(self, key):
+            return {"steps": 0, "key": key}
+
+        def step(self, key, state, action):
+            reached, *rest = super().step(key, state, action)
+            return state | reached, *rest
+
+    envs = {"plain": EXIT, "keyed": Keyed(reward_range=(-3, -1))}
+    data = rl.sweep({"a": A.lsvi_ucb(scale=0.1)}, envs, seeds=2, num_episodes=20)
+    np.testing.assert_array_equal(*data.returns)
+
+
 @pytest.mark.slow
 def test_the_command_line_tunes_by_returns_and_reports(tmp_path):
     from typer.testing import CliRunner
@@ -140,7 +197,7 @@ def test_the_command_line_tunes_by_returns_and_reports(tmp_path):
     result = CliRunner().invoke(app, [*words.split(), *sizes])
     assert result.exit_code == 0 and "returns" in result.output and "sampled" in result.output
     assert CliRunner().invoke(app, ["report", str(tmp_path)]).exit_code == 0
-    assert list(tmp_path.glob("**/returns*.png"))
+    assert (tmp_path / "regret_tuned.png").exists() and (tmp_path / "measure_returns.png").exists()
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """The contract of a simulator, the built-in ones, features, and grids."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,7 +42,8 @@ def test_every_way_to_give_the_sizes_makes_them_static():
         ({"horizon": 2.5}, "horizon must be a whole number"),
         ({"optimal_value": np.nan}, "optimal_value must be a finite"),
         ({"features": lambda self, state: jnp.ones((3, 1))}, r"\[D\] or \[A, D\]"),
-        ({"step": lambda self, key, state, action: (state, 0.0)}, "one reward and one flag"),
+        ({"step": lambda self, key, state, action: (state, 0.0)}, "one reward and one boolean"),
+        ({"step": lambda self, key, state, action: (state, False, -1.0)}, "one boolean `done`"),
         ({"step": lambda self, key, state, action: ({"steps": 0.5}, 0, 0)}, "like that of reset"),
     ],
 )
@@ -48,6 +51,46 @@ def test_a_broken_contract_is_refused(method, message):
     broken = type("Broken", (Exit,), {"reward_range": (-3, 0)} | method)
     with pytest.raises(ValueError, match=message):
         rl.learner(rl.agents.lsvi_ucb(), broken(), budget=1)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        {"features": lambda self, state: rl.features.rbf(0, self.size, 2)(0.0)},
+        {"step": lambda self, key, state, action: (state, 0 if self.size else -1, False)},
+        {"reward_range": property(lambda self: (self.leaving, 0))},
+    ],
+)
+def test_a_field_that_must_be_static_is_explained(method):
+    broken = type("Broken", (Exit,), {"reward_range": (-3, 0)} | method)
+    with pytest.raises(TypeError, match="pytree_node=False"):
+        rl.learner(rl.agents.lsvi_ucb(), broken(), budget=1)
+
+
+def test_a_classes_optimal_value_does_not_follow_another_horizon():
+    with pytest.raises(ValueError, match="is for a horizon of 20, not 40"):
+        rl.learner(rl.agents.lsvi_ucb(), rl.envs.twin_rooms().replace(horizon=40), budget=1)
+    assert rl.envs.twin_rooms(horizon=40).optimal_value is None
+
+
+def test_the_horizon_replaces_a_time_limit_that_an_environment_counts_as_an_end():
+    @struct.dataclass
+    class Params:
+        max_steps_in_episode: int = 3
+
+    class Clock:
+        def action_space(self, params):
+            return types.SimpleNamespace(n=1)
+
+        def reset_env(self, key, params):
+            return 0.0, 0
+
+        def step_env(self, key, time, action, params):
+            return 0.0, time + 1, 1.0, time + 1 >= params.max_steps_in_episode, {}
+
+    options = {"features": jnp.atleast_1d, "horizon": 5, "reward_range": (0, 1)}
+    clock = rl.from_gymnax(Clock(), Params(), **options)
+    assert rl.run(KEY, rl.agents.epsilon_greedy(1), clock, num_episodes=1).returns == 5
 
 
 def test_what_needs_a_table_points_to_discretize():

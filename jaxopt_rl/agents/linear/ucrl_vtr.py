@@ -49,19 +49,18 @@ class UCRLVTR(Agent, trusted=True):
         estimate = state.estimate()
 
         def backup(_: None, next_values: Array, stage: Array) -> tuple[Array, Array]:
-            mean, bonus = self._terms(estimate, spec, next_values, stage)
+            mean, bonus = self._terms(estimate, spec, next_values)
             upper = at_stage(true_rewards(spec), stage, 2) + mean + bonus
             return jnp.clip(upper, 0, spec.horizon - stage), next_values
 
         return backward_induction(tie_key(key, self.ties), spec, backup, None)
 
-    def _terms(
-        self, estimate: Estimate, spec: Spec, values: Array, stage: Array
-    ) -> tuple[Array, Array]:
+    def _terms(self, estimate: Estimate, spec: Spec, values: Array) -> tuple[Array, Array]:
         """The estimate of `P values`, and its bonus."""
         features = einsum("dsat,t->sad", _basis_of(spec), values)
         information = estimate.log_det[0] - features.shape[-1] * jnp.log(self.ridge)
-        noise = (spec.horizon - stage) / 2 * jnp.sqrt(information - 2 * jnp.log(self.delta))
+        # All stages share one regression, so a late stage bears the noise of the early ones too.
+        noise = spec.horizon / 2 * jnp.sqrt(information - 2 * jnp.log(self.delta))
         radius = self.scale * (jnp.sqrt(self.ridge) * self.norm + noise)
         return predict(features, estimate.rewards), radius * estimate.norms(features)
 
@@ -84,8 +83,7 @@ class UCRLVTR(Agent, trusted=True):
 
     def bonuses(self, state: Regression, spec: Spec, plan: Plan) -> Array:
         estimate, values = state.estimate(), values_of(plan, spec)
-        stages = jnp.arange(spec.horizon)
-        return lax.map(lambda h: self._terms(estimate, spec, values[h + 1], h)[1], stages)
+        return lax.map(lambda ahead: self._terms(estimate, spec, ahead)[1], values[1:])
 
     def caveats(self, mdp: MDP) -> list[str]:
         basis = np.asarray(_basis_of(mdp), float)
@@ -113,8 +111,8 @@ def ucrl_vtr(
     After Ayoub et al. (2020). It knows the kernels and the mean rewards, and pools all stages. A
     row's features are `x_j = P_j V_{h+1}`, on which it regresses `V_{h+1}(next state)`:
 
-        Q_h = clip(r + x.theta_hat + scale beta_h ||x||_{Sigma^-1}, 0, H - h)
-        beta_h = sqrt(ridge) norm + (H - h)/2 sqrt(2 ln(1/delta) + ln det(Sigma/ridge))
+        Q_h = clip(r + x.theta_hat + scale beta ||x||_{Sigma^-1}, 0, H - h)
+        beta = sqrt(ridge) norm + H/2 sqrt(2 ln(1/delta) + ln det(Sigma/ridge))
 
     Args:
         ridge: the regression's regularizer. "scaled" is `clip(scale, 1e-4, 1)^2`.

@@ -39,6 +39,15 @@ class Simulated(Setting):
             )
         return found
 
+    @classmethod
+    def fixed(cls, mdp: Simulator) -> dict[str, Array]:
+        """The history is kept in these units. An optimal value may change, but not come or go."""
+        return {
+            "horizon": jnp.asarray(mdp.horizon),
+            "reward_range": jnp.asarray(mdp.spec(1).unit_range),
+            "optimal_value": jnp.zeros(int(mdp.optimal_value is not None)),
+        }
+
     @property
     def sums(self) -> tuple[str, ...]:
         return ("returns",) if self.spec.simulator.optimal_value is None else ("regret", "returns")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxopt_rl as rl
+from jaxopt_rl.agents.linear.simulated import Stored
 from jaxopt_rl.cli.commands import app
 from tests.simulators.wrapped import Exit, wrapped
 
@@ -52,6 +53,27 @@ def test_a_wrapped_mdp_gives_the_q_values_of_the_table(name, form, pooled):
     assert np.mean((expected > 0) & (expected < np.arange(5, 0, -1)[:, None, None])) > 0.5
     plan = last.plan.q_values(mdp.features[0], 0)
     assert last.epochs == budget + 1 and np.isfinite(plan).all()
+
+
+@pytest.mark.parametrize("pooled", [True, SLOW(False)])
+def test_redundant_features_and_a_small_ridge_against_numpy(pooled):
+    """There are more features than states, so only the ridge keeps the Gram matrix definite."""
+    mdp, count = rl.envs.linear_mdp(7, 3, 12, 5), 4000
+    agent, simulator = A.lsvi_ucb(beta=30, scale=0.001, pooled=pooled), wrapped(mdp)
+    state = rl.run(KEY, agent, simulator, num_episodes=count, records=1).state.learned
+    plan = jax.jit(Stored(agent).plan)(KEY, state, simulator.spec(count), count)
+    path, features = jax.tree.map(np.asarray, state.paths), np.asarray(mdp.features, float)
+    rows, values = features[path.states[:, :-1]], np.zeros(7)
+    for h in reversed(range(5)):
+        targets, q_values = path.rewards + values[path.states[:, 1:]], np.zeros((7, 3))
+        for action in range(3):
+            used = (path.actions == action) & (pooled | (np.arange(5) == h))
+            solved = np.linalg.solve(1e-6 * np.eye(12) + rows[used].T @ rows[used], features.T)
+            bonus = 0.03 * np.sqrt((features.T * solved).sum(0))
+            q_values[:, action] = (targets[used] @ rows[used] @ solved + bonus).clip(0, 5 - h)
+        found = jax.vmap(plan.q_values, (0, None))(mdp.features, h)
+        np.testing.assert_allclose(found, q_values, atol=3e-3)
+        values = q_values.max(-1)
 
 
 @pytest.mark.parametrize(("staying", "leaving", "best"), [(-1, -3, -3), (-0.1, -3, -1), (1, 3, 12)])

@@ -172,7 +172,7 @@ def test_the_car_against_plain_python(place, speed, action):
 
 
 class Line(rl.Simulator):
-    """Action 1 moves right by half a cell and action 0 stays. Each step costs 1 until it is past 1."""
+    """Action 1 moves right by half a cell, and 0 stays. A step costs 1 until it is past 1."""
 
     horizon, num_actions, reward_range = 50, 2, (-1, -1)
 

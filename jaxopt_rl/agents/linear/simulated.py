@@ -20,6 +20,7 @@ from jaxopt_rl.agents.linear.lsvi_ucb import LSVIUCB
 from jaxopt_rl.agents.tabular.best_policy import Offline
 from jaxopt_rl.agents.tabular.epsilon_greedy import EpsilonGreedy
 from jaxopt_rl.core import threefry
+from jaxopt_rl.core.branches import when
 from jaxopt_rl.core.sums import Sum
 from jaxopt_rl.core.tables import at_stage, einsum
 from jaxopt_rl.linear.ellipsoid import Ellipsoid, absorbed, anchor_due
@@ -28,6 +29,7 @@ from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.simulators.base import Path, SimulatorSpec
 
 _BLOCK = 128  # steps of the history that one matrix product takes
+_SHOWS = 0.25  # the share of the bonus from which a fit's rounding is corrected
 
 
 class FeaturePlan(struct.PyTreeNode):
@@ -104,16 +106,19 @@ class Stored(Agent, Demanding):
         dim = whitener.shape[-1]
 
         def stage(ahead: _Stage, index: Array) -> tuple[_Stage, _Stage]:
-            mean, here = fit.weights(ahead, index), at_stage(whitener, index, 3)
             found: _Stage
             if isinstance(agent, LSVIUCB):
                 # The radius covers value functions by their D weights, and not by their S values.
                 log_det = at_stage(state.ellipsoid.log_det, index, 1)
-                found = mean, mean[None], agent.radius(log_det, dim, spec, index, dim * math.log(2))
+                radii = agent.radius(log_det, dim, spec, index, dim * math.log(2))
+                mean = fit.weights(ahead, index, radii)
+                found = mean, mean[None], radii
             else:
+                deviation, here = agent.deviation(spec, index), at_stage(whitener, index, 3)
+                mean = fit.weights(ahead, index, deviation)
                 noise = threefry.normal(threefry.subkey(key, index), (agent.samples, *mean.shape))
                 noise = einsum("kgi,gij->kgj", noise, here)
-                found = mean, mean[None] + agent.deviation(spec, index) * noise, None
+                found = mean, mean[None] + deviation * noise, None
             return found, found
 
         zeros, stages = jnp.zeros(whitener.shape[-3:-1]), jnp.arange(spec.horizon, dtype=jnp.int32)
@@ -178,13 +183,27 @@ class _Fit:
         empty = jnp.zeros((*self._state.paths.alive.shape, spec.num_actions))
         return lax.fori_loop(0, self._blocks, fill, empty)
 
-    def weights(self, ahead: _Stage, stage: Array) -> Float[Array, "G D"]:
+    def weights(self, ahead: _Stage, stage: Array, radii: Array) -> Float[Array, "G D"]:
         """The ridge regression of `r + V_{h+1}(next state)` on the features.
 
         It corrects the next stage's fit by regressing that fit's errors. Those are small, so their
-        sums keep the digits that a nearly singular Gram matrix needs.
+        sums keep the digits that a nearly singular Gram matrix needs. If their rounding could still
+        show beside a bonus of these `radii`, it corrects once more.
         """
-        spec, (guess, planned, radii) = self._spec, ahead
+        whitener = at_stage(self._whitener, stage, 3)
+
+        def corrected(guess: Array) -> tuple[Array, Array]:
+            sums = self._errors(ahead, stage, guess) - self._ridge * guess
+            terms = whitener * sums[:, None]
+            rounding = jnp.finfo(sums.dtype).eps * jnp.sqrt((terms * terms).sum((1, 2)))
+            return guess + einsum("gij,gi->gj", whitener, terms.sum(-1)), rounding
+
+        fit, rounding = corrected(ahead[0])
+        return when((rounding > _SHOWS * radii).any(), lambda fit: corrected(fit)[0], fit)
+
+    def _errors(self, ahead: _Stage, stage: Array, guess: Array) -> Float[Array, "G D"]:
+        """The sum of the features times the targets less the guess's fit."""
+        spec, (mean, planned, radii) = self._spec, ahead
         left, count = spec.horizon - 1 - stage, spec.horizon if self._pooled else 1
 
         def steps(table: Array, extra: int) -> Array:
@@ -201,7 +220,8 @@ class _Fit:
             if radii is None:
                 q_values = _fits(flat, planned).max(0).reshape(guessed.shape)
             else:
-                q_values = guessed + radii[None, None] * steps(widths, 1)
+                means = guessed if guess is mean else predict(flat, mean).reshape(guessed.shape)
+                q_values = means + radii[None, None] * steps(widths, 1)
             values = jnp.where(alive, jnp.clip(q_values.max(-1), 0, left), left * spec.to_unit(0.0))
             chosen = jax.nn.one_hot(actions, spec.num_actions)
             errors = steps(paths.rewards, 0) + values[:, 1:] - (chosen * guessed[:, :-1]).sum(-1)
@@ -211,10 +231,7 @@ class _Fit:
             errors = jnp.pad(errors, ((0, 0), (0, 1), (0, 0))).reshape(len(flat), -1)
             return sums.add(summarize(flat, errors))
 
-        sums = lax.fori_loop(0, self._blocks, add, Sum.zeros(guess.shape)).total
-        whitener = at_stage(self._whitener, stage, 3)
-        white = einsum("gij,gj->gi", whitener, sums - self._ridge * guess)
-        return guess + einsum("gij,gi->gj", whitener, white)
+        return lax.fori_loop(0, self._blocks, add, Sum.zeros(guess.shape)).total
 
 
 def _features(spec: SimulatorSpec, states: Any, alive: Array) -> Array:

@@ -227,7 +227,7 @@ def _check_methods(simulator: Simulator) -> None:
 def _check_optimal_value(simulator: Simulator) -> None:
     """A class's own number holds for the class's own horizon, which an option may have changed."""
     value = checks.number("optimal_value", simulator.optimal_value)
-    defaults = {x.name: x.default for x in dataclasses.fields(simulator)}
+    defaults: dict[str, Any] = {x.name: x.default for x in dataclasses.fields(simulator)}
     horizon, declared = defaults.get("horizon"), defaults.get("optimal_value")
     if horizon in (None, simulator.horizon) or declared is None or checks.traced(value):
         return

@@ -5,7 +5,8 @@ Names load on first use, so importing the package is instant and changes no JAX 
 
 import lazy_loader
 
-from jaxopt_rl import forks, preallocation, source  # noqa: F401  # `source` notes the files now
+# Importing `source` notes the package's files as they are now.
+from jaxopt_rl import forks, preallocation, signatures, source  # noqa: F401
 
 forks.watch()
 __version__ = "0.4.0"
@@ -16,4 +17,5 @@ def __getattr__(name: str) -> object:
     # A sweep would be too late for this, since making its MDP starts JAX.
     if name in __all__:
         preallocation.decline()
-    return _load(name)
+    signatures.shorten(found := _load(name))
+    return found

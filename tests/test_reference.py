@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+import pydoc
 import re
 
 import jax
@@ -13,7 +14,7 @@ import pytest
 import jaxopt_rl as rl
 from jaxopt_rl.planning.induction import mask
 
-MODULES = rl, rl.agents, rl.envs, rl.confidence, rl.draws, rl.linear, rl.primal
+MODULES = rl, rl.agents, rl.envs, rl.confidence, rl.draws, rl.features, rl.linear, rl.primal
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in MODULES
@@ -37,7 +38,22 @@ def test_every_public_function_documents_its_arguments_and_its_result():
             heads = re.findall(r"^ +\*{0,2}(\w+(?:, \w+)*): ", text.partition("Args:")[2], re.M)
             entries = ", ".join(heads).split(", ")
             assert not inspect.signature(thing).parameters.keys() - entries, name
-    assert inspect.isfunction(rl.agents.ucrl2)
+
+
+@pytest.mark.parametrize("name", [name for name, x in PUBLIC.items() if inspect.isclass(x)])
+def test_help_on_a_class_opens_with_its_docstring(name):
+    page = pydoc.render_doc(PUBLIC[name], renderer=pydoc.plaintext)
+    ahead, found, _ = page.partition(PUBLIC[name].__doc__.splitlines()[0])
+    assert found and len(ahead.splitlines()) <= 6
+    assert max(map(len, ahead.splitlines())) <= 100 and not re.search(r"jaxtyping|\(_", ahead)
+
+
+def test_a_short_signature_keeps_the_arguments_that_users_pass():
+    class Patient(rl.Epochs):
+        delay: int = 3
+
+    assert str(inspect.signature(rl.Epochs)) == "(agent, growth=2.0)"
+    assert list(inspect.signature(Patient).parameters) == ["agent", "growth", "delay"]
 
 
 @pytest.fixture(scope="module")

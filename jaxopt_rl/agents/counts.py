@@ -24,8 +24,11 @@ from jaxopt_rl.mdp.limits import check_size
 class Counts(struct.PyTreeNode, Slotted):
     """Visits, next states and rewards for each row: the state of most tabular agents.
 
-    A row is (state, action) if stages are pooled, else (stage, state, action). Tables then have
-    a leading axis H, which `at` removes. Visits are 32-bit integers.
+    `Counts.create(spec)` makes empty ones, and `update` adds an episode. A backup reads `visits`,
+    `mean_rewards` and `expect`.
+
+    A row is (state, action) if stages are pooled. Otherwise it is (stage, state, action), and
+    tables have a leading axis H, which `at` removes. Visits are 32-bit integers.
 
     Example:
         >>> spec = rl.Spec.create(num_states=2, num_actions=1, horizon=2, num_episodes=10)

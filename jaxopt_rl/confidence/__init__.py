@@ -1,5 +1,6 @@
 """Confidence sets around an estimated transition row, and their conjugates."""
 
+from jaxopt_rl import signatures
 from jaxopt_rl.confidence.base import ConfidenceSet
 from jaxopt_rl.confidence.bernstein import Bernstein
 from jaxopt_rl.confidence.chi_squared import ChiSquared
@@ -18,3 +19,4 @@ __all__ = [
     "ReverseKL",
     "Rows",
 ]
+signatures.shorten(*(globals()[name] for name in __all__))

@@ -28,7 +28,7 @@ class BestPolicy:
 
 @dataclasses.dataclass(frozen=True)
 class Log:
-    """What `rl.load_log` read.
+    """A log of transitions, from `rl.load_log`. `best_policy` gives the policy that it certifies.
 
     Attributes:
         counts: for `rl.pessimistic_plan` and `rl.value_bounds`, with rewards mapped to [0, 1]. A

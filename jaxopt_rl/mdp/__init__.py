@@ -1,1 +1,1 @@
-"""Finite-horizon Markov decision processes: their tables, their checks and their simulator."""
+"""Finite Markov decision processes, episodic or continuing: their tables, checks and rollouts."""

@@ -160,7 +160,8 @@ def learner(agent: Agent, mdp: MDP, *, budget: int) -> Learner:
 
     Args:
         agent: any `rl.Agent`.
-        mdp: one MDP, or a simulator.
+        mdp: one MDP, or an `rl.Simulator`. There an outcome has the episode's `returns`, and any
+            regret comes from those sampled returns.
         budget: the K in the agent's widths.
 
     Returns:

@@ -60,8 +60,8 @@ def sweep(
 
     Args:
         agents: a dict from labels, as `rl.grid` makes them.
-        envs: likewise. An environment may also be a function from the seed to an MDP, or a stack
-            from `rl.stack_mdps` or `jax.vmap`, in which seed i plays MDP i.
+        envs: likewise. An environment is an MDP, an `rl.Simulator`, a function from the seed to
+            an MDP, or a stack from `rl.stack_mdps` or `jax.vmap`, in which seed i plays MDP i.
         seeds: a count, or the seeds themselves. Seed i is the run of `jax.random.key(i)`.
         num_episodes: in each run.
         records: as in `rl.run`.
@@ -91,7 +91,8 @@ def sweep(
         as coordinates. `pooled(env, agent)` says whether an agent shared its statistics among
         stages. A constraint adds `violation` and `net_violation`. If some MDP is continuing,
         `time_unit(env)` is "step" for it: `episode` then counts steps, and `optimal_value` is the
-        gain.
+        gain. A simulator adds `returns`. Its regret comes from those sampled returns, and needs its
+        `optimal_value`.
 
     Example:
         >>> agents = rl.grid(rl.agents.ucbvi, scale=[0.1, 1])

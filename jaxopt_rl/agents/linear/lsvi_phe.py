@@ -72,8 +72,10 @@ def lsvi_phe(
     After Ishfaq et al. (2021), with no guarantee. At each stage it draws weights
     `theta_j ~ N(theta_hat(V_{h+1}), sigma_h^2 Sigma^-1)`, and plans by
     `Q_h = clip(max_j phi.theta_j, 0, H - h)`. That is the law of a refit to perturbed targets, so
-    no history is kept. `sigma_h = scale (H - h)` is our choice, with twice the deviation of the
-    rewards' own noise in place of H - h where that is larger.
+    an MDP needs no history. `sigma_h = scale (H - h)` is our choice, with twice the deviation of
+    the rewards' own noise in place of H - h where that is larger.
+
+    It also runs in an `rl.Simulator`, from a stored history.
 
     Args:
         samples: the fits at each stage. With 1, this is linear RLSVI with a clip.

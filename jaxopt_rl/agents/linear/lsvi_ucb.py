@@ -90,6 +90,9 @@ def lsvi_ucb(
     `(H - h) sqrt(D)`; a run warns if it finds larger ones. `beta_h` has a term in `sqrt(S)`, and so
     has the proved rate.
 
+    It also runs in an `rl.Simulator`, from a stored history and with no guarantee. `beta_h` then
+    has D in place of S.
+
     Args:
         ridge: the regressions' regularizer. "scaled" is `clip(scale, 1e-4, 1)^2`, which keeps
             the ridge's bias below the bonus.

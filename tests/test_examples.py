@@ -1,6 +1,7 @@
 """The examples and the README's code run as they stand."""
 
 import re
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import jaxopt_rl as rl
 from benchmarks.studies.published import EXPERIMENTS
 from jaxopt_rl.cli.experiments import read
-from tests.support import ROOT, finish, python
+from tests.support import ROOT, finish, keys, python
 
 APART = "published_agents", "gymnax_mountain_car"  # a module; and tests/simulators runs the second
 SCRIPTS = sorted(x for x in (ROOT / "examples").glob("*.py") if x.stem not in APART)
@@ -34,7 +35,10 @@ CLAIMS = {
     "outside_agent": lambda *regret: regret[-1] < regret[0] / 5,
     "own_agent": lambda *table: len(table) == 6 and table[-2] > table[2] and table[-1] == 1,
     "own_confidence_set": lambda own, l1: own < l1 and l1 == pytest.approx(605, rel=0.15),
-    "paper_figure": lambda *table: len(table) > 5 and min(table) >= 0,
+    # Each row has a scale, a mean and a margin. Uniform play has a regret of 1,226 there.
+    "paper_figure": lambda *table: all(
+        0 < 5 * margin < mean < 1226 / 10 for _, mean, margin in np.reshape(table, (3, 3))
+    ),
     # The regrets of statisticalrl-learners in the same MDP, over as many steps.
     "papers_constants": lambda l1, box, kl: (
         kl < box and (l1, box) == pytest.approx((28_490, 4601), rel=0.1)
@@ -79,37 +83,82 @@ def test_the_readmes_code(tmp_path):
     assert (tmp_path / "regret.png").exists()
 
 
-# Each page with code, and how many numbers it states in a comment on a `print`.
-PAGES = {
-    "agents": 0,
-    "average-reward": 2,
-    "constraints": 1,
-    "linear": 0,
-    "settings": 1,
-    "sweeps": 0,
-    "theory": 1,
-    "your-agent": 0,
-    "your-divergence": 1,
-    "your-mdp": 3,
+def mean_regret(agent, mdp, episodes):
+    def run(key):
+        return rl.run(key, agent, mdp, num_episodes=episodes).regret[-1]
+
+    return jax.vmap(run)(keys(8)).mean()
+
+
+def the_tutorials_comparison_turns_with_the_scale(names):
+    final = names["data"].regret.isel(env=0, episode=-1).mean("seed").to_pandas()
+    assert final["ucrl2:scale=0.1"] < final["Curious:scale=0.1"]
+    assert final["ucrl2:scale=0.03"] > final["Curious:scale=0.03"]
+    mine, ucrl2, _ = rl.summary(names["tuned"]).itertuples()
+    assert abs(mine.mean - ucrl2.mean) < mine.mean_margin and Path("tuned.png").exists()
+
+
+def the_weighted_agent_opens_the_lock(names):
+    kind, lock = names["VarianceWeighted"], names["mdp"]
+    assert mean_regret(kind(), lock, 300) < mean_regret(kind(scale=0.0), lock, 300) / 5
+
+
+def lsvi_crosses_the_corridor(names):
+    learned, uniform = names["data"].returns.isel(env=0, episode=-1).mean("seed")
+    assert learned > 90 and uniform < 10
+
+
+def the_constrained_plan_violates_less_and_less(names):
+    class Safe(rl.Agent):
+        plan = names["plan"]
+
+        def init(self, key, spec):
+            return rl.Counts.create(spec)
+
+        def update(self, key, state, spec, episode, trajectory):
+            return state.update(trajectory)
+
+    result = rl.run(jax.random.key(0), Safe(), names["queue"], num_episodes=200, records=2)
+    early, late = np.diff(result.violation, prepend=0)
+    assert late < early
+
+
+def the_new_bonus_learns(names):
+    agent = rl.agents.ucbvi(names["bonus"], scale=0.1)
+    assert mean_regret(agent, rl.envs.river_swim(), 300) < 300 * 3.397 / 4
+
+
+# What a page says of its code, beyond the numbers in its comments.
+PAGE_CLAIMS = {
+    "constraints": the_constrained_plan_violates_less_and_less,
+    "linear": the_weighted_agent_opens_the_lock,
+    "simulators": lsvi_crosses_the_corridor,
+    "tutorial": the_tutorials_comparison_turns_with_the_scale,
+    "your-agent": the_new_bonus_learns,
 }
+PAGES = sorted(x.stem for x in (ROOT / "docs").glob("*.md") if code_in(x))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "compiler"])
 def test_the_manuals_code(page, tmp_path, monkeypatch, capsys):
-    """It runs, and prints the numbers that it states."""
+    """It runs, and prints the numbers that it states. tests/engines runs the compiler's page."""
     monkeypatch.chdir(tmp_path)
-    code = code_in(ROOT / "docs" / f"{page}.md")
-    stated = re.findall(r"print\(.*# .*?(\d\.\d{1,4})", code)
-    assert "rl." in code and len(stated) == PAGES[page]
-    names = {"__name__": __name__}
+    code, names = code_in(ROOT / "docs" / f"{page}.md"), {"__name__": __name__}
     exec(code, names)
     printed = capsys.readouterr().out
-    assert all(number in printed for number in stated), printed
-    if "RMax" in names:
-        for agent in names["agent"], names["RMax"]():
-            result = rl.run(jax.random.key(0), agent, rl.envs.river_swim(), num_episodes=5)
-            assert 0 < result.regret[-1] < 5 * 3.4
+    assert all(x in printed for x in re.findall(r"print\(.*# .*?(\d\.\d{1,4})", code)), printed
+    if page in PAGE_CLAIMS:
+        PAGE_CLAIMS[page](names)
+
+
+@pytest.mark.slow
+def test_the_readmes_linear_example_needs_exploration():
+    (name,) = re.findall(r"jaxopt-rl run (\w+) --agent lsvi_ucb", (ROOT / "README.md").read_text())
+    agents = rl.grid(rl.agents.lsvi_ucb, scale=[0, 0.01])
+    data = rl.sweep(agents, {name: getattr(rl.envs, name)()}, seeds=32, num_episodes=1000)
+    greedy, optimistic = data.regret.isel(env=0, episode=-1).mean("seed")
+    assert optimistic < greedy / 5
 
 
 def test_links_in_the_manual_lead_somewhere():

@@ -198,4 +198,4 @@ def test_the_manual_lists_every_name():
     listed = {roles.plain(name) for name in re.findall("`([^`\n]+)`", page)}
     tables = roles.COLUMNS, roles.ARRAYS, roles.NUMBERS, roles.WITH_COSTS
     groups = [group for names in tables for groups in names.values() for group in groups]
-    assert roles.words(" ".join([*groups, roles.DISCOUNTS, roles.COUNTERS])) - listed == set()
+    assert roles.words(" ".join([*groups, roles.COUNTERS])) - listed == set()

@@ -25,12 +25,13 @@ test-lowest: .venv-lowest/.ready
 	$(LOWEST)/jaxopt-rl report runs/lowest
 	$(LOWEST)/python -m benchmarks.accelerator --quick --out runs/lowest
 	$(LOWEST)/pytest -q -n 2 -m "not slow" -W ignore::DeprecationWarning \
-		tests/engines tests/released tests/cli tests/sweeps/test_folders.py tests/sweeps/test_gpu.py
+		tests/engines tests/released tests/cli tests/test_meshes.py tests/sweeps/test_folders.py tests/sweeps/test_gpu.py
 
 # The engines read jaxprs, which change between releases of JAX. The newest needs a newer Python.
 test-newest: .venv-newest/.ready
 	.venv-newest/bin/python -c "import jax; print('jax', jax.__version__)"
-	.venv-newest/bin/pytest -q -n 2 -m "not slow" tests/engines tests/test_engines.py tests/released
+	.venv-newest/bin/pytest -q -n 2 -m "not slow" tests/engines tests/test_engines.py tests/released \
+		tests/test_meshes.py tests/test_gradients.py
 
 # gymnax needs an older Gymnasium than the other tests do.
 test-gymnax: .venv-gymnax/.ready

@@ -3,10 +3,14 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 T = TypeVar("T")
+
+# `grad` cannot go back through a `while`. Within `reversible(True)`, a branch is a plain `cond`.
+reversible = jax.make_user_context(False)
 
 
 def when(test: Array, change: Callable[[T], T], value: T) -> T:
@@ -19,4 +23,6 @@ def when(test: Array, change: Callable[[T], T], value: T) -> T:
     def once(carry: tuple[Array, T]) -> tuple[Array, T]:
         return jnp.array(False), lax.cond(carry[0], change, lambda same: same, carry[1])
 
+    if reversible.value:
+        return once((test, value))[1]
     return lax.while_loop(lambda carry: carry[0], once, (test, value))[1]

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from jaxopt_rl.core import checks
+from jaxopt_rl.engines.xla.meshes import on_any_mesh
 from jaxopt_rl.envs.building import array_module, from_lists, generator, number
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.mdp.soundness import nan_unless
 
 
+@on_any_mesh
 def river_swim(
     num_states: int = 6,
     horizon: int | None = None,
@@ -131,6 +133,7 @@ def combination_lock(horizon: int = 10, num_actions: int = 4, seed: int = 0) -> 
     return from_lists(successors[..., None], 1.0, rewards, horizon=horizon)
 
 
+@on_any_mesh
 def double_chain(num_states: int = 31, slip: float = 0.05, horizon: int = 20) -> MDP:
     """A line of states, with the start in the middle and the only reward at one end.
 
@@ -159,6 +162,7 @@ def double_chain(num_states: int = 31, slip: float = 0.05, horizon: int = 20) ->
     return from_lists(moves, chances, rewards, **options)
 
 
+@on_any_mesh
 def streaming_queue(num_states: int = 10, horizon: int = 10, limit: float = 5.0) -> MDP:
     """A media player's buffer, with a constraint on the use of a fast but costly connection.
 

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from jaxopt_rl.engines.xla.meshes import on_any_mesh
 from jaxopt_rl.envs.building import array_module, from_lists, number
 from jaxopt_rl.mdp.model import MDP
 
@@ -23,6 +24,7 @@ FOUR_ROOMS = """
 _MOVES = {"left": (0, -1), "right": (0, 1), "down": (1, 0), "up": (-1, 0)}
 
 
+@on_any_mesh
 def grid_world(layout: str = FOUR_ROOMS, *, slip: float = 0.1, horizon: int = 50) -> MDP:
     """A grid from a text map; four rooms by default.
 

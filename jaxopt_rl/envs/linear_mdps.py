@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_rl.core import checks
+from jaxopt_rl.engines.xla.meshes import on_any_mesh
 from jaxopt_rl.envs.building import generator, number
 from jaxopt_rl.envs.random_mdps import garnet
 from jaxopt_rl.mdp.changes import unless_sound
@@ -11,6 +12,7 @@ from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
 
 
+@on_any_mesh
 def linear_mdp(
     num_states: int = 20,
     num_actions: int = 4,

@@ -3,11 +3,13 @@
 import numpy as np
 
 from jaxopt_rl.core import checks
+from jaxopt_rl.engines.xla.meshes import on_any_mesh
 from jaxopt_rl.envs.building import from_lists, generator
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
 
 
+@on_any_mesh
 def garnet(
     num_states: int = 50,
     num_actions: int = 4,

@@ -3,11 +3,13 @@
 import numpy as np
 
 from jaxopt_rl.core import checks
+from jaxopt_rl.engines.xla.meshes import on_any_mesh
 from jaxopt_rl.envs.building import from_lists, generator, number
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
 
 
+@on_any_mesh
 def hard_tree(
     depth: int = 2, num_actions: int = 2, horizon: int = 10, gap: float = 0.1, seed: int = 0
 ) -> MDP:

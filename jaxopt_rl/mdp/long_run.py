@@ -5,7 +5,7 @@ chances of moving and never subtracts, so rare moves, periods and several recurr
 harm. Howard's policy iteration then finds the best policy.
 """
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -99,14 +99,38 @@ def offset(rewards: Array, available: Array) -> Float[Array, ""]:
     return jnp.clip(0, low, rewards.max(where=available, initial=-jnp.inf)).astype(float)
 
 
-def gain_and_bias(moves: Array, rewards: Array, chances: Array) -> tuple[Array, Array, Array]:
+def gain_and_bias(moves: Array, rewards: Array, chances: Array) -> tuple[Array, ...]:
     """Of the policy with these probabilities [S, A], from each state, and its gain for |r|."""
-    chain_moves, paid = einsum("sa,sat->st", chances, moves), (chances * rewards).sum(-1)
-    chain = Chain.reduced(chain_moves)
+    return _chain_values(einsum("sa,sat->st", chances, moves), (chances * rewards).sum(-1))
+
+
+@jax.custom_jvp
+def _chain_values(moves: Float[Array, "S S"], paid: Float[Array, " S"]) -> tuple[Array, ...]:
+    chain = Chain.reduced(moves)
     bias = chain.deviation(paid)
     # One step of iterative refinement, since a root may be far away.
-    residual = paid + drift(chain_moves[:, None], bias)[:, 0]
+    residual = paid + drift(moves[:, None], bias)[:, 0]
     return chain.average(paid), bias + chain.deviation(residual), chain.average(jnp.abs(paid))
+
+
+@_chain_values.defjvp
+def _perturbed(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Any, Any]:
+    """With the long-run mean M and the deviation D, a change E of the generator gives
+    `dM = M E D + D E M` and `dD = D E D - M E D D - D D E M`."""
+    (moves, _), (moved, paid_more) = primals, tangents
+    gains, bias, sizes = _chain_values(*primals)
+    chain = Chain.reduced(moves)
+
+    def change(values: Array) -> Array:
+        return drift(moved[:, None], values)[:, 0]
+
+    direct, rerouted = paid_more + change(bias), chain.deviation(change(gains))
+    more_bias = chain.deviation(direct - rerouted) - chain.average(change(chain.deviation(bias)))
+    return (gains, bias, sizes), (
+        chain.average(direct) + rerouted,
+        more_bias,
+        jnp.zeros_like(sizes),
+    )
 
 
 def reachable(moves: Array, available: Array, starts: Bool[Array, " S"]) -> Bool[Array, " S"]:

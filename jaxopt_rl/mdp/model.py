@@ -15,6 +15,7 @@ from jaxtyping import Bool, Float
 
 from jaxopt_rl.core import checks, threefry
 from jaxopt_rl.core.tables import inverse_cdf, take
+from jaxopt_rl.engines.xla.meshes import on_any_mesh
 from jaxopt_rl.mdp import validation
 from jaxopt_rl.mdp.build import arrays, conventions, doubts, traced
 from jaxopt_rl.mdp.build.factors import read_factors, sound_rows
@@ -79,6 +80,7 @@ class MDP(struct.PyTreeNode):
     bias_gaps: Float[Array, "S A"] | None = None  # if it is continuing; they follow from the rest
 
     @classmethod
+    @on_any_mesh
     def from_arrays(
         cls,
         transitions: Any,
@@ -225,6 +227,7 @@ class MDP(struct.PyTreeNode):
         return from_outcomes(outcomes, horizon=horizon, **options)
 
     @classmethod
+    @on_any_mesh
     def from_factors(
         cls, features: Any, factors: Any, reward_weights: Any, *, horizon: int, initial: Any = 0
     ) -> "MDP":
@@ -260,6 +263,7 @@ class MDP(struct.PyTreeNode):
         )
 
     @classmethod
+    @on_any_mesh
     def from_mixture(
         cls, basis: Any, weights: Any, rewards: Any, *, horizon: int, **options: Any
     ) -> "MDP":
@@ -326,6 +330,7 @@ class MDP(struct.PyTreeNode):
         """Whether it never resets, as after `continuing`."""
         return self.bias_gaps is not None
 
+    @on_any_mesh
     def with_constraint(self, costs: Any, limit: ArrayLike) -> Self:
         """The same MDP, in which an episode's expected cost must be at most `limit`.
 
@@ -353,6 +358,7 @@ class MDP(struct.PyTreeNode):
             )
         return self.replace(costs=checks.numbers("costs", costs), limit=limit)
 
+    @on_any_mesh
     def continuing(self) -> Self:
         """The same dynamics with no reset: the average-reward setting.
 

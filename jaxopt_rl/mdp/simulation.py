@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxopt_rl.core import threefry
 from jaxopt_rl.core.tables import at_stage, take
+from jaxopt_rl.engines.xla.meshes import on_any_mesh
 from jaxopt_rl.mdp.interface import Spec, Trajectory
 from jaxopt_rl.mdp.model import MDP, draw_rewards, draw_start
 
@@ -52,6 +53,7 @@ def as_policy(mdp: MDP | Spec, policy: Array) -> Array:
     return policy
 
 
+@on_any_mesh
 def rollout(key: Array, mdp: MDP, policy: Array) -> Trajectory:
     """Play a policy for one episode.
 

@@ -7,6 +7,7 @@ from jaxtyping import Float
 
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.tables import dot, einsum
+from jaxopt_rl.engines.xla.meshes import on_any_mesh
 from jaxopt_rl.mdp import long_run
 from jaxopt_rl.mdp.continuing import UNSETTLED, precisely, verdict
 from jaxopt_rl.mdp.model import MDP, check_single
@@ -21,6 +22,7 @@ from jaxopt_rl.planning.exact import (
 )
 
 
+@on_any_mesh
 def solve(mdp: MDP) -> Solution:
     """The optimal values, and an optimal policy.
 
@@ -62,8 +64,12 @@ def solve(mdp: MDP) -> Solution:
     return found
 
 
+@on_any_mesh
 def evaluate(mdp: MDP, policy: Array) -> Solution:
     """The exact values of a policy, whether or not it meets a constraint.
+
+    It has a `grad` in the policy and the model, also in a continuing MDP. There the gain may jump
+    where a chance leaves 0, and the gradient is for changes that keep the recurrent classes.
 
     Args:
         mdp: one MDP.
@@ -85,6 +91,7 @@ def evaluate(mdp: MDP, policy: Array) -> Solution:
     return found.replace(cost=jnp.where(jnp.isnan(found.value), jnp.nan, cost))
 
 
+@on_any_mesh
 def occupancy(mdp: MDP, policy: Array) -> Float[Array, "H S A"]:
     """The probability of each state and action at each stage.
 

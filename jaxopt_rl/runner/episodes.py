@@ -14,6 +14,7 @@ from jaxopt_rl.agents.slots import check_layout
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.arrays import strongly_typed
 from jaxopt_rl.core.threefry import subkey
+from jaxopt_rl.engines.xla.meshes import on_any_mesh
 from jaxopt_rl.mdp.interface import Spec
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.mdp.simulation import as_policy
@@ -87,6 +88,7 @@ class Learner(struct.PyTreeNode):
     spec: Spec
     setting: Setting
 
+    @on_any_mesh
     def init(self, key: Array) -> Any:
         """The state before any episode, for the run of `key`.
 
@@ -95,6 +97,7 @@ class Learner(struct.PyTreeNode):
         state, carry = self.start(key)
         return Located(state, carry) if self.spec.continuing else state
 
+    @on_any_mesh
     def step(self, key: Array, state: Any, episode: ArrayLike) -> tuple[Any, Outcome]:
         """Plan, evaluate the policy, play it, and update the agent.
 
@@ -114,6 +117,7 @@ class Learner(struct.PyTreeNode):
         outcome = outcome.with_fault(jnp.where(foreign, FOREIGN_STATE, outcome.fault))
         return Located(state, carry) if located else state, outcome
 
+    @on_any_mesh
     def plan(self, key: Array, state: Any, episode: ArrayLike) -> Any:
         """The plan that `step` would play."""
         episode = jnp.asarray(episode, jnp.int32)
@@ -121,6 +125,7 @@ class Learner(struct.PyTreeNode):
         plan = self.agent.plan(subkey(key, episode, _PLAN), state, self.spec, episode)
         return self.setting.checked(self.agent, plan)
 
+    @on_any_mesh
     def recommend(self, key: Array, state: Any, episode: ArrayLike) -> Recommendation:
         """What the agent would hand over after so many episodes."""
         episode = jnp.asarray(episode, jnp.int32)
@@ -152,6 +157,7 @@ class Learner(struct.PyTreeNode):
         return after, carry, Outcome(plan, path, fault, sums).with_fault(fault)
 
 
+@on_any_mesh
 def learner(agent: Agent, mdp: MDP, *, budget: int) -> Learner:
     """The runner's own episode, for a loop of your own: to print and debug, or to `lax.scan`.
 

@@ -88,6 +88,7 @@ def play(
     measure: Measure | None,
     tally: Tally | None,
     kept: ArrayLike = True,
+    longest: int | None = None,
 ) -> tuple[Progress, Record]:
     """Play the episodes in `range(*span)`. They are data, so one program serves any number.
 
@@ -111,7 +112,7 @@ def play(
         )
 
     start = progress, jnp.int32(0), jnp.int32(0)
-    progress, broke_in, cause = lax.fori_loop(span[0], span[1], episode, start)
+    progress, broke_in, cause = _loop(span[0], span[1], episode, start, longest)
     curves = {name: x.total for name, x in progress.sums.items()}
     if recommends(learner.agent):
         curves |= _recommended(key, learner, progress.state, span[1])
@@ -127,6 +128,18 @@ def play(
     diagnostics = progress.ledger.read() if progress.ledger else None
     fault = jnp.stack([broke_in, cause])
     return progress, Record(curves, diagnostics, measures | sums, fault)
+
+
+def _loop(first: Array, stop: Array, body: Any, start: Any, longest: int | None) -> Any:
+    """`lax.fori_loop`. Given its greatest length, `grad` can go back through it."""
+    if not longest:
+        return lax.fori_loop(first, stop, body, start)
+
+    @jax.checkpoint  # The way back then keeps one state for each episode, and no plan.
+    def step(carried: Any, number: Array) -> tuple[Any, None]:
+        return lax.cond(number < stop, body, lambda _, same: same, number, carried), None
+
+    return lax.scan(step, start, first + jnp.arange(longest, dtype=first.dtype))[0]
 
 
 def _recommended(key: Array, learner: Learner, state: Any, episode: Array) -> dict[str, Array]:

@@ -13,7 +13,10 @@ from jaxtyping import Float, Int
 from jaxopt_rl.agents.base import Agent
 from jaxopt_rl.agents.slots import check_layout
 from jaxopt_rl.core import checks
+from jaxopt_rl.core.branches import reversible
+from jaxopt_rl.core.derivatives import differentiated_as
 from jaxopt_rl.engines.xla.lanes import runs_last
+from jaxopt_rl.engines.xla.meshes import on_any_mesh
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.runner.admission import admit, agent_for, check_agent, check_mdp
@@ -68,6 +71,7 @@ class Result(struct.PyTreeNode):
     net_violation = _curve("net_violation")
 
 
+@on_any_mesh
 def run(
     key: Array,
     agent: Agent,
@@ -84,9 +88,12 @@ def run(
     """Let `agent` learn in `mdp`, and evaluate the policy of every episode exactly.
 
     It is pure JAX: it composes with `jit`, and with `vmap` over keys, over an agent's numbers and
-    over stacked MDPs. Memory does not grow with the episodes. A policy that is no distribution over
-    the available actions, or that came from NaN Q-values, makes the regret NaN from then on;
-    `rl.learner` and `rl.sweep` tell why.
+    over stacked MDPs, on any mesh. Memory does not grow with the episodes. A policy that is no
+    distribution over the available actions, or that came from NaN Q-values, makes the regret NaN
+    from then on; `rl.learner` and `rl.sweep` tell why.
+
+    `grad` holds the sampled states and actions fixed. It leaves out how a number changes which
+    paths are drawn, so it is not the gradient of the expected regret.
 
     Args:
         key: the run's. Seed i of a sweep is `jax.random.key(i)`.
@@ -133,7 +140,13 @@ def run(
         progress, done = resume.progress.replace(state=resume.state), resume.schedule[-1]
         progress = progress.breaking(foreign | _changed(resume.fixed, setting.fixed(mdp)))
     edges = np.insert(episodes[episodes > done], 0, done)
-    progress, new = _run(key, agent, mdp, progress, edges, budget, diagnostics, measure, tally)
+    leaves, structure = jax.tree.flatten((key, agent, mdp, progress))
+    static = budget, diagnostics, measure, tally
+    longest = int(np.diff(edges).max(initial=0))
+    progress, new = differentiated_as(
+        lambda *leaves: _run(*jax.tree.unflatten(structure, leaves), edges, *static, longest),
+        lambda *leaves: _run(*jax.tree.unflatten(structure, leaves), edges, *static, None),
+    )(*leaves)
     if resume is not None:
         new = _joined(resume, new, episodes)
     return Result(
@@ -150,7 +163,7 @@ def run(
     )
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6, 7, 8))
+@functools.partial(jax.jit, static_argnums=(5, 6, 7, 8, 9))
 def _run(
     key: Array,
     agent: Agent,
@@ -161,19 +174,23 @@ def _run(
     diagnostics: bool,
     measure: Measure | None,
     tally: Tally | None,
+    longest: int | None,
 ) -> tuple[Progress, Record]:
+    """With `longest`, the most episodes between two edges, it is written for `grad`."""
+
     def one(mdp: MDP, key: Array, agent: Agent, progress: Progress | None, edges: Array) -> Any:
         loop = learner(agent, mdp, budget=budget)
         fresh = Progress.create(key, loop, diagnostics, tally)
         if progress and _summed(progress) != _summed(fresh):
             raise ValueError(f"The earlier run summed {_summed(progress)}; so must this one.")
-        step = functools.partial(play, key, loop, measure=measure, tally=tally)
+        step = functools.partial(play, key, loop, measure=measure, tally=tally, longest=longest)
         first = progress.replace(carry=loop.setting.resumed(progress.carry)) if progress else fresh
-        return lax.scan(step, first, (edges[:-1], edges[1:]))
+        return lax.scan(jax.checkpoint(step) if longest else step, first, (edges[:-1], edges[1:]))
 
     # Lanes trace, which would hide the values that `jax.disable_jit` is meant to show.
-    function = one if jax.config.values["jax_disable_jit"] else runs_last(one)
-    progress, records = function(mdp, key, agent, progress, edges)
+    function = one if longest or jax.config.values["jax_disable_jit"] else runs_last(one)
+    with reversible(bool(longest)):
+        progress, records = function(mdp, key, agent, progress, edges)
     for name, values in records.measures.items():
         check_size(f"The records of the measure '{name}'", *values.shape)
     return progress, records

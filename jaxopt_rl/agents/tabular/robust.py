@@ -17,6 +17,7 @@ from jaxopt_rl.confidence.kl import precise
 from jaxopt_rl.confidence.rows import Rows
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.tables import at_stage
+from jaxopt_rl.engines.xla.meshes import on_any_mesh
 from jaxopt_rl.mdp.detours import SPARE, Payments, on_arrival, payments, scatter, varies_by_outcome
 from jaxopt_rl.mdp.dynamics import Factored, at_slots
 from jaxopt_rl.mdp.limits import check_size
@@ -31,6 +32,7 @@ _PAIRS_PER_STATE = 4  # up to so many, comparing all of a row's slots beats a de
 _BLOCK = 2**22  # entries of dense rows that are held at once
 
 
+@on_any_mesh
 def worst_case(
     mdp: MDP, confidence: ConfidenceSet, radius: ArrayLike, policy: Any = None
 ) -> Solution:

@@ -21,6 +21,7 @@ from jaxopt_rl.confidence import L1
 from jaxopt_rl.core import checks
 from jaxopt_rl.core.sums import LONG
 from jaxopt_rl.core.tables import at_stage, dot
+from jaxopt_rl.engines.xla.meshes import on_any_mesh
 from jaxopt_rl.mdp.interface import Spec, stage_axis
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.mdp.simulation import as_policy
@@ -38,6 +39,7 @@ class ValueBounds(struct.PyTreeNode):
     upper_values: Float[Array, "H+1 S"]
 
 
+@on_any_mesh
 def value_bounds(agent: Agent, state: Any, spec: Spec, plan: Plan) -> ValueBounds:
     """An interval that holds both the value of `plan.policy` and V*, from the data alone.
 
@@ -76,6 +78,7 @@ def value_bounds(agent: Agent, state: Any, spec: Spec, plan: Plan) -> ValueBound
     return _bounds(agent, counts, spec, as_policy(spec, plan.policy))
 
 
+@on_any_mesh
 def pessimistic_plan(agent: Agent, counts: Any, spec: Spec) -> Plan:
     """The policy whose certified value is highest: the safest choice from a fixed log.
 

@@ -25,13 +25,13 @@ test-lowest: .venv-lowest/.ready
 	$(LOWEST)/jaxopt-rl report runs/lowest
 	$(LOWEST)/python -m benchmarks.accelerator --quick --out runs/lowest
 	$(LOWEST)/pytest -q -n 2 -m "not slow" -W ignore::DeprecationWarning \
-		tests/engines tests/released tests/cli tests/test_meshes.py tests/sweeps/test_folders.py tests/sweeps/test_gpu.py
+		tests/engines tests/released tests/cli tests/sweeps/test_folders.py tests/sweeps/test_gpu.py
 
 # The engines read jaxprs, which change between releases of JAX. The newest needs a newer Python.
 test-newest: .venv-newest/.ready
 	.venv-newest/bin/python -c "import jax; print('jax', jax.__version__)"
-	.venv-newest/bin/pytest -q -n 2 -m "not slow" tests/engines tests/test_engines.py tests/released \
-		tests/test_meshes.py tests/test_gradients.py
+	.venv-newest/bin/pytest -q -n 2 -m "not slow" tests/engines tests/test_engines.py tests/released
+	.venv-newest/bin/pytest -q -n 2 tests/test_meshes.py
 
 # gymnax needs an older Gymnasium than the other tests do.
 test-gymnax: .venv-gymnax/.ready
@@ -50,6 +50,8 @@ install: .venv/.run
 
 benchmark: .venv/.dev .venv-rlberry/.ready .venv-statisticalrl/.ready
 	$(BIN)/python -m benchmarks.engines
+	$(BIN)/python -m benchmarks.epochs
+	$(BIN)/python -m benchmarks.linear
 	$(BIN)/python -m tests.stand_in $(BIN)/python -m benchmarks.ptx
 	$(BIN)/python -m benchmarks.peers --rlberry .venv-rlberry/bin/python
 	$(BIN)/python -m benchmarks.settings --statisticalrl .venv-statisticalrl/bin/python

@@ -59,14 +59,16 @@ class Floor(rl.Agent, trusted=True):
     """Each run plays a fixed policy of its own. All that is left is to play and to evaluate it."""
 
     def init(self, key: Any, spec: rl.Spec) -> Any:
-        return jax.random.randint(key, (spec.horizon, spec.num_states), 0, spec.num_actions)
+        shape = spec.horizon, spec.num_states
+        return jax.random.randint(key, shape, 0, spec.num_actions), 0
 
     def plan(self, key: Any, state: Any, spec: rl.Spec, episode: Any) -> rl.Plan:
-        return rl.Plan(state)
+        return rl.Plan(state[0] + state[1])
 
     def update(self, key: Any, state: Any, spec: rl.Spec, episode: Any, trajectory: Any) -> Any:
-        # It depends on the episode, though it never changes, so no compiler can evaluate it once.
-        return state.at[0, 0].add(trajectory.actions[0] // spec.num_actions)
+        # The shift stays 0, but no compiler can know that and evaluate the policy once. Changing
+        # the table itself would have it copied twice in every episode, which is no floor.
+        return state[0], trajectory.actions[0] // spec.num_actions
 
 
 def players_of(agent: str, workload: str) -> tuple[Any, Any]:

@@ -1,6 +1,6 @@
 """Speed on one core beside rlberry, a textbook loop and each other.
 
-    python -m benchmarks.peers --rlberry PYTHON [small] [papers] [growth] [--only WORD]
+    python -m benchmarks.peers --rlberry PYTHON [small] [papers] [growth] [rooms] [--only WORD]
 
 Rates are episodes per CPU-second through `rl.sweep`, without compilation. A ratio is the median
 over three rounds, in each of which both sides are timed.
@@ -89,12 +89,12 @@ def rlberry_rate(worker: Worker, agent: str, mdp: Any, pooled: bool = True) -> C
         "rewards": mdp.to_unit(rewards).clip(0, 1).tolist(),
         "features": None if mdp.features is None else mdp.features.tolist(),
     }
+    return lambda: asked(worker, request)
 
-    def measure() -> float:
-        print(json.dumps(request), file=worker.stdin, flush=True)
-        return float(next(line for line in worker.stdout if line.startswith("rate")).split()[1])
 
-    return measure
+def asked(worker: Worker, request: dict[str, Any]) -> float:
+    print(json.dumps(request), file=worker.stdin, flush=True)
+    return float(next(line for line in worker.stdout if line.startswith("rate")).split()[1])
 
 
 def own_vmap_rate(mdp: Any, runs: int, episodes: int) -> Callable[[], float]:
@@ -173,8 +173,15 @@ def growth(worker: Worker, only: str, count: int) -> None:
         print(f"| {name} | {' | '.join(figures)} |", flush=True)
 
 
+def rooms(worker: Worker, only: str, count: int) -> None:
+    """Twin rooms with 50 features, over 200 episodes. One round takes rlberry minutes."""
+    ours = sweep_rate(rl.agents.lsvi_ucb(scale=0.001), rl.envs.twin_rooms(5), 16, 200)()
+    theirs = asked(worker, {"horizon": 20, "episodes": 200})
+    print(f"\nTwin rooms: {ours:,.0f} episodes a second against {theirs:.2f}: {ours / theirs:,.0f}")
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (small, papers, growth)}
+    parts = {part.__name__: part for part in (small, papers, growth, rooms)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument(

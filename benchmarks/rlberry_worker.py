@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from rlberry.agents import LSVIUCBAgent, OptQLAgent, PSRLAgent, RLSVIAgent, UCBVIAgent
 from rlberry.agents.features import FeatureMap
+from rlberry.envs.benchmarks.generalization.twinrooms import TwinRooms
 from rlberry.envs.finite import FiniteMDP
 
 MODEL_BASED = {
@@ -30,6 +31,19 @@ class OneBlockPerAction(FeatureMap):
         return self.table[observation, action].ravel()
 
 
+class Bumps(FeatureMap):
+    """The Gaussian features of `rl.envs.twin_rooms(5)`, in the block of their action."""
+
+    shape = (4 * 50,)
+    centers = np.stack(np.meshgrid(np.linspace(0, 2, 10), np.linspace(0, 1, 5)), -1).reshape(-1, 2)
+
+    def map(self, observation: np.ndarray, action: int) -> np.ndarray:
+        bumps = np.exp(-(((observation - self.centers) / (0.6 * 0.24)) ** 2).sum(-1) / 2)
+        blocks = np.zeros((4, 50))
+        blocks[action] = bumps / np.linalg.norm(bumps)
+        return blocks.ravel()
+
+
 def normalized(transitions: np.ndarray) -> np.ndarray:
     """rlberry wants rows that sum to 1 within 1e-15; on a binary grid they do so exactly."""
     units = np.round(transitions * 2.0**30)
@@ -38,10 +52,14 @@ def normalized(transitions: np.ndarray) -> np.ndarray:
 
 
 def build(request: dict[str, Any]) -> Any:
+    options = {"gamma": 1.0, "horizon": request["horizon"]}
+    if "rewards" not in request:
+        agent = LSVIUCBAgent(TwinRooms(), feature_map_fn=lambda env: Bumps(), **options)
+        agent.set_writer(None)
+        return agent
     rewards = np.array(request["rewards"])
     env = FiniteMDP(rewards, normalized(np.array(request["transitions"])), 0)
     env.reward_range = (0, 1)
-    options = {"gamma": 1.0, "horizon": request["horizon"]}
     if request["agent"] == "lsvi_ucb":
         features = OneBlockPerAction(np.array(request["features"]), rewards.shape[1])
         agent = LSVIUCBAgent(env, feature_map_fn=lambda env: features, **options)

@@ -81,7 +81,7 @@ class BetweenPlans(rl.Epochs):
 
     def init(self, key: Any, spec: rl.Spec) -> Any:
         state = super().init(key, spec)
-        return state.replace(_earlier=state._earlier + 2**29)  # noqa: SLF001
+        return state.replace(rules=jax.tree.map(lambda visits: visits + 2**29, state.rules))
 
 
 def main() -> None:

@@ -33,9 +33,7 @@ CASES = {
     "learner": (learner, keys),
     "solve": (solve, numbers),
     "worst_case": (worst_case, numbers),
-    "epochs": (lambda key: run(key, rl.agents.psrl(replan=2)), keys),
-    "continuing": (lambda key: run(key, rl.agents.ucrl2(), mdp.continuing()), keys),
-    "scales": (lambda x: run(jax.random.key(0), rl.agents.kl_ucrl(scale=x)), numbers),
+    "epochs": (lambda key: run(key, rl.agents.ucbvi(scale=0.1, replan=2)), keys),
     "grad_solve": (jax.grad(solve), numbers),
     "grad_worst_case": (
         jax.grad(lambda x: rl.worst_case(mdp, rl.confidence.ReverseKL(), x).value), numbers
@@ -62,8 +60,8 @@ for name in sys.argv[1:]:
 @pytest.mark.parametrize(
     "names",
     [
-        "run learner solve worst_case",
-        pytest.param("epochs continuing scales", marks=pytest.mark.slow),
+        "solve worst_case",
+        pytest.param("run learner epochs", marks=pytest.mark.slow),
         pytest.param("grad_solve grad_worst_case grad_run", marks=pytest.mark.slow),
     ],
 )

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 Function = Callable[..., Any]
 
@@ -30,7 +30,8 @@ def differentiated_as(
         def pushed(primals: Sequence[Array], dots: list[Array]) -> Any:
             return jax.jvp(_of_some(plain, primals, moving), [primals[i] for i in moving], dots)
 
-        return around(pushed)(primals, [tangents[i] for i in moving])
+        outputs, dots = around(pushed)(primals, [tangents[i] for i in moving])
+        return outputs, jax.tree.map(_tangent, outputs, dots)
 
     function = jax.custom_jvp(fast)
     function.defjvp(rule, symbolic_zeros=True)
@@ -45,3 +46,8 @@ def _of_some(function: Function, arguments: Sequence[Any], places: list[int]) ->
         return function(*(given.get(i, x) for i, x in enumerate(kept)))
 
     return partial
+
+
+def _tangent(output: Array, dot: Array) -> Any:
+    """An integer's empty tangent gets the type that its place on a mesh calls for."""
+    return zero_from_primal(output, symbolic_zeros=True) if dot.dtype == jax.dtypes.float0 else dot

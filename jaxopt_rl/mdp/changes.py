@@ -34,7 +34,7 @@ def changed(mdp: Any, changes: dict[str, Any]) -> Any:
     new = validation.validate(horizon, mdp.num_states, mdp.num_actions, **parts)
     sound = sound_parts(mdp.num_states, **parts, costs=changes.get("costs"))
     new |= {name: changes[name] for name in ("costs", "limit", "dynamics") if name in changes}
-    if "terminal" in new or "dynamics" in new:
+    if new.get("ends") is not None or "dynamics" in new:
         new["basis"] = None  # the transitions are no longer its mixture
     if "rewards" in new or "dynamics" in new:
         new["detours"] = None

@@ -32,6 +32,9 @@ def stack_mdps(mdps: Sequence[MDP]) -> MDP:
     mdps = list(mdps)
     if not mdps:
         raise ValueError("stack_mdps needs at least one MDP.")
+    for mdp in mdps:
+        if not isinstance(mdp, MDP):
+            check_single(mdp, "stack_mdps")
     first = _traits(mdps[0])
     for index, mdp in enumerate(mdps):
         for name, value in _traits(mdp).items():

@@ -44,6 +44,8 @@ def test_a_wrong_mixture_is_refused(changes, message):
 def test_the_agent_needs_a_basis():
     with pytest.raises(ValueError, match="from_mixture"):
         rl.run(KEY, A.ucrl_vtr(), rl.envs.river_swim(), num_episodes=1)
+    with pytest.raises(ValueError, match="from_mixture"):  # its rows no longer follow the kernels
+        rl.run(KEY, A.ucrl_vtr(), MDP.replace(terminal=[1]), num_episodes=1)
 
 
 def test_its_plans_and_its_regret_against_numpy():

@@ -96,6 +96,8 @@ def test_the_horizon_replaces_a_time_limit_that_an_environment_counts_as_an_end(
 def test_what_needs_a_table_points_to_discretize():
     with pytest.raises(ValueError, match=r"rl\.discretize"):
         rl.solve(rl.envs.twin_rooms())
+    with pytest.raises(ValueError, match=r"rl\.discretize"):
+        rl.stack_mdps([rl.envs.twin_rooms()])
 
 
 @given(st.floats(-1, 3), st.floats(-1, 3))

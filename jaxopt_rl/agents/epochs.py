@@ -29,7 +29,7 @@ class KeptPlan(Plan):
 
 
 class Epoch(struct.PyTreeNode):
-    """The state of `Epochs`. Any other attribute is that of `learned`."""
+    """The state of `Epochs`. Any other attribute, and any item, is that of `learned`."""
 
     learned: Any  # the agent's own state
     plan: Any
@@ -46,6 +46,9 @@ class Epoch(struct.PyTreeNode):
         if name.startswith("_") or name == "learned":
             raise AttributeError(name)
         return getattr(self.learned, name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.learned[index]
 
 
 class Epochs(Wrapper, Demanding, trusted=True):
@@ -74,6 +77,11 @@ class Epochs(Wrapper, Demanding, trusted=True):
     def init(self, key: Array, spec: Spec) -> Epoch:
         self._check_options()
         learned = self.agent.init(key, spec)
+        if not spec.continuing and hasattr(learned, "epochs"):
+            raise ValueError(
+                f"rl.Epochs counts its plans as `state.epochs`, which would hide that of "
+                f"{type(self.agent).__name__}'s own state. Rename that field."
+            )
         rules = rules_for(self.agent, learned, spec)
         plan, rules, snapshot = self._begin(key, learned, spec, jnp.int32(0), rules)
         return Epoch(learned, plan, jnp.int32(1), rules, snapshot)

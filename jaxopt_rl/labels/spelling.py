@@ -39,8 +39,8 @@ def plain(value: Any) -> int | float | str:
         return str(value).lower()
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
-    if isinstance(value, str):
-        return value
+    if isinstance(value, str | None):
+        return str(value)
     if isinstance(value, list | tuple):
         return f"({' '.join(str(plain(entry)) for entry in value)})"
     if hasattr(value, "shape"):

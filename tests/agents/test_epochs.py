@@ -1,5 +1,6 @@
 """Planning rarely: when it plans and what that costs, against plain NumPy."""
 
+import collections
 import functools
 import inspect
 
@@ -170,3 +171,35 @@ def test_between_plans_nothing_passes_over_a_table():
             if indent is None or depth <= indent:
                 indent = depth if "while" in line else None
                 assert "[:]" not in line and "range(97)" not in line and "range(291)" not in line
+
+
+class Restarting(rl.Epochs):
+    def update(self, key, state, spec, episode, trajectory):
+        return self.init(key, spec)
+
+
+def test_a_subclass_that_plans_anew_within_an_epoch_is_scored_anew():
+    agent = Restarting(A.ucbvi())
+    each = stepped(KEY, agent, RIVER, 9)[0].regret
+    assert len(np.unique(each)) > 1
+    assert rl.run(KEY, agent, RIVER, num_episodes=9).regret[-1] == pytest.approx(each.sum())
+
+
+class Own(rl.Agent):
+    def init(self, key, spec):
+        return {"key": key}
+
+    def plan(self, key, state, spec, episode):
+        return rl.Plan(jnp.zeros((spec.horizon, spec.num_states), int))
+
+
+def test_the_agents_own_state_shows_through_and_is_not_hidden(monkeypatch):
+    state = rl.learner(rl.Epochs(Own()), RIVER, budget=3).init(KEY)
+    assert state["key"] == state.learned["key"]
+    monkeypatch.setattr(Own, "init", lambda *_: collections.namedtuple("State", "epochs")(0))
+    with pytest.raises(ValueError, match="would hide that of Own's own state"):
+        rl.learner(rl.Epochs(Own()), RIVER, budget=3).init(KEY)
+
+
+def test_a_grid_of_replan_may_hold_none():
+    assert list(rl.grid(A.ucbvi, replan=[None, 2])) == ["ucbvi(replan=None)", "ucbvi(replan=2)"]

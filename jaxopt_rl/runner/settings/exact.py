@@ -6,7 +6,7 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float
 
-from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.agents.base import Agent, unwrapped
 from jaxopt_rl.core import checks
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.mdp.simulation import as_policy
@@ -21,7 +21,7 @@ class Exact(Setting):
     trusted: bool = struct.field(pytree_node=False)  # whether the agent is
 
     def checked(self, agent: Agent, plan: Any) -> Plan:
-        name = type(agent).__name__
+        name = type(unwrapped(agent)).__name__
         if not isinstance(plan, Plan):
             raise ValueError(f"{name}.plan must return an rl.Plan, not {type(plan).__name__}.")
         if not (plan.converged is None or checks.traced(plan.converged) or plan.converged):

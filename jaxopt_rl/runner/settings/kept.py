@@ -47,6 +47,10 @@ class Kept(Setting):
 
 
 def keeping(setting: Setting, agent: Agent) -> Setting:
-    """A subclass of `Epochs` with a `plan` of its own may change the policy within an epoch."""
-    is_kept = isinstance(setting, Episodic) and type(agent).plan is Epochs.plan
+    """A subclass of `Epochs` may change the policy without counting a new epoch."""
+    kind = type(agent)
+    is_kept = isinstance(setting, Episodic) and (kind.plan, kind.update) == (
+        Epochs.plan,
+        Epochs.update,
+    )
     return Kept(setting) if is_kept else setting  # type: ignore[arg-type]

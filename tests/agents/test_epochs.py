@@ -185,7 +185,7 @@ def test_a_subclass_that_plans_anew_within_an_epoch_is_scored_anew():
     assert rl.run(KEY, agent, RIVER, num_episodes=9).regret[-1] == pytest.approx(each.sum())
 
 
-class Own(rl.Agent):
+class Keyed(rl.Agent):
     def init(self, key, spec):
         return {"key": key}
 
@@ -194,12 +194,12 @@ class Own(rl.Agent):
 
 
 def test_the_agents_own_state_shows_through_and_is_not_hidden(monkeypatch):
-    state = rl.learner(rl.Epochs(Own()), RIVER, budget=3).init(KEY)
+    state = rl.learner(rl.Epochs(Keyed()), RIVER, budget=3).init(KEY)
     assert state["key"] == state.learned["key"]
-    monkeypatch.setattr(Own, "init", lambda *_: collections.namedtuple("State", "epochs")(0))
-    with pytest.raises(ValueError, match="would hide that of Own's own state"):
-        rl.learner(rl.Epochs(Own()), RIVER, budget=3).init(KEY)
+    monkeypatch.setattr(Keyed, "init", lambda *_: collections.namedtuple("State", "epochs")(0))
+    with pytest.raises(ValueError, match="would hide that of Keyed's own state"):
+        rl.learner(rl.Epochs(Keyed()), RIVER, budget=3).init(KEY)
 
 
 def test_a_grid_of_replan_may_hold_none():
-    assert list(rl.grid(A.ucbvi, replan=[None, 2])) == ["ucbvi(replan=None)", "ucbvi(replan=2)"]
+    assert list(rl.grid(A.ucbvi, replan=[None, 2])) == ["ucbvi:replan=None", "ucbvi:replan=2"]

@@ -15,7 +15,7 @@ test: .venv/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
 test-slow: .venv/.dev
-	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
+	OLDER_EMITTERS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 # The main job, the engines and the released folders, on the oldest packages that we allow.
 test-lowest: .venv-lowest/.ready

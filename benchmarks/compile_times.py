@@ -2,8 +2,9 @@
 
     python -m benchmarks.compile_times [--shapes N] [--first K]
 
-Each shape is compiled for AVX2, for AVX-512 and to PTX at two widths, on any hardware. Times
-are CPU-seconds from a traced run to its machine code. A stall ends the script with a traceback.
+Each shape is compiled for AVX2 and for AVX-512, and every seventh to PTX at two widths, on any
+hardware. Times are CPU-seconds from a traced run to its machine code. A stall ends the script
+with a traceback.
 """
 
 import argparse
@@ -69,7 +70,7 @@ def compilers(agent: Any, mdp: Any) -> dict[str, Callable[[], Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", type=int, default=300)
+    parser.add_argument("--shapes", type=int, default=240)
     parser.add_argument("--first", type=int, default=0)
     options, times = parser.parse_args(), []
     warnings.simplefilter("ignore")
@@ -78,8 +79,9 @@ def main() -> None:
         faulthandler.dump_traceback_later(STALLED, exit=True)
         print(seed, label, end="", flush=True)
         for target, build in compilers(*players).items():
-            times.append(timed(build))
-            print(f", {target} {times[-1]:.1f}", end="", flush=True)
+            if target in PROCESSORS or seed % 7 == 0:
+                times.append(timed(build))
+                print(f", {target} {times[-1]:.1f}", end="", flush=True)
         print()
     print(f"Median {np.median(times):.1f} s, and at most {max(times):.1f} s.")
 

@@ -1,3 +1,4 @@
+import os
 import signal
 
 import hypothesis
@@ -6,6 +7,11 @@ import pytest
 
 from tests import shapes
 from tests.stand_in import Unavailable, build
+
+# Most of the tests' time is XLA's compilation, which its older emitters halve. Only
+# `make test-slow` asks for them; every other target runs the XLA that users get.
+if os.environ.get("OLDER_EMITTERS") and jax.__version_info__ < (0, 11):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 shapes.enforce("agents", "confidence", "linear", "mdp", "planning", "runner")
 # A shell starts background jobs with Ctrl-C ignored, which the tests' own processes would inherit.

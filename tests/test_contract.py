@@ -153,6 +153,7 @@ def test_every_option_reaches_the_computation(name):
         "steps": 3,
         "samples": 2,
         "replan": 2,
+        "scale": 3.0 if name == "offline" else 0.3,  # its bound is the same for any scale up to 1
     }
     for option in parameters:
         value = changes.get(option, 0.3)

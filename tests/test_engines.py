@@ -116,6 +116,7 @@ def assert_plans_agree(name, agent, mdp, states, q_values, folder):
         pytest.fail(f"The shares of runs that agree are {agreeing}. The arrays are in {path}.")
 
 
+@pytest.mark.slow
 def test_a_disagreement_is_attributed_and_saved(tmp_path):
     agent, mdp = agent_and_mdp("epsilon_greedy")
     _, states, q_values = on_xla(agent, mdp)()

@@ -57,6 +57,7 @@ def test_opsrl_takes_the_best_of_its_draws():
     assert rewards.mean(0) == pytest.approx([3 / 6 - 3 / 11 + 1 / 16, 3 / 4], rel=0.01)
 
 
+@pytest.mark.slow
 def test_lsvi_phe_draws_as_refits_to_perturbed_histories_do():
     features, history = np.array([[0.6, 0.8], [1.0, 0.0]]), [([0, 1, 0], [0.5, 0.5])] * 4
     agent = A.lsvi_phe(2, ridge=0.5, scale=0.2)

@@ -266,6 +266,7 @@ def test_what_would_ignore_the_constraint_is_refused():
         rl.Spec.create(1, 2, 1, 1, continuing=True, costs=[[0, 1]], limit=0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("horizon", [20_000, pytest.param(100_000, marks=pytest.mark.slow)])
 def test_rounding_hides_no_violation_over_a_long_horizon(horizon):
     mdp = rl.MDP.from_arrays([[0, 0]], [[0, 1]], horizon=horizon)

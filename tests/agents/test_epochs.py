@@ -89,6 +89,7 @@ def test_regret_is_that_of_each_kept_policy():
     np.testing.assert_allclose(data.regret.squeeze(), np.cumsum(losses), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_violation_is_that_of_each_kept_policy():
     mdp, agent = RIVER.with_constraint([[0, 1]] * 4, 3), A.opt_cmdp(scale=0.1, replan=2)
     policies = np.array(stepped(KEY, agent, mdp, 100)[0].plan.policy)
@@ -98,6 +99,7 @@ def test_violation_is_that_of_each_kept_policy():
     assert result.state.epochs < 40
 
 
+@pytest.mark.slow
 def test_a_resumed_run_evaluates_its_kept_plan_in_the_new_world():
     agent = A.ucbvi(scale=0.1, replan=2)
     first = rl.run(KEY, agent, RIVER, num_episodes=500, budget=501, records=[500])

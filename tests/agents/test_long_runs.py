@@ -84,6 +84,7 @@ def test_sums_over_100_000_stages_do_not_drift():
     assert regression.estimate().rewards[0, 0] == pytest.approx(0.6 * 2e5 / (2e5 + 1), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["kernel", pytest.param("xla", marks=pytest.mark.slow)])
 def test_over_a_long_horizon_an_optimal_policy_still_has_no_regret(engine):
     """State 1 is never reached, and the policy is poor there."""
@@ -94,6 +95,7 @@ def test_over_a_long_horizon_an_optimal_policy_still_has_no_regret(engine):
     assert data.regret[1].item() == pytest.approx(300 * 0.9 - 0.1 - 299 * 0.7, 1e-6)
 
 
+@pytest.mark.slow
 def test_actions_that_tie_only_by_rounding_are_refused():
     mdp, agent = bandit(5000, (0.999, 1)), rl.agents.ucbvi()
     with pytest.raises(ValueError, match=r"cannot tell all actions apart.*float64"):

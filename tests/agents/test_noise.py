@@ -55,6 +55,7 @@ def test_ucbmq_learns_under_heavy_noise():
     assert data.regret.mean() < 1500
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ucb_q", "ucbmq", "greedy_ucbvi", "randql"])
 def test_unlucky_rewards_do_not_rule_the_better_arm_out(name):
     """A run that has given it up loses 4,000 in the second half. Under 1% may."""

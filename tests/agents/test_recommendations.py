@@ -166,7 +166,7 @@ def test_tallies_are_summed_over_every_episode_and_resume(tmp_path):
     np.testing.assert_array_equal(data.seen, data.visits)
     np.testing.assert_array_equal(data.left, data.visits[..., 0])
     np.testing.assert_array_equal(data.lost, data.regret)
-    with pytest.raises(ValueError, match="has changed"):
+    with pytest.raises(ValueError, match="have changed"):
         rl.sweep(*players, num_episodes=50, out=tmp_path, **options | {"tally": None})
 
 

@@ -17,6 +17,7 @@ def one_way_out(episodes, end_reward=None):
     return spec, rl.Counts.from_transitions(spec, zeros, zeros, ones / 2, zeros, terminated=ones)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SETS)
 def test_the_interval_closes_on_an_episode_that_ends(name):
     spec, counts = one_way_out(10**6, end_reward=0.25)
@@ -38,6 +39,7 @@ def test_an_end_is_worth_what_a_reward_of_0_is_mapped_to():
         rl.Counts.from_transitions(rl.Spec.create(2, 3, 10, 3), *log, terminated=[0, 1, 0])
 
 
+@pytest.mark.slow
 def test_the_main_theorem_holds_with_an_end():
     (spec, counts), agent = one_way_out(300), A.kl_ucrl()
     plan = agent.plan(KEY, counts, spec, 0)

@@ -50,6 +50,7 @@ def test_a_case_worked_by_hand_and_by_cvxpy(make, radius, action, interval):
     assert (bounds.lower, bounds.upper) == (0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", [A.kl_ucrl(bonus="bound"), A.optimistic(Kolmogorov())])
 def test_it_holds_any_policys_value_everywhere_and_narrows(agent):
     allowed, spec, widths = staged(AWKWARD)[2], AWKWARD.spec(4000), []
@@ -153,6 +154,7 @@ def test_a_tabular_plan_is_its_estimate_plus_its_bonuses(agent, smoothing):
     assert (visits == 0)[allowed].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "agent",
     [

@@ -105,6 +105,7 @@ def test_rewards_that_tell_nothing_new_are_not_stored():
     assert rl.MDP.from_arrays(0 * P + 1 / S, DENSE, horizon=H, layout="sas").detours is None
 
 
+@pytest.mark.slow
 def test_a_table_may_give_the_reward_of_an_impossible_outcome(tmp_path):
     rows = "top,go,top,0.5,1", "top,go,home,0.5,3", "cliff,go,top,1,0"
     assert worst(table(tmp_path, *rows, horizon=1), 0.2) == pytest.approx(0.6 * 1 + 0.4 * 3)

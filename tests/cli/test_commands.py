@@ -31,6 +31,7 @@ def test_run_then_report(cli):
     assert "river_swim:num_states=4" in Path("o/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_model_file_is_solved_run_and_watched_for_edits(cli):
     Path("m.csv").write_text(TABLE.format(1))
     assert json.loads(cli("solve m.csv --horizon 5 --json"))["optimal_value"] == 4

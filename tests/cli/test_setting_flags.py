@@ -35,6 +35,7 @@ def test_labels_and_settings_show_what_is_continuing():
     assert found == [("true", True, 1), ("false", False, 7)]
 
 
+@pytest.mark.slow
 def test_a_horizon_that_sets_a_size_is_kept():
     (lock,) = names.environments(["combination_lock:horizon=3"], {"continuing": True}).values()
     assert lock.is_continuing and lock.num_states == rl.envs.combination_lock(3).num_states

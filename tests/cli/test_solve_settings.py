@@ -52,6 +52,7 @@ def test_a_continuing_mdp_worked_by_hand():
     assert strict_json(cycle)["bias"] == [-0.25, 0.25]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("diameter", "words", "stored"),
     [(math.inf, "infinite: ", "infinite"), (None, "finite, but not computed above 300", None)],

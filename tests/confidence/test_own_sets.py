@@ -35,6 +35,7 @@ def planned(confidence, episodes=30, **options):
     return jax.jit(agent.plan)(KEY, explored(MDP, episodes), SPEC, 0)
 
 
+@pytest.mark.slow
 def test_two_methods_on_one_row_plan_and_bound_as_the_built_in_set_does():
     counts, plan = explored(MDP, 30), planned(C.L1())
     np.testing.assert_allclose(planned(PlainL1()).q_values, plan.q_values, atol=1e-5)

@@ -74,6 +74,7 @@ def test_logarithms_of_gamma_draws(shape):
     assert_follows(draws, scipy.stats.loggamma(shape))
 
 
+@pytest.mark.slow
 def test_the_public_draws_take_any_shape():
     key, shapes = jax.random.key(0), jnp.tile(jnp.array([0.3, 2.5, 0, -1]), (DRAWS // 4, 1))
     small, large, none, invalid = jax.jit(rl.draws.gamma)(key, shapes).T

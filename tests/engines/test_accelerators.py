@@ -23,6 +23,7 @@ print(os.environ["{preallocation.SWITCH}"])
 """
 
 
+@pytest.mark.slow
 def test_preallocation_is_turned_off_by_the_first_use_and_not_by_the_import():
     assert finish(python("-c", FIRST_USE)) == "false\n"
 

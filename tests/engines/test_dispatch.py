@@ -97,6 +97,7 @@ def machine(programs, runs, episodes, cores, devices=(GPU, CPU), width=64, **opt
     return Machine(jobs, episodes, cores, **options)
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=40)
 @hypothesis.given(
     speeds=st.lists(st.tuples(st.floats(-1, 0), st.floats(-1.5, 4)), min_size=1, max_size=3),

@@ -65,6 +65,7 @@ def collect_code_in_cycles():
         assert alive() is None
 
 
+@pytest.mark.slow
 def test_code_that_dies_in_a_cycle_is_freed_once():
     code = "from tests.engines.test_ownership import *; collect_code_in_cycles(); print('ended')"
     assert finish(python("-c", code)) == "ended\n"

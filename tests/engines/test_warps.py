@@ -126,6 +126,7 @@ on_gpu(sweeps(), 4)
     assert "race" in process.communicate(timeout=300)[1] and process.returncode
 
 
+@pytest.mark.slow
 def test_the_verifier_catches_each_removed_barrier_and_a_wrong_split():
     schedule = compiler.Schedule(run_of("ucbvi").process, cuda.target(4))
     setup, caught = schedule.setup, 0

@@ -11,6 +11,7 @@ from jaxopt_rl.cli.describe import as_json, render
 from jaxopt_rl.files.gym import gymnasium
 
 
+@pytest.mark.slow
 def test_a_case_worked_by_hand(tmp_path):
     # The attic has the smallest gap, but nothing leads there.
     (tmp_path / "house.csv").write_text(

@@ -181,6 +181,7 @@ def test_the_rewards_file_may_hold_the_start_and_the_ends(tmp_path, load_arrays)
         load_arrays({"P": CYCLE["P"]}, **options)
 
 
+@pytest.mark.slow
 def test_the_flags(cli):  # noqa: F811
     np.savez("m.npz", **CYCLE, gamma=0.9, policy=LAST)
     line = "--horizon 8 --layout sas --json"

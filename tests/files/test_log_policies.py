@@ -36,6 +36,7 @@ def test_only_a_scale_of_0_gives_no_bound():
     assert certified.upper == bold.upper == estimated.upper
 
 
+@pytest.mark.slow
 def test_ties_go_to_what_was_tried_and_then_to_what_paid():
     log = shop(1, ("burn", "burn", "wait", "sell"))
     assert log.by_label(log.best_policy(QUICK).policy) == {"shop": ["sell"] * 10}
@@ -84,6 +85,7 @@ def simulate(rng, chances, rewards, episodes, length):
     return pd.concat(rows).sample(frac=1, random_state=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("staged", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_the_bounds_hold_the_truth(staged):
     for seed in range(4):
@@ -110,6 +112,7 @@ def fitted_values(table, names, horizon):
     return values.to_numpy()
 
 
+@pytest.mark.slow
 def test_a_large_log_with_hubs_and_many_actions():
     rng, size = np.random.default_rng(0), 20_000
     states = np.where(rng.random(size) < 0.3, 1, rng.integers(1, 50_000, size))

@@ -83,6 +83,7 @@ def test_a_traced_model_equals_a_concrete_one(rewards):
         assert_simulator_agrees(mdp, values_of(expected)[0, 2])
 
 
+@pytest.mark.slow
 def test_the_gradient_in_the_model_is_occupancy_times_value():
     mdp = rl.MDP.from_arrays(P, R, horizon=3)
     pairs = np.asarray(rl.occupancy(mdp, rl.solve(mdp).policy))

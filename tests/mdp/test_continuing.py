@@ -188,6 +188,7 @@ def test_changes_stacks_and_digests():
         rl.stack_mdps([bandit, first])
 
 
+@pytest.mark.slow
 def test_any_model_is_planned_in():
     split = endless([[[0, 0.8, 0.2]], [[0, 1, 0]], [[0, 0, 1]]], [[0], [1], [0]])
     for found in rl.solve(split), rl.evaluate(split, np.zeros(3, int)), jax.jit(rl.solve)(split):

@@ -123,6 +123,7 @@ def test_stacks_and_alignment_keep_the_ends():
         assert_ends(jax.tree.map(lambda x, i=index: x[i], stack), mdp.terminal)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["m.npz", "m.csv"])
 @pytest.mark.parametrize("final", [None, FINAL])
 def test_files_keep_the_ends(tmp_path, name, final):

@@ -64,6 +64,7 @@ def traced_results():
     return jax.jit(lambda arrays: results(build(**arrays)))
 
 
+@pytest.mark.slow
 def test_a_sound_model_gives_what_it_gives_when_it_is_concrete(traced_results):
     expected = jax.jit(lambda mdp: results(mdp)[:4])(build(**GOOD))
     found = traced_results(GOOD)

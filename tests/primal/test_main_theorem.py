@@ -50,6 +50,7 @@ def test_the_primal_optimum_and_the_certificate_meet_the_planned_value(name, env
         assert_flows(certificate.occupancy, certificate.model, mdp, tolerance=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SOME)
 def test_both_models_lie_in_the_set_and_pay_the_optimistic_value(name):
     """As MDPs of their own, they are solved by the ordinary planner."""

@@ -204,6 +204,7 @@ def test_another_mdp_under_an_old_label_is_refused(name, envs, copy, tmp_path):
         rl.load_results([HERE / name, tmp_path / "apart"])
 
 
+@pytest.mark.slow
 def test_an_old_cell_is_refused_as_edited_until_it_is_refreshed(copy):
     folder, river = copy("paused"), rl.envs.river_swim(3, 4)
     players, files = ({"psrl": rl.agents.psrl()}, {"river": river}), sorted(folder.rglob("*"))

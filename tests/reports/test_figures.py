@@ -325,6 +325,7 @@ def test_a_figure_saves_and_displays_without_changing_settings():
     assert dict.__eq__(matplotlib.rcParams, before)
 
 
+@pytest.mark.slow
 def test_a_table_loads_no_matplotlib_and_a_figure_neither_jax_nor_pyplot():
     code = """
 import sys

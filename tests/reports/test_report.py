@@ -272,6 +272,7 @@ def test_a_browser_shows_labels_as_text_and_decodes_every_image(report, tmp_path
     assert f"<body>{len(FIGURES)} true true</body>" in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("value", "seeds"), [(0, 1), (np.nan, 2)])
 def test_a_report_of_one_record_with_nothing_to_draw(tmp_path, value, seeds):
     data = dataset(np.full((1, 1, seeds, 1), value)).sel(env="env0", agent="agent0")

@@ -17,6 +17,7 @@ def ring(step):
     return rl.MDP.from_arrays((np.arange(5)[:, None] + step) % 5, np.zeros(5), horizon=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["ucbvi", *(pytest.param(x, marks=pytest.mark.slow) for x in ("ucbmq", "psrl"))]
 )
@@ -58,6 +59,7 @@ def test_a_traced_update_by_hand_leaves_no_plan(make, other):
     assert policy(agent.init(KEY, other), path)[0, 0] == -1
 
 
+@pytest.mark.slow
 def test_aligned_mdps_count_by_the_true_states():
     first, second = rl.align_mdps([ring(1), ring(2)])
     before = rl.run(KEY, A.ucbvi(), first, num_episodes=1, budget=2)

@@ -71,6 +71,7 @@ def test_identities_and_bounds_along_a_run(case):
             assert start @ (optimal - played)[0] <= (occupancy * audit.widths).sum() + 1e-4
 
 
+@pytest.mark.slow
 def test_recorded_diagnostics_bound_the_regret_and_change_nothing():
     agents = rl.grid(A.ucrl2, scale=[1.0, 0.01]) | {"ucbvi": A.ucbvi(scale=0.1)}
     envs, options = {"awkward": awkward_mdp()}, {"seeds": 64, "num_episodes": 300, "records": 30}

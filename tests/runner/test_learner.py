@@ -50,6 +50,7 @@ def test_records_that_would_not_fit_are_refused():
         rl.run(KEY, AGENT, MDP, num_episodes=200, measure=lambda *_: {"big": jnp.ones(10**8)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["kernel", pytest.param("xla", marks=pytest.mark.slow)])
 def test_arrays_come_last_in_the_dataset_and_survive_the_folder(engine, tmp_path):
     def measure(state, mdp, plan):

@@ -62,6 +62,7 @@ def test_a_resumed_batch_equals_an_uninterrupted_one():
     assert whole.episodes[0].tolist() == list(range(10, 101, 10))
 
 
+@pytest.mark.slow
 def test_vmap_over_keys_scales_and_mdps_equals_single_runs():
     mdps = [rl.envs.garnet(5, 2, branching, 4, seed=branching) for branching in (1, 2)]
     scales = jnp.array([0.01, 0.1, 1.0])
@@ -132,6 +133,7 @@ def test_bad_runs_are_refused(change, message):
         rl.run(**{"key": KEY, "agent": AGENT, "mdp": RIVER, "num_episodes": 10, **change})
 
 
+@pytest.mark.slow
 def test_bad_resumes_are_refused():
     earlier = rl.run(KEY, AGENT, RIVER, num_episodes=10, budget=20, records=2)
     for change, message in [

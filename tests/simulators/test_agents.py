@@ -76,6 +76,7 @@ def test_redundant_features_and_a_small_ridge_against_numpy(pooled):
         values = q_values.max(-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("staying", "leaving", "best"), [(-1, -3, -3), (-0.1, -3, -1), (1, 3, 12)])
 def test_an_end_is_worth_0_in_the_simulators_own_units(staying, leaving, best):
     simulator = Exit(staying, leaving, reward_range=(-3, 3), optimal_value=best)
@@ -84,6 +85,7 @@ def test_an_end_is_worth_0_in_the_simulators_own_units(staying, leaving, best):
     np.testing.assert_allclose(result.regret, best * result.episodes - result.returns, atol=0.01)
 
 
+@pytest.mark.slow
 def test_uniform_play_earns_its_value_on_both_engines():
     """It leaves at each step with a chance of 1/2. Only negative rewards are in its range."""
     value = sum(0.5**h * -2 for h in range(10))
@@ -129,6 +131,7 @@ def test_a_history_that_cannot_fit_is_refused():
         rl.sweep({"a": A.lsvi_phe()}, {"e": EXIT}, seeds=1, num_episodes=1, budget=10**8)
 
 
+@pytest.mark.slow
 def test_an_episode_past_the_budget_gives_nan():
     loop = rl.learner(A.lsvi_ucb(replan=1.001), EXIT, budget=2)
     step = functools.partial(loop.step, KEY)

@@ -127,6 +127,7 @@ def test_features_refuse_a_wrong_box_and_keep_a_nan(make):
     assert np.isnan(make(0, 1, 2)(np.nan)).all()
 
 
+@pytest.mark.slow
 def test_the_rooms_value_is_that_of_a_fine_grid():
     """Moves and noise act on each axis alone. A grid of 1/400 falls short by under 0.001."""
     axes = np.linspace(0, 0.95, 381), np.linspace(0, 1, 401)
@@ -146,6 +147,7 @@ def test_the_rooms_value_is_that_of_a_fine_grid():
     assert values[40, 40] == pytest.approx(rl.envs.twin_rooms().optimal_value, abs=0.003)
 
 
+@pytest.mark.slow
 def test_steps_in_the_rooms():
     rooms, keys = rl.envs.twin_rooms(), jax.random.split(KEY, 4000)
     starts = jax.vmap(rooms.reset)(keys)
@@ -159,6 +161,7 @@ def test_steps_in_the_rooms():
     assert rooms.step(KEY, jnp.array([0.94, 0.5]), 1)[0][0] == np.float32(0.95)  # the wall
 
 
+@pytest.mark.slow
 @given(st.floats(-1.2, 0.49), st.floats(-0.07, 0.07), st.integers(0, 2))
 def test_the_car_against_plain_python(place, speed, action):
     found, reward, done = jax.jit(rl.envs.mountain_car().step)(
@@ -188,6 +191,7 @@ class Line(rl.Simulator):
         return jnp.array([state])
 
 
+@pytest.mark.slow
 def test_a_grid_by_hand():
     mdp = rl.discretize(Line(), 0, 1, 4, samples=4096)
     transitions, rewards = mdp.to_arrays()

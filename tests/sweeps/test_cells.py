@@ -35,6 +35,7 @@ def tried(state, mdp):
     return {"tried": (state.visits > 0).sum()}
 
 
+@pytest.mark.slow
 def test_an_edit_computes_only_its_own_cells(tmp_path, played, capsys):
     sweep(tmp_path, AGENTS | {"m": mine(1.0)})
     edited = AGENTS | {"m": mine(9.0)}
@@ -195,6 +196,7 @@ def test_a_final_measure_is_the_last_record_of_the_same_measure(engine, tmp_path
     assert (data.visits.sum(["visits_0", "visits_1"]) == 40 * 6).all()
 
 
+@pytest.mark.slow
 def test_what_each_cell_pooled_is_recorded():
     class Silent(type(A.ucbvi())):
         pools_stages = rl.Agent.pools_stages

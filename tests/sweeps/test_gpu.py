@@ -67,6 +67,7 @@ def test_every_agent_gives_the_cpus_bits(names, stand_in):
     assert finish(python("-c", EVERY_AGENT, *names, **stand_in)).split() == names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("switch", "message"),
     [
@@ -167,6 +168,7 @@ def share_the_work(folder):
     assert more.equals(small_sweep("cpu", final=visited, num_episodes=200))
 
 
+@pytest.mark.slow
 def test_runs_move_between_cores_and_widths_and_keep_their_bits(stand_in, tmp_path):
     found = in_a_process(share_the_work, stand_in, tmp_path)
     assert {x["block"][1] for x in found if x["blocks"] > 1} == set(cuda.WARPS)

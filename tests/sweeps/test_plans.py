@@ -33,6 +33,7 @@ def places(found):
     return found.places(found.cells)
 
 
+@pytest.mark.slow
 @hypothesis.given(st.integers(1, 40), st.integers(1, 3000), st.integers(2, 9), st.booleans())
 @hypothesis.example(1, 10_000, 8, True)
 @hypothesis.example(32, 3, 8, True)

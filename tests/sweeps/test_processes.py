@@ -122,6 +122,7 @@ def test_processes_with_different_sweeps_do_not_wait_for_ever(tmp_path):
             process.communicate()
 
 
+@pytest.mark.slow
 def test_distributed_needs_a_folder():
     with python(*command("", 1, 1)[:-2], "--distributed") as process:
         assert "--distributed needs --out" in process.communicate(timeout=120)[1]

@@ -163,6 +163,7 @@ def test_the_value_of_uniform_play_counts_only_available_actions():
     np.testing.assert_allclose([data.optimal_value, data.random_value], [[3], [2]], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_only_the_runners_variables_say_how_they_are_shown():
     data = rl.sweep(ONE, RIVER, seeds=1, num_episodes=1, measure=lambda state, mdp: {"n": 1.0})
     assert (data.regret.attrs["role"], data.n.attrs) == ("score", {})

@@ -15,7 +15,7 @@ from jaxopt_rl.agents.tabular import sets
 from jaxopt_rl.agents.tabular.confident import ConfidentAgent
 from jaxopt_rl.confidence.base import defines
 from jaxopt_rl.core.tables import dot, einsum
-from jaxopt_rl.mdp.interface import Spec, at_ends
+from jaxopt_rl.mdp.interface import Spec, at_ends, check_spec
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.planning.induction import Plan, values_of
 
@@ -72,6 +72,7 @@ def check_exact(what: str, agent: Agent, state: Any, spec: Spec) -> tuple[Confid
 
 
 def check_unconstrained(what: str, spec: Spec) -> None:
+    check_spec(spec)
     if spec.continuing:
         raise ValueError(f"{what} needs stages, and a continuing MDP has none.")
     if spec.costs is not None:

@@ -15,7 +15,7 @@ from jaxopt_rl.agents.tabular import sets
 from jaxopt_rl.agents.tabular.confident import ConfidentAgent
 from jaxopt_rl.confidence.base import defines
 from jaxopt_rl.core.tables import dot, einsum
-from jaxopt_rl.mdp.interface import Spec, at_ends, check_spec
+from jaxopt_rl.mdp.interface import Spec, at_ends
 from jaxopt_rl.mdp.limits import check_size
 from jaxopt_rl.planning.induction import Plan, values_of
 

@@ -46,6 +46,21 @@ def sweeps():
     return case_of(function, [w], [np.stack(x)])
 
 
+def lone_work():
+    """The first warp needs a large temporary, while the others may still be in the rows before."""
+
+    def function(w, x):
+        def step(total, scale):
+            sums = lax.scan(lambda c, v: (c * scale + v,) * 2, total, x[:100])[1]
+            return lax.scan(lambda c, v: (c / 2 + v, None), 0.0, sums, reverse=True)[0], None
+
+        total, y = lax.scan(step, 0.0, w[:3])[0], jnp.sqrt(x**2 + w**2)
+        return y * y[::-1], total
+
+    w, *x = np.random.default_rng(0).normal(size=(RUNS + 1, 400)).astype(np.float32)
+    return case_of(function, [w], [np.stack(x)])
+
+
 def run_of(name):
     """Some episodes of an agent, in an MDP whose rows are worth splitting."""
     name, _, variant = name.partition(":")
@@ -84,7 +99,8 @@ def compare(names, widths):
                 for constant in ("_STACK", "_BLOCK")[int(name) % 4 :]:
                     patch.setattr(memory, constant, 0)
             else:
-                case = sweeps() if name == "sweeps" else run_of(name)
+                by_hand = {"sweeps": sweeps, "lone_work": lone_work}
+                case = by_hand[name]() if name in by_hand else run_of(name)
             expected = on_kernel(case)
             for width in widths:
                 assert_same_bits(on_gpu(case, width), expected)
@@ -99,7 +115,7 @@ PROGRAMS = [str(seed) for seed in range(2000, 2000 + int(os.environ.get("RANDOM_
 @pytest.mark.parametrize(
     ("names", "widths"),
     [
-        (["sweeps", "200", "201"], [4]),
+        (["sweeps", "lone_work", "200", "201"], [4]),
         (["ucbvi:replan"], [16]),
         *(pytest.param((AGENTS + VARIANTS)[k::4], cuda.WARPS, marks=SLOW) for k in range(4)),
         *(pytest.param(PROGRAMS[k::2], cuda.WARPS, marks=SLOW) for k in range(2)),

@@ -56,6 +56,7 @@ class Slot:
 
     varies: bool
     copies: int  # of a buffer that each warp has for itself, side by side
+    visible: bool  # barriers guard only such slots, so a warp's own temporaries need others
     words: int = 0
     free_from: int = 0
     offset: int = 0
@@ -193,8 +194,9 @@ class Allocation:
         slots: list[Slot] = []
         for buffer in sorted((x for x in live if x.region == Region.SCRATCH), key=live.__getitem__):
             varies, (first, last) = buffer.uniformity == VARYING, live[buffer]
-            kind = varies, self._copies_of(buffer)
-            free = [x for x in slots if x.free_from <= first and (x.varies, x.copies) == kind]
+            kind = varies, self._copies_of(buffer), buffer in self.visible
+            alike = (x for x in slots if (x.varies, x.copies, x.visible) == kind)
+            free = [x for x in alike if x.free_from <= first]
             if free:
                 slot = min(free, key=lambda x: abs(x.words - buffer.words))
             else:

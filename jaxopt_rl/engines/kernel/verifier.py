@@ -271,6 +271,9 @@ def check_warps(setup: Setup, allocation: Allocation) -> None:
             _require(is_plain, "a statement has a role where the warps have parted")
         elif role != Role.TOGETHER:
             _check_piece(statement, dependences, allocation.visible)
+    guarded = {slot for x, slot in allocation.slots.items() if x in allocation.visible}
+    own = {slot for x, slot in allocation.slots.items() if x not in allocation.visible}
+    _require(guarded.isdisjoint(own), "a warp's own temporary lies where the others work")
     for function in setup.body:
         if isinstance(function, Scope) and function.role == Role.TOGETHER:
             _check_races(function, Pending(), allocation)

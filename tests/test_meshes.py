@@ -43,6 +43,14 @@ CASES = {
     ),
 }
 for name in sys.argv[1:]:
+    if name == "grid":  # one `vmap` for each axis of the mesh
+        grid = jax.jit(jax.vmap(jax.vmap(lambda x, y: solve(x * y), (None, 0)), (0, None)))
+        axes = zip((numbers, numbers[:6] + 0.3), mesh.axis_names)
+        found = grid(*(jax.device_put(x, NamedSharding(mesh, P(axis))) for x, axis in axes))
+        np.testing.assert_allclose(found, grid(numbers, numbers[:6] + 0.3), 1e-5)
+        assert found.sharding.spec == P("runs", "other")
+        print(name)
+        continue
     function, inputs = CASES[name]
     many, rows = jax.vmap(function), P("runs")
     expected, split = jax.jit(many)(inputs), jax.device_put(inputs, NamedSharding(mesh, rows))
@@ -60,7 +68,7 @@ for name in sys.argv[1:]:
 @pytest.mark.parametrize(
     "names",
     [
-        "solve worst_case",
+        "grid solve worst_case",
         pytest.param("run learner epochs", marks=pytest.mark.slow),
         pytest.param("grad_solve grad_worst_case grad_run", marks=pytest.mark.slow),
     ],

@@ -6,6 +6,7 @@ were no mesh, and gets its types at its entry.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -50,23 +51,36 @@ def _typed(function: Function) -> Function:
     return typed
 
 
-def _mappable(function: Function) -> Function:
-    """`vmap` acts before the types are given, so each device has its own runs in its lanes."""
+def _mappable(function: Function, layers: tuple[list[bool], ...] = ()) -> Function:
+    """`vmap` acts before the types are given, so each device has its own runs in its lanes.
+
+    `layers` says which arguments each `vmap` so far has mapped, from the outermost on.
+    """
 
     def rule(size: int, batched: list[bool], *leaves: Any) -> Any:
         mapped = jax.vmap(function, [0 if has else None for has in batched])
-        shardings = [jax.typeof(x).sharding for x, has in zip(leaves, batched, strict=True) if has]
-        if split := next((x for x in shardings if x.spec[0]), None):
-            rows = PartitionSpec(split.spec[0])
-            specs = tuple(rows if has else PartitionSpec() for has in batched)
-            with jax.sharding.use_abstract_mesh(split.mesh):
-                local = jax.shard_map(mapped, in_specs=specs, out_specs=rows, check_vma=False)
-                outputs = local(*jax.sharding.reshard(leaves, specs))
-        else:
-            outputs = _mappable(mapped)(*leaves)
+        outputs = _mappable(mapped, (batched, *layers))(*leaves)
         return outputs, jax.tree.map(lambda _: True, outputs)
 
-    mappable = jax.custom_batching.custom_vmap(_typed(function))
+    def placed(*leaves: Any) -> Any:
+        shardings = [jax.typeof(x).sharding for x in leaves]
+        names: list[Any] = []  # of the mesh's axes over which each layer is split
+        specs: list[list[Any]] = [[] for _ in leaves]
+        for batched in layers:
+            mapped = list(itertools.compress(zip(shardings, specs, strict=True), batched))
+            names.append(next(filter(None, (x.spec[len(spec)] for x, spec in mapped)), None))
+            for _, spec in mapped:
+                spec.append(names[-1])
+        if not any(names):
+            return _typed(function)(*leaves)
+        given, returned = tuple(PartitionSpec(*x) for x in specs), PartitionSpec(*names)
+        with jax.sharding.use_abstract_mesh(next(x.mesh for x in shardings if any(x.spec))):
+            # The axes of a `vmap` that is still to come stay explicit inside.
+            inner = _typed(function)
+            local = jax.shard_map(inner, in_specs=given, out_specs=returned, check_vma=False)
+            return local(*jax.sharding.reshard(leaves, given))
+
+    mappable = jax.custom_batching.custom_vmap(placed)
     mappable.def_vmap(rule)
     return mappable
 

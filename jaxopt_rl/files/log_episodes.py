@@ -9,6 +9,9 @@ from jaxopt_rl.files.csv_cells import Column
 from jaxopt_rl.files.options import spell_option
 
 _INITIAL = f"give the start as {spell_option('initial', None)}"
+_RESETS = (
+    5  # times likelier that the log's first state follows such a row than that it is its state
+)
 _TERMINAL = spell_option("terminal", None)
 
 
@@ -91,6 +94,30 @@ def check_repeats(steps: Steps) -> None:
             f"their episodes' numbers, skip that column with {spell_option('ignore', None)}."
         )
         refuse(twice, steps.lines[order[1:]], problem)
+
+
+def check_fillers(steps: Steps, reached: np.ndarray, unpaid: np.ndarray) -> None:
+    """Refuse rows that follow an episode's last step and are no steps, but would pass for starts.
+
+    `reached` is each row's next state as it was logged, also at an end.
+    """
+    size = max(steps.states.max(), reached.max()) + 1
+    idle = unpaid & steps.ended & (reached == steps.states)
+    only_idle = np.bincount(steps.states[~idle], minlength=size) == 0
+    entered = np.bincount(reached[steps.ended & ~idle], minlength=size) > 0
+    cure = f"Remove such rows or, if they are real steps, {_INITIAL}."
+    problem = f"seems to pad an episode that has ended. {cure}"
+    refuse((only_idle & entered)[steps.states], steps.lines, problem)
+
+    # Some environments spend a step on each reset. It leads from the last state to the next start.
+    after = np.flatnonzero(steps.stopped[:-1]) + 1
+    resets = unpaid[after] & ~steps.stopped[after] & (steps.states[after] == reached[after - 1])
+    left, found = ((x[after] == steps.states[0]).sum() for x in (steps.states, reached))
+    if resets.all() and found > _RESETS * (left + 1):
+        raise ValueError(
+            f"Line {steps.lines[after[0]]} seems to be a reset, as does each row after an "
+            f"episode's last: it pays 0, and leads from that episode's last state. {cure}"
+        )
 
 
 def check_time_outs(steps: Steps, last: np.ndarray, title: str) -> None:

@@ -137,6 +137,8 @@ def _log(table: csv_text.CsvTable, options: LoadOptions, given_range: Any, poole
 
     may_end = bool(flags - {"truncated"} or steps.ended.any())
     rewards, (low, high) = _rewards(table, given_range, bool(options.costs), may_end)
+    if options.initial is None:
+        log_episodes.check_fillers(steps, _reached(columns, states), rewards == 0)
     width = high - low or 1.0
     starts = steps.states[:0] if positions is None else steps.states[positions == 0]
     if options.initial is None:
@@ -169,8 +171,10 @@ def _steps(columns: dict[str, Column], terminal: Any) -> tuple[Steps, list[str],
     state, following = columns["state"], columns["next_state"]
     ended, stopped = log_episodes.ends(columns, len(state.lines))
     if terminal is not None:
-        known, (_, reached) = labels.index(state, csv_cells.filled(following, state, ended))
-        ended = ended | labels.terminal(terminal, known)[reached]
+        known, (left, reached) = labels.index(state, csv_cells.filled(following, state, ended))
+        is_terminal = labels.terminal(terminal, known)
+        refuse(is_terminal[left], state.lines, "acts in a terminal state. Remove such rows.")
+        ended = ended | is_terminal[reached]
     # Whatever stands for the next state of an end, such as a blank or -1, is no state.
     states, (sources, targets) = _index(state, csv_cells.replaced(following, state, ended))
     actions, (moves,) = _index(columns["action"])
@@ -179,6 +183,13 @@ def _steps(columns: dict[str, Column], terminal: Any) -> tuple[Steps, list[str],
     steps = Steps(state.lines, sources, targets, moves, ended, stopped | ended, episodes, stages)
     log_episodes.check_repeats(steps)
     return steps, states, actions
+
+
+def _reached(columns: dict[str, Column], states: list[str]) -> np.ndarray:
+    """Each row's next state as it was logged. Any label that is no state has one more index."""
+    column, places = columns["next_state"], {name: k for k, name in enumerate(states)}
+    spelled = (x if x in places else str(labels.whole(x)) for x in column.texts)
+    return np.array([places.get(x, len(states)) for x in spelled])[column.codes]
 
 
 def _index(*columns: Column) -> tuple[list[str], list[np.ndarray]]:

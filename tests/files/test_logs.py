@@ -195,6 +195,23 @@ def test_a_goal_that_is_not_marked_is_not_taken_for_an_unknown_state(load):
     assert load(table, terminal=[], initial="home").state_names == ("home", "goal", "(unseen)")
 
 
+def test_padding_and_resets_are_not_taken_for_starts(load):
+    def table(*rows, flag="terminated"):
+        return pd.DataFrame([*rows] * 10, columns=["s", "a", "r", "sp", flag])
+
+    padded = table((1, 1, 5, 2, 1), (2, 1, 0, 2, 1))
+    with pytest.raises(ValueError, match="Line 3 seems to pad"):
+        load(padded)
+    with pytest.raises(ValueError, match="Line 3 acts in a terminal state"):
+        load(padded.drop(columns="terminated"), terminal=[2], initial=1)
+    for flag in "terminated", "truncated":
+        with pytest.raises(ValueError, match="Line 3 seems to be a reset"):
+            load(table((1, 1, 5, 2, 1), (2, 1, 0, 1, 0), flag=flag))
+    # An end may also be logged with the next episode's start as its next state.
+    restarting = table((1, 1, 0, 2, 0), (2, 1, 5, 1, 1))
+    assert load(restarting).spec.initial.tolist() == [1, 0, 0, 0]
+
+
 def test_load_mdp_points_to_load_log(tmp_path):
     (tmp_path / "log.csv").write_text(LOG)
     for options in {}, {"names": HEADER.split(",")}:

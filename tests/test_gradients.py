@@ -37,6 +37,26 @@ def test_the_gradient_of_runs_in_an_agents_number():
     assert_slope(total, 0.5)
 
 
+def bandit():
+    """One step, in which the actions pay 0.25 and 0.75, and a third is unavailable."""
+    options = {"available": np.array([[1, 1, 0], [1, 1, 1]], bool), "horizon": 1, "initial": 0}
+    return rl.MDP.from_arrays(np.full((2, 3, 2), 0.5), [[0.25, 0.75, 1]] * 2, **options)
+
+
+def test_a_chance_of_zero_has_a_slope():
+    first = jnp.zeros((1, 2, 3)).at[..., 0].set(1)
+    slopes = jax.grad(lambda policy: rl.evaluate(bandit(), policy).value)(first)
+    assert slopes[0, 0].tolist() == [0.25, 0.75, 0]
+
+
+def test_an_unavailable_action_leaves_a_runs_gradient_a_number():
+    def last(epsilon):
+        found = regret(rl.agents.epsilon_greedy(epsilon), bandit(), records=[29, 30]).regret
+        return found[1] - found[0]
+
+    assert jax.grad(last)(0.9) == pytest.approx(0.5 / 2)  # half of the exploring picks the worse
+
+
 def resumed(x):
     agent, mdp = Softmax(x, 0.2), rl.envs.river_swim(3, 4)
     first = regret(agent, mdp, num_episodes=4, records=[1, 4], budget=30)

@@ -60,9 +60,21 @@ def best_along(spec: Spec, q_values: Float[Array, "H S A"], stages: Array, state
 
 def under_policy(table: Float[Array, "... A"], policy: Array) -> Array:
     """The mean of a table over the actions of a policy, given as actions or probabilities."""
-    if policy.ndim < table.ndim:
-        return choose(table, policy)
-    return jnp.where(policy > 0, policy * table, 0).sum(-1)
+    return choose(table, policy) if policy.ndim < table.ndim else _mixed(table, policy)
+
+
+@jax.custom_jvp
+def _mixed(table: Array, chances: Array) -> Array:
+    return jnp.where(chances > 0, chances * table, 0).sum(-1)
+
+
+@_mixed.defjvp
+def _mixed_slope(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Any, Any]:
+    """A chance of 0 has its entry as its slope too, unless that marks an unavailable action."""
+    (table, chances), (more_table, more_chances) = primals, tangents
+    slopes = jnp.where((chances > 0) | jnp.isfinite(table), table, 0)
+    more = jnp.where(chances > 0, chances * more_table, 0) + slopes * more_chances
+    return _mixed(table, chances), more.sum(-1)
 
 
 def policy_values(q_values: Array, policy: Array, available: Array) -> Array:

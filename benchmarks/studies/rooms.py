@@ -8,21 +8,25 @@ import numpy as np
 import jaxopt_rl as rl
 from benchmarks.studies.study import Study, legend, margin, panels, print_table
 
-SCALES = {"lsvi_ucb": [0.0003, 0.001, 0.003], "lsvi_phe": [0.0003, 0.001, 0.003]}
+SCALES = [0, 0.0001, 0.0003, 0.001, 0.003, 0.01]
 TABULAR_SCALES = [0, 0.0001, 0.001, 0.01, 0.1]
 WINDOW = 128  # episodes over which returns are averaged
 
 
 def main() -> None:
     study = Study("rooms", __doc__)
-    seeds, episodes = (256, 8192) if study.large else (8, 2048)
+    seeds, episodes = (256, 8192) if study.large else (6, 2048)
     rooms, records = rl.envs.twin_rooms(), np.arange(WINDOW, episodes + 1, WINDOW)
     sizes = {"num_episodes": episodes, "records": records}
     sums, scales = {}, {}
-    for name, grid in SCALES.items():
-        agents = rl.grid(getattr(rl.agents, name), scale=grid)
-        tuned = rl.best(study.sweep(name, agents, {"rooms": rooms}, seeds=seeds, **sizes))
-        sums[name], scales[name] = tuned.returns, tuned.agent_scale.item()
+    for name in "lsvi_ucb", "lsvi_phe":
+        # A run's cost grows with its history, so the scale is chosen on short runs of other seeds.
+        make, envs = getattr(rl.agents, name), {"rooms": rooms}
+        short = {"seeds": [seeds, seeds + 1], "num_episodes": episodes // 4, "budget": episodes}
+        tried = study.sweep(f"{name}-tuning", rl.grid(make, scale=SCALES), envs, records=1, **short)
+        scales[name] = SCALES[tried.returns.mean("seed").values.argmax()]
+        agents = {name: make(scale=scales[name])}
+        sums[name] = study.sweep(name, agents, envs, seeds=seeds, **sizes).returns
     for counts in (20, 10), (40, 20):
         name = f"ucbvi, {counts[0]} x {counts[1]} cells"
         agents = rl.grid(rl.agents.ucbvi, scale=TABULAR_SCALES)

@@ -1,7 +1,8 @@
 """The agents of menard.toml, opsrl.toml and randql.toml that are not built in.
 
 Each follows what the authors' code runs, which is not always what a paper analyses. As there, ties
-go to the first action, and every action is taken to be available. docs/studies.md has the rules.
+go to the first action, and every action is taken to be available.
+benchmarks/studies/README.md has the rules.
 """
 
 from typing import NamedTuple

@@ -1,1 +1,1 @@
-"""Experiments on the claims of the talk. docs/studies.md reports what they show."""
+"""Experiments on the claims of the talk. README.md, beside them, reports what they show."""

@@ -153,8 +153,10 @@ def test_every_option_reaches_the_computation(name):
         "steps": 3,
         "samples": 2,
         "replan": 2,
-        "scale": 3.0 if name == "offline" else 0.3,  # its bound is the same for any scale up to 1
+        # A bound is the same for any scale up to 1.
+        "scale": 3.0 if name in ("offline", "rf_ucrl", "rf_express") else 0.3,
     }
+    changes |= {"bonus": "hoeffding"} if name == "ucb_q" else {}
     for option in parameters:
         value = changes.get(option, 0.3)
         if isinstance(value, bool) and value is parameters[option].default:

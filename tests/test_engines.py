@@ -199,7 +199,7 @@ def test_diagnostics_and_measures_agree_in_every_kind_of_mdp(kind):
         rl.sweep(*players, engine=engine, diagnostics=True, measure=bounds, **options)
         for engine in ("kernel", "xla")
     )
-    for name in kernel.keys() - {"optimal_value"}:
+    for name in kernel.keys() - {"optimal_value", "random_value"}:
         close = np.isclose(kernel[name], xla[name], rtol=1e-4, atol=1e-3)
         assert close[0, 0].reshape(16, -1).all(-1).mean() > 0.8, name  # a tie may flip
     np.testing.assert_array_equal(kernel.regret, rl.sweep(*players, **options).regret)

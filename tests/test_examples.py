@@ -43,6 +43,8 @@ CLAIMS = {
     "papers_constants": lambda l1, box, kl: (
         kl < box and (l1, box) == pytest.approx((28_490, 4601), rel=0.1)
     ),
+    # Each line has a bonus and its regret.
+    "tune_by_gradient": lambda *lines: min(lines[1:-1:2]) < lines[1] / 2 and 0.5 < lines[-1] < 2,
     "upper_and_lower": lambda lower, value, upper: ascending(0, lower, value, upper, 5),
 }
 

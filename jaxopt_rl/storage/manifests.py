@@ -171,7 +171,10 @@ class Manifest:
         for (kind, name), old, new in self.pairs(newer):
             table = whole.named(kind)
             table[name] = dataclasses.replace(table[name], version=old.merged(new))
-        return whole
+        met = {case for agent in whole.agents.values() for case in agent.version.digests}
+        return dataclasses.replace(
+            whole, shapes={k: x for k, x in whole.shapes.items() if k in met}
+        )
 
     def to_json(self, indent: int | None = None) -> str:
         whole = {"format_version": FORMAT_VERSION, **_as_stored(self)}

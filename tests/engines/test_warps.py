@@ -117,7 +117,9 @@ PROGRAMS = [str(seed) for seed in range(2000, 2000 + int(os.environ.get("RANDOM_
     [
         (["sweeps", "lone_work", "200", "201"], [4]),
         (["ucbvi:replan"], [16]),
-        *(pytest.param((AGENTS + VARIANTS)[k::4], cuda.WARPS, marks=SLOW) for k in range(4)),
+        # tests/sweeps/test_gpu.py runs every agent at W = 1.
+        *(pytest.param(AGENTS[k::6], [4, 16], marks=SLOW) for k in range(6)),
+        pytest.param(VARIANTS, cuda.WARPS, marks=SLOW),
         *(pytest.param(PROGRAMS[k::2], cuda.WARPS, marks=SLOW) for k in range(2)),
     ],
 )

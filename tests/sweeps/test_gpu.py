@@ -64,7 +64,9 @@ OTHERS = sorted({*rl.agents.__all__, "continuing"} - {*QUICK, "optimistic", "neu
     "names", [QUICK, *(pytest.param([name], marks=pytest.mark.slow) for name in OTHERS)], ids=str
 )
 def test_every_agent_gives_the_cpus_bits(names, stand_in):
-    assert finish(python("-c", EVERY_AGENT, *names, **stand_in)).split() == names
+    assert (
+        finish(python("-c", EVERY_AGENT, *names, **stand_in, JAXOPT_RL_WARPS="1")).split() == names
+    )
 
 
 @pytest.mark.slow

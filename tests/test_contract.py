@@ -132,6 +132,7 @@ def test_every_option_reaches_the_computation(name):
     mdp = rl.envs.garnet(4, 2, 2, 3, reward_noise="bernoulli")
     parameters = inspect.signature(getattr(rl.agents, name)).parameters
     base = {key: x for key, x in {"scale": 0.05, "ridge": 1.0}.items() if key in parameters}
+    base |= {"bonus": "hoeffding"} if name == "ucb_q" else {}  # the only one that reads delta
 
     def lowered(agent):
         def outcome(agent):
@@ -156,7 +157,6 @@ def test_every_option_reaches_the_computation(name):
         # A bound is the same for any scale up to 1.
         "scale": 3.0 if name in ("offline", "rf_ucrl", "rf_express") else 0.3,
     }
-    changes |= {"bonus": "hoeffding"} if name == "ucb_q" else {}
     for option in parameters:
         value = changes.get(option, 0.3)
         if isinstance(value, bool) and value is parameters[option].default:

@@ -47,8 +47,8 @@ def test_a_folder_notices_each_change_of_setting(tmp_path):
         (PLAIN.with_constraint(COSTS, 0.5), "limit was unset and is now 0.5", -3, 4),
         (PLAIN.with_constraint(COSTS, 0.75), "limit was 0.5 and is now 0.75", -1.5, 2),
         (PLAIN.with_constraint([[0, 1.5]], 0.75), "its tables differ", -3, 6),
-        (PLAIN.continuing(), "it counted episodes and now counts steps", 0, None),
-        (PLAIN, "it counted steps and now counts episodes", 0, None),
+        (PLAIN.continuing(), "time unit was episode and is now step", 0, None),
+        (PLAIN, "time unit was step and is now episode", 0, None),
     ]:
         with pytest.raises(ValueError, match=change):
             sweep({"e": mdp}, tmp_path)

@@ -24,11 +24,10 @@ def speed() -> None:
     print(f"\n| Workload | {' | '.join(AGENTS)} |\n|---|{'--:|' * len(AGENTS)}")
     for workload in (*AIMS, "menard", "tiapkin"):
         cells = []
-        for name, aim in zip(AGENTS, AIMS.get(workload, (0, 0, 0)), strict=True):
+        # With counts for each stage plans take most of the time, so only `ucbvi` is timed there.
+        for name, aim in zip(AGENTS, AIMS.get(workload, [0]), strict=False):
             agent, mdp = players_of(name, workload)
-            # With counts for each stage, plans take most of the time, and so would this benchmark.
-            episodes = EPISODES if aim else EPISODES // 50
-            rarely = sweep_rate(rl.Epochs(agent), mdp, SEEDS, episodes)()
+            rarely = sweep_rate(rl.Epochs(agent), mdp, SEEDS, EPISODES)()
             ratio = rarely / steady_rate(agent, mdp)()
             cells.append(f"{rarely:,.0f} ({ratio:.1f} times{f', aim: {aim}' * (ratio < aim)})")
         print(f"| {workload} | {' | '.join(cells)} |", flush=True)
@@ -36,9 +35,11 @@ def speed() -> None:
 
 def steps() -> None:
     print("\n| MDP | ns a step, in episodes | With no episodes |\n|---|--:|--:|")
-    for workload in ("river_swim", *AIMS):
+    for workload in ("river_swim", "river30"):
         agent, mdp = players_of("ucrl2", workload)
-        episodic = sweep_rate(rl.Epochs(agent), mdp, SEEDS, EPISODES)() * mdp.horizon
+        episodic = (
+            sweep_rate(rl.Epochs(agent), mdp, SEEDS, 6 * 10**7 // mdp.horizon)() * mdp.horizon
+        )
         continuing = sweep_rate(agent, mdp.continuing(), SEEDS, 10 * EPISODES)()
         print(f"| {workload} | {1e9 / episodic:.1f} | {1e9 / continuing:.1f} |", flush=True)
 

@@ -34,8 +34,10 @@ class OneBlockPerAction(FeatureMap):
 class Bumps(FeatureMap):
     """The Gaussian features of `rl.envs.twin_rooms(5)`, in the block of their action."""
 
-    shape = (4 * 50,)
     centers = np.stack(np.meshgrid(np.linspace(0, 2, 10), np.linspace(0, 1, 5)), -1).reshape(-1, 2)
+
+    def __init__(self) -> None:
+        self.shape = (4 * 50,)
 
     def map(self, observation: np.ndarray, action: int) -> np.ndarray:
         bumps = np.exp(-(((observation - self.centers) / (0.6 * 0.24)) ** 2).sum(-1) / 2)

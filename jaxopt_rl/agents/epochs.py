@@ -35,7 +35,7 @@ class Epoch(struct.PyTreeNode):
     plan: Any
     epochs: Int[Array, ""]  # how many plans were made
     rules: list[Rule]
-    snapshot: Any  # of `learned` when the plan was made, if the agent has bonuses or an audit
+    snapshot: Any  # of `learned` when the plan was made, or None if nothing will ask for it
 
     @property
     def planned_from(self) -> Any:
@@ -83,8 +83,12 @@ class Epochs(Wrapper, Demanding, trusted=True):
                 f"{type(self.agent).__name__}'s own state. Rename that field."
             )
         rules = rules_for(self.agent, learned, spec)
-        plan, rules, snapshot = self._begin(key, learned, spec, jnp.int32(0), rules)
-        return Epoch(learned, plan, jnp.int32(1), rules, snapshot)
+        kind = type(self.agent)
+        explains = kind.bonuses is not Agent.bonuses or kind.audit is not Agent.audit
+        snapshot = learned if explains and not spec.continuing else None
+        state = Epoch(learned, None, jnp.int32(1), rules, snapshot)
+        plan, rules, snapshot = self._begin(key, state, spec, jnp.int32(0))
+        return state.replace(plan=plan, rules=rules, snapshot=snapshot)
 
     def plan(self, key: Array, state: Epoch, spec: Spec, episode: Array) -> Any:
         plan = state.plan
@@ -98,21 +102,20 @@ class Epochs(Wrapper, Demanding, trusted=True):
         learned = updated(self.agent, key, state.learned, spec, episode, trajectory, state.plan)
         rules, ended = zip(*(rule.after(learned, trajectory) for rule in state.rules), strict=True)
         due = jnp.stack(ended).any()
+        state = state.replace(learned=learned, epochs=state.epochs + due)
         plan, renewed, snapshot = when(
             due,
-            lambda old: self._begin(key, learned, spec, jnp.asarray(episode + 1), old[1]),
+            lambda old: self._begin(key, state.replace(rules=old[1]), spec, episode + 1),
             (state.plan, list(rules), state.snapshot),
         )
-        return Epoch(learned, plan, state.epochs + due, renewed, snapshot)
+        return state.replace(plan=plan, rules=renewed, snapshot=snapshot)
 
     def _begin(
-        self, key: Array, learned: Any, spec: Spec, episode: Array, rules: list[Rule]
+        self, key: Array, state: Epoch, spec: Spec, episode: Array
     ) -> tuple[Any, list[Rule], Any]:
-        plan = self.agent.plan(subkey(key, 1), learned, spec, episode)
-        kind = type(self.agent)
-        explains = kind.bonuses is not Agent.bonuses or kind.audit is not Agent.audit
-        snapshot = without_lists(learned) if explains and not spec.continuing else None
-        renewed = [rule.renewed(learned, self.growth) for rule in rules]
+        plan = self.agent.plan(subkey(key, 1), state.learned, spec, jnp.asarray(episode))
+        snapshot = None if state.snapshot is None else without_lists(state.learned)
+        renewed = [rule.renewed(state.learned, self.growth) for rule in state.rules]
         return jax.tree.map(jnp.asarray, (plan, renewed, snapshot))
 
     def continuing(self) -> "Epochs":

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_rl.agents.base import Agent
+from jaxopt_rl.agents.epochs import Epochs
 from jaxopt_rl.mdp.model import MDP
 from jaxopt_rl.runner.episodes import Learner, learner
 from jaxopt_rl.runner.records import Measure, Progress, Tally, measured, play
@@ -26,6 +27,10 @@ class RunOptions:
     final: Measure | None = None
     tally: Tally | None = None
     per_seed: bool = False  # whether the MDP depends on the seed
+
+    @property
+    def reads_states(self) -> bool:
+        return bool(self.diagnostics or self.measure or self.final)
 
 
 class FlatRun:
@@ -53,6 +58,9 @@ class FlatRun:
     def start(self, shared: Leaves, per_run: Leaves) -> Leaves:
         key, loop = self._learner(shared, per_run)
         first = Progress.create(key, loop, self._options.diagnostics, self._options.tally)
+        if type(loop.agent) is Epochs and not self._options.reads_states:
+            # Only bonuses and audits read the snapshot, whose copying can cost more than a plan.
+            first = first.replace(state=first.state.replace(snapshot=None))
         leaves, self._state = jax.tree.flatten(first)
         self._types = [x.dtype for x in leaves]
         # A copy for each run of the spec's successor lists would be slow, and a waste to store.

@@ -171,7 +171,7 @@ def test_between_plans_nothing_passes_over_a_table():
         for line in episode[next(k for k, x in enumerate(episode) if "while" in x) + 1 :]:
             depth = len(line) - len(line.lstrip())
             if indent is None or depth <= indent:
-                indent = depth if "while" in line else None
+                indent = depth if line.lstrip().startswith("if ") else None
                 assert "[:]" not in line and "range(97)" not in line and "range(291)" not in line
 
 

@@ -9,6 +9,7 @@ from jax import lax
 from llvmlite import binding
 
 import jaxopt_rl as rl
+from jaxopt_rl.core.branches import when
 from jaxopt_rl.engines.contract import Unsupported
 from jaxopt_rl.engines.jaxprs import nested, opened
 from jaxopt_rl.engines.kernel import compiler, cpu, rewrites
@@ -93,3 +94,16 @@ def test_the_sums_of_a_matrix_product_go_side_by_side_with_the_same_bits():
     case = case_of(function, [np.float32(w)], [np.float32(x)])
     assert "abreast" in compiler.Schedule(case.process, cpu.host().target).loops_text()
     assert_same_bits(on_kernel(case), on_kernel(case, cpu.host()._replace(lanes=1)))
+
+
+def test_a_loop_of_at_most_one_pass_is_a_branch():
+    def function(w, x):
+        def turned(pair):
+            return pair[1][::-1] * w, pair[0] + jnp.abs(x).max()
+
+        return when(x[0] > 0, turned, (x, 2 * x)), x
+
+    w, *x = np.random.default_rng(0).normal(size=(RUNS + 1, 70)).astype(np.float32)
+    case = case_of(function, [w], [np.stack(x)])
+    assert "while" not in compiler.Schedule(case.process, cpu.host().target).loops_text()
+    assert_close(on_kernel(case), on_xla(case))

@@ -21,6 +21,8 @@ from jaxopt_rl.engines.kernel.graph import (
     KEY,
     REAL,
     Buffer,
+    Constant,
+    Elementwise,
     For,
     Graph,
     If,
@@ -168,6 +170,8 @@ def _scan(g: Graph, eqn: Any, xs: list[Tensor]) -> list[Tensor]:
 def _while(g: Graph, eqn: Any, xs: list[Tensor]) -> list[Tensor]:
     """The test's result is carried too, so the loop has one body."""
     start, end = eqn.params["cond_nconsts"], len(xs) - len(eqn.outvars)
+    if _passes_once(eqn):
+        return _once(g, eqn, xs[start:end], xs[end:])
 
     def with_tests(values: Sequence[Tensor]) -> list[Tensor]:
         """Under `vmap` each row has a test of its own, and the loop goes on while any holds."""
@@ -188,12 +192,38 @@ def _while(g: Graph, eqn: Any, xs: list[Tensor]) -> list[Tensor]:
     return _read(g, carries, first, parent)[2:]
 
 
+def _passes_once(eqn: Any) -> bool:
+    """Whether a `while` tests its first carry, and clears it. `core.branches.when` is one."""
+    (test, _, _), (body, _, _) = opened(eqn.params["cond_jaxpr"]), opened(eqn.params["body_jaxpr"])
+    flag, cleared = test.invars[eqn.params["cond_nconsts"] :][:1], body.outvars[:1]
+    if not flag or test.eqns or test.outvars[0] is not flag[0] or flag[0].aval.shape:
+        return False
+    return isinstance(cleared[0], Literal) and not cleared[0].val
+
+
+def _once(g: Graph, eqn: Any, fixed: list[Tensor], first: list[Tensor]) -> list[Tensor]:
+    """As a branch that updates its operands in place, and within which the flag is known."""
+    flag, *values = first
+    parent = g.scope_for((x.ref for x in (*fixed, *first)), may_not_end=True)
+    test = g.map("and", BOOL, flag, flag)  # in a register, which no update in place can change
+    carries, scope = _initial_carries(g, parent, values), If(parent, test.ref)
+    with g.inside(scope):
+        inputs = [*fixed, g.constant(True, BOOL), *_read(g, carries, values, scope)]
+        write_carries(g, scope, carries, lower(g, pruned(eqn.params["body_jaxpr"]), inputs)[1:])
+    return [g.constant(False, BOOL), *_read(g, carries, values, parent)]
+
+
 def _cond(g: Graph, eqn: Any, operands: list[Tensor]) -> list[Tensor]:
     which, *xs = operands
     branches, platforms = eqn.params["branches"], eqn.params.get("branches_platforms")
     if platforms:  # every target takes the CPU's branch, and so rounds alike
         taken = [k for k, names in enumerate(platforms) if names is None or "cpu" in names]
         return lower(g, branches[taken[0]], xs)
+    node = which.ref.node
+    if isinstance(node, Elementwise) and node.op == "convert":
+        source = node.operands[0].node
+        if isinstance(source, Constant) and source.dtype == BOOL:
+            return lower(g, branches[min(int(source.value), len(branches) - 1)], xs)
     index = Tensor(Ref(IOTA, clamp(g, which, len(branches) - 1)[0]))
     tests = [g.map("eq", BOOL, index, g.constant(k, index.dtype)) for k in range(len(branches))]
     parent = g.scope_for((x.ref for x in (*tests, *xs)), may_not_end=may_not_end(eqn))

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -14,6 +15,8 @@ if os.environ.get("OLDER_EMITTERS") and jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 shapes.enforce("agents", "confidence", "linear", "mdp", "planning", "runner")
+# JAX's caches grow to millions of objects, and each full collection would walk them all.
+gc.set_threshold(100_000, 20, 100)
 # A shell starts background jobs with Ctrl-C ignored, which the tests' own processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Tests that change the compiler must not meet each other's kernels.

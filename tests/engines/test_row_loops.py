@@ -98,9 +98,8 @@ def test_a_continuing_step_passes_over_no_table_unless_it_plans():
     layout = layout_of({"a": rl.agents.ucrl2()}, {"e": mdp}, seeds=1, num_episodes=1)
     schedule = compiler.Schedule(layout.cells[0].program(0).process, cpu.host().target)
     statements, resolve = list(walk(schedule.functions["advance"])), schedule.allocation.resolve
-    # The branch that plans is a `cond` in a `while` of at most one pass. Value iteration is in it.
-    (planning,) = {x.parent for x in statements if isinstance(x, If)}
-    assert isinstance(planning, While)
+    # Value iteration is in the branch that plans.
+    (planning,) = (x for x in statements if isinstance(x, If))
     assert isinstance(planning.parent, While)  # the one over the steps between two records
 
     def entries(statement):

@@ -45,6 +45,7 @@ COSTLY = """neural_lsvi_ucb eleanor lsvi_phe opsrl psrl forward_kl_ucrl chi2_ucr
     greedy_ucbvi randql bpi_ucrl rf_express offline rf_ucrl rlsvi ucbmq epsilon_greedy"""
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in COSTLY.split())) for x in NAMES]
 )

@@ -151,6 +151,7 @@ def test_plans_agree_again_and_again_under_load(tmp_path):
             assert len(checked) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", slow_but("ucrl2b"))
 def test_plans_agree_on_fixed_states_and_regret_in_distribution(name, tmp_path):
     agent, mdp = agent_and_mdp(name)

@@ -49,6 +49,7 @@ def test_a_chance_of_zero_has_a_slope():
     assert slopes[0, 0].tolist() == [0.25, 0.75, 0]
 
 
+@pytest.mark.slow
 def test_an_unavailable_action_leaves_a_runs_gradient_a_number():
     def last(epsilon):
         found = regret(rl.agents.epsilon_greedy(epsilon), bandit(), records=[29, 30]).regret

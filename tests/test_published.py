@@ -80,6 +80,7 @@ BONUSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "bonus", "pooled", "greedy"),
     [

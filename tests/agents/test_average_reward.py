@@ -50,6 +50,7 @@ def test_what_needs_stages_is_refused():
             call()
 
 
+@pytest.mark.slow
 def test_a_run_step_by_step():
     """The path is unbroken, plans follow the doubling rule, and regret sums the bias gaps."""
     loop, (transitions, rewards) = (
@@ -234,6 +235,7 @@ def test_a_bonus_that_exceeds_the_span_of_the_values_still_converges():
     assert 0 < result.regret[-1] < 200
 
 
+@pytest.mark.slow
 def test_psrl_does_not_keep_one_bad_draw_for_long():
     """In plain NumPy, doubling alone loses 22,127 +- 5,579 here, and both rules 2,316 +- 693."""
     transitions = np.zeros((7, 2, 7))

@@ -22,6 +22,7 @@ def after(agent, mdp, *episodes):
     return jax.jit(jax.vmap(lambda key: agent.plan(key, state, spec, 0).q_values))(keys(40_000))
 
 
+@pytest.mark.slow
 def test_psrl_draws_from_the_posterior():
     history = [([0, 1, 1], [0.0, 1.0])] * 3 + [([0, 0, 1], [0.0, 0.0])]
     # With known rewards, Q_0(0) is the drawn P(1 | 0): Beta(4 + 1/2, 1 + 1/2).
@@ -47,6 +48,7 @@ def test_psrl_takes_a_weight_for_each_transition():
         after(A.psrl(np.ones(3)), COIN)
 
 
+@pytest.mark.slow
 def test_opsrl_takes_the_best_of_its_draws():
     history = [([0, 0, 0], [0.0, 0.0])] * 2
     # State 0 has only led to itself, 4 times. The imaginary state gets Beta(1, 4), and pays 1.
@@ -98,6 +100,7 @@ def test_rlsvi_adds_independent_noise_at_each_stage():
     np.testing.assert_allclose(q_values.var(0), [[1, (1 + 0.25) / 9], [0.25, 0.25 / 9]], rtol=0.04)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bonus", ["hoeffding", "simplified"])
 def test_q_learning_matches_the_online_recursion(bonus):
     mdp, agent, horizon = rl.envs.garnet(4, 2, 3, 3), A.ucb_q(bonus, scale=0.02), 3

@@ -64,6 +64,7 @@ def optimistic_program(agent, counts, spec):
     return extended_program(spec, spec.rewards, spec.costs, inside)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 @pytest.mark.parametrize("name", ["l1", *(pytest.param(x, marks=SLOW) for x in [*SETS, "own"][1:])])
 def test_the_planned_value_is_that_of_the_extended_program(name):
@@ -229,6 +230,7 @@ def test_the_public_search_with_no_feasible_model_or_a_broken_one():
         rl.constrained_plan(None, BANDIT.spec(1), lambda *_: jnp.ones((1, 2)), None)
 
 
+@pytest.mark.slow
 def test_dope_leaves_its_baseline_after_the_warm_up_and_stays_safe():
     def curves(warm_up):
         agent = A.dope(0, 0.2, warm_up=warm_up, scale=0.01)

@@ -41,6 +41,7 @@ def plans_by_counts(paths, mdp, pooled, growth):
     return plans[1:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pooled", [True, False])
 @given(seed=st.integers(0, 999), growth=st.sampled_from([1.125, 1.5, 2.0, 4.0]))
 def test_it_plans_when_a_count_has_grown(pooled, seed, growth):
@@ -51,6 +52,7 @@ def test_it_plans_when_a_count_has_grown(pooled, seed, growth):
     assert not np.diff(outcomes.plan.q_values, axis=0)[kept].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pooled", [True, SLOW(False)])
 def test_a_linear_agent_plans_when_a_determinant_has_grown(pooled):
     mdp = rl.envs.linear_mdp(6, 2, 3, 4)
@@ -129,6 +131,7 @@ def test_kept_plans_are_optimistic_and_within_the_bound(name):
         assert data.covered.all() and (data.regret <= data.widths + data.martingale).all()
 
 
+@pytest.mark.slow
 def test_bonuses_and_certificates_are_those_of_the_kept_plan():
     agent, spec = A.bpi_ucrl(rl.confidence.L1(), replan=2), RIVER.spec(700)
     result = rl.run(KEY, agent, RIVER, num_episodes=700, records=1)

@@ -78,6 +78,7 @@ def test_regret_is_that_of_a_prototype(case):
     assert found == pytest.approx(mean, abs=4 * np.hypot(error, deviation / 8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "horizon", "episodes"), [("FrozenLake-v1", 20, 6000), ("CliffWalking-v1", 20, 1000)]
 )

@@ -75,6 +75,7 @@ class Stubborn(rl.Agent):
         return state[0].update(key, trajectory), state[1].update(spec, episode, trajectory)
 
 
+@pytest.mark.slow
 def test_sums_over_100_000_stages_do_not_drift():
     result = rl.run(KEY, Stubborn(), bandit(100_000, (0.6, 0.7)), num_episodes=2)
     (posterior, regression), gap = result.state, float(np.float32(0.7)) - float(np.float32(0.6))

@@ -58,6 +58,7 @@ USERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", USERS)
 def test_a_users_nan_is_swallowed_by_no_row(case):
     plan = jax.jit(USERS[case].plan)
@@ -65,6 +66,7 @@ def test_a_users_nan_is_swallowed_by_no_row(case):
         assert (plan(KEY, counts, SPEC, 0).policy == -1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "agent",
     [A.ucb_q(), A.ucbmq(), A.epsilon_greedy(1.0), A.eleanor(starts=2, steps=2), A.lsvi_phe(2)],
@@ -120,6 +122,7 @@ def test_the_gradient_of_a_plan_is_its_slope(name, options):
     assert gradient.scale == pytest.approx(float(above - below) / 1e-3, rel=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [{"rewards": [7.0, 0]}, {"states": [0, 5, 1]}, {"actions": [0, 2]}, {"actions": [1, 1]}],

@@ -21,6 +21,7 @@ def test_trained_features_open_the_lock_sooner_than_frozen_ones():
     assert second_half(frozen=True) > 3 * 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pooled", [True, False])
 def test_each_training_rebuilds_the_last_layer_from_what_is_remembered(pooled):
     mdp, key = rl.envs.garnet(6, 2, 3, horizon=3), jax.random.key(0)

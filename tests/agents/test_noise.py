@@ -31,6 +31,7 @@ def test_the_default_prior_flips_coins_only_without_gaussian_noise(make):
     assert state(two_routes(), reward_prior="beta").squares is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "agent", [A.ucbvi("simplified"), A.greedy_ucbvi(), A.ucb_q()], ids=lambda x: type(x).__name__
 )

@@ -48,6 +48,7 @@ def test_a_users_set_is_turned_round_too():
     np.testing.assert_allclose(plan.q_values[0, 0], [0.8 * 0.75, 0.8 * 0.775], 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "confidence", [*oracles.SETS.values(), Mixture(), C.L1(lambda *_, scale, **__: 0.4)], ids=repr
 )
@@ -154,6 +155,7 @@ def test_a_behavior_that_is_not_allowed_is_refused():
         A.offline([[0.5, 0.5]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", oracles.SETS)
 def test_the_worst_case_agrees_with_cvxpy(name):
     mdp, radii = awkward_mdp(), jnp.array([0, 0.15])

@@ -42,6 +42,7 @@ def both_counts(by_stage=False):
     return spec, dense, ragged
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "agent",
     [

@@ -81,6 +81,7 @@ def test_the_error_stays_within_its_bound(name):
     assert (data.error_bound[..., -1] < data.error_bound[..., 0]).all()
 
 
+@pytest.mark.slow
 def test_bpi_ucrl_plays_as_the_optimist_and_bounds_as_value_bounds():
     agents = {"bpi": A.bpi_ucrl(rl.confidence.L1(), known_rewards=False), "ucrl2": A.ucrl2()}
 

@@ -147,6 +147,7 @@ CASES = [
 ]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(("index", "case"), list(enumerate(CASES)))
 def test_plans_match_numpy(index, case):
     """On the batched path, in an odd batch. The cases take turns at the MDPs and known rewards."""
@@ -171,6 +172,7 @@ def test_with_no_data_values_are_the_steps_left(name):
     np.testing.assert_array_equal(plan.q_values, np.broadcast_to([[[3]], [[2]], [[1]]], (3, 3, 2)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SETS)
 @pytest.mark.parametrize("bonus", ["exact", "bound"])
 def test_the_planners_bonus_is_the_one_row_function(name, bonus):

@@ -30,6 +30,7 @@ def hand_case(rows):
     return spec, counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "radius", "action", "interval"),
     [

@@ -61,6 +61,7 @@ def test_a_reward_moves_with_its_next_state():
         assert worst(mdp, 0.4) == pytest.approx(0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", oracles.SETS)
 def test_every_set_agrees_with_cvxpy(name):
     mdp = rl.MDP.from_arrays(P, FEW, horizon=H, terminal=ENDS, terminal_rewards=FINAL)
@@ -74,6 +75,7 @@ def test_every_set_agrees_with_cvxpy(name):
             assert found.q_values[stage, state, 1] == pytest.approx(row @ worth - loss, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_every_way_of_giving_rewards_agrees_with_numpy():
     """They are stacked, so that the blanks which stacking adds are tested too."""
     sparse = np.where((MEANS[..., None] != FEW) | (P > 0), FEW, 0)

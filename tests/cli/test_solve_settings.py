@@ -64,6 +64,7 @@ def test_a_diameter_that_is_no_number(bandit, diameter, words, stored):
     assert strict_json(found)["diameter"] == stored
 
 
+@pytest.mark.slow
 def test_a_plain_mdp_has_nulls_for_the_other_settings(bandit):
     found = rl.describe(bandit)
     stored = strict_json(found)

@@ -81,6 +81,7 @@ def test_as_an_agent_it_is_optimistic_and_within_the_regret_bound(learned):
     assert (runs.regret <= runs.diagnostics.widths + runs.diagnostics.martingale).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "smoothing"),
     [pytest.param("forward_kl", 1, marks=pytest.mark.slow), ("reverse_kl", 0)],

@@ -28,6 +28,7 @@ def bonus(name, *row):
     return float(SETS[name].conjugate(*row))
 
 
+@pytest.mark.slow
 @given(values, centers, radii)
 def test_a_model_in_the_set_attains_the_bonus_which_the_bound_covers(name, v, p, radius):
     found, slack = bonus(name, v, p, radius), TOLERANCE * np.ptp(v)

@@ -59,6 +59,7 @@ def test_what_a_set_lacks_is_named():
         rl.agents.optimistic(C.ConfidenceSet())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bonus", ["exact", "bound", "leading"])
 def test_an_override_of_a_built_in_bonus_is_used(bonus):
     method = {"exact": "conjugate"}.get(bonus, bonus)

@@ -27,6 +27,7 @@ def test_the_box_gives_unlisted_states_their_width():
     assert Bernstein().conjugate_rows(rows, jnp.array([0.1])) == pytest.approx(0.1)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("confidence", SETS, ids=lambda x: type(x).__name__)
 @pytest.mark.parametrize("smoothing", [0.0, 1.0])
 @pytest.mark.parametrize(
@@ -54,6 +55,7 @@ def test_sparse_rows_give_what_dense_ones_do(confidence, smoothing, size):
         np.testing.assert_allclose(*both(jnp.asarray(values, float)), atol=2e-5, rtol=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("confidence", SETS, ids=lambda x: type(x).__name__)
 def test_a_maximizer_takes_a_floor_and_refuses_sparse_rows(confidence):
     values, radius = jnp.linspace(0, 1, 5), jnp.full((5, 2), 0.1)

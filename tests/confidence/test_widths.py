@@ -37,6 +37,7 @@ def test_centers(name):
     np.testing.assert_allclose(SETS[name].center([[3, 1, 0], [0, 0, 0]]), expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_states", [2, 10])
 @pytest.mark.parametrize("name", SETS)
 def test_the_truth_leaves_the_set_no_more_often_than_promised(name, num_states):

@@ -34,6 +34,7 @@ def test_the_kernel_equals_vmap(seed, monkeypatch):
     assert_close(on_kernel(case, processor), on_xla(case))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_each_pass_keeps_its_promises_on_a_longer_program(seed, monkeypatch):
     """The verifier raises if not. Among its checks is that no position leaves its buffer."""

@@ -93,6 +93,7 @@ def test_an_episode_copies_no_table_of_rows(name):
     assert max(copied(schedule.functions["advance"], schedule.allocation)) < 9 * 20 * 4
 
 
+@pytest.mark.slow
 def test_a_continuing_step_passes_over_no_table_unless_it_plans():
     mdp = rl.envs.river_swim(11).continuing()
     layout = layout_of({"a": rl.agents.ucrl2()}, {"e": mdp}, seeds=1, num_episodes=1)

@@ -62,6 +62,7 @@ def case_named(name):
     return NAMED[name]() if name in NAMED else random_case(int(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW)])
 def test_on_each_processor(name):
     case = case_named(name)

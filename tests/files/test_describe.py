@@ -47,6 +47,7 @@ def test_a_case_worked_by_hand(tmp_path):
     assert "\x1b" not in text
 
 
+@pytest.mark.slow
 def test_every_printed_digit_of_frozen_lake_is_right():
     found = describe(gymnasium(id="FrozenLake-v1"))
     assert "Optimal value V*  0.7441903\n" in render(found)

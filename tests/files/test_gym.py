@@ -165,6 +165,7 @@ EXPORTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPORTED)
 def test_an_exported_mdp_passes_the_checker_and_comes_back(name):
     mdp = EXPORTED[name]()

@@ -19,6 +19,7 @@ def shop(times, actions=("wait", "sell", "burn")):
     return rl.load_log(table.assign(terminated=table.a == "sell"), horizon=10)
 
 
+@pytest.mark.slow
 def test_an_end_is_worth_0_in_both_bounds():
     best = shop(30_000).best_policy()
     assert best.policy[:, 0].tolist() == [1] * 10

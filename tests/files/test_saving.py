@@ -73,6 +73,7 @@ def assert_identical(loaded, mdp):
         assert left.tobytes() == right.tobytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
 def test_npz_keeps_every_bit(tmp_path, kind, x64):
@@ -169,6 +170,7 @@ def test_loading_checks_what_it_reads(tmp_path, kind, key, change, message):
         rl.load_mdp(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["model.csv", "model.tsv"])
 @pytest.mark.parametrize("staged", [False, True])
 def test_a_table_keeps_a_plain_mdp_without_a_notice(tmp_path, name, staged):

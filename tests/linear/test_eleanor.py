@@ -36,6 +36,7 @@ def test_the_solver_never_exceeds_the_oracle_and_mostly_finds_it(form):
     assert np.mean(found >= best - tiny.TOLERANCE) >= 0.9
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("form", tiny.FORMS)
 def test_the_shifts_are_feasible_and_reproduce_the_plan(form):
     cases, models, _, _, plans = solved(form)

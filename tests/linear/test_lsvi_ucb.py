@@ -15,6 +15,7 @@ def radii(model, ridge, delta, cover):
     return ((noise + np.sqrt(ridge * dim)) * np.arange(horizon, 0, -1)[:, None])[:, None]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("form", "pooled", "known_rewards"),
     [
@@ -70,6 +71,7 @@ def learned(agent, spec, history):
     return state.estimate()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("spread", "ridge"), [(1.0, 1.0), (1e-3, 1.0), (1e-3, 1e-4)])
 def test_bonuses_and_fitted_values_survive_a_million_updates(spread, ridge):
     rows, states = feature_rows(spread), visits(31_255, 33)  # it stops 7 episodes after an anchor
@@ -86,6 +88,7 @@ def test_bonuses_and_fitted_values_survive_a_million_updates(spread, ridge):
     np.testing.assert_allclose(rows @ estimate.weights(values)[0], fitted, 0.01)
 
 
+@pytest.mark.slow
 def test_it_is_optimistic_at_scale_one_but_not_without_a_bonus():
     def diagnose(seed, scale):
         mdp, agent = rl.envs.linear_mdp(6, 2, 3, 3, seed), rl.agents.lsvi_ucb(1.0, scale=scale)

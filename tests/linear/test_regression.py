@@ -21,6 +21,7 @@ def learned(spec, paths, weights, ridge):
     return jax.lax.scan(add, first, (np.arange(len(weights)), paths, weights))[0].estimate()
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(("states", "dim"), [(4, 9), (5, 3), (30, 3)])
 @settings(max_examples=5)
 @given(seed=st.integers(0, 999), exponent=st.floats(-3, 1))

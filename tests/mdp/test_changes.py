@@ -19,6 +19,7 @@ def assert_simulator_agrees(mdp, value):
     assert returns.mean() == pytest.approx(value, abs=5 * float(returns.std()) / 4000**0.5 + 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [None, "bernoulli"])
 @pytest.mark.parametrize(
     "change", [{"initial": 3}, {"initial": jnp.array([0, 0.5, 0, 0.5])}, {"rewards": 7 * R - 2}]
@@ -73,6 +74,7 @@ def test_replace_checks_as_building_does(change, message):
         rl.MDP.from_arrays(P, np.stack([R] * 3), horizon=3).replace(**change)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("rewards", [5 * R - 1, BY_OUTCOME, R[:, 0]])
 def test_a_traced_model_equals_a_concrete_one(rewards):
     arrays = {"transitions": P, "rewards": rewards, "initial": 2, "available": P[..., 0] < 2}

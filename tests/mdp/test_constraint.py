@@ -106,6 +106,7 @@ def test_a_search_that_is_cut_short_is_an_error(monkeypatch):
         rl.solve(rl.envs.streaming_queue(3, 7, 2.0))  # a shape that nothing else compiles
 
 
+@pytest.mark.slow
 def test_the_description_has_the_mixture():
     found = rl.describe(ONE_STEP.with_constraint(COSTS, 0.4))
     assert (found.optimal_value, found.cost, found.limit) == pytest.approx((0.325, 0.4, 0.4))

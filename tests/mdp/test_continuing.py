@@ -54,6 +54,7 @@ def test_optimal_gains_that_differ_are_refused_only_for_a_run():
     assert np.isnan(traced.bias_gaps).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("states", "diameter"),
     [
@@ -76,6 +77,7 @@ def test_river_swim(states, diameter):
         assert found.diameter == pytest.approx(programs.diameter(mdp.to_arrays()[0]), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("last", "diameter"), [([0, 1, 0], 12), ([0, 0, 1], np.inf)])
 def test_the_diameter_counts_expected_steps(last, diameter):
     rows = [[[0.9, 0.1, 0], [1, 0, 0]], [[0, 0.5, 0.5], [1, 0, 0]], [[0, 0, 1], last]]
@@ -131,6 +133,7 @@ def rooms(leaving, faster, loss, penalty):
     return endless((1 - moving) * swap + moving * cross, rewards)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*reward")
 @pytest.mark.parametrize("case", [(1e-6, 2, 0.1, -100), (5e-5, 1.02, 0.001, 0), (1e-9, 2, 0.1, 0)])
 def test_large_biases_do_not_hide_the_best_action(case):

@@ -18,6 +18,7 @@ def other_value(name, default):
     return default / 2 + 0.01 if isinstance(default, float) else (default or 1) + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FINITE)
 def test_every_option_changes_the_mdp_and_nothing_else_does(name):
     make = getattr(E, name)
@@ -38,6 +39,7 @@ def test_river_swim_rows():
     assert [E.river_swim(size).horizon for size in (4, 6, 25)] == [14, 20, 84]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mdp", "optimal", "uniform"),
     [
@@ -112,6 +114,7 @@ TRACED = {
 }
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", TRACED)
 def test_traced_numbers_give_the_same_tables_their_slopes_or_nan(name):
     sizes, options = TRACED[name]

@@ -36,6 +36,7 @@ MDPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MDPS)
 def test_values_and_gaps_do_not_drift(name):
     mdp = MDPS[name]()

@@ -59,6 +59,7 @@ def assert_keeps_copies(build, values):
     np.testing.assert_equal([np.array(leaf) for leaf in leaves], before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize("name", BUILDERS)
 def test_editing_an_array_afterwards_changes_nothing(name, x64):

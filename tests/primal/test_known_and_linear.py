@@ -26,6 +26,7 @@ def test_river_swim():
     np.testing.assert_allclose(found.policy[0, :2], [[0, 1], [0.5, 0.5]], atol=1e-6)
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(st.integers(0, 10_000))
 def test_the_known_and_the_one_hot_program_agree_with_dynamic_programming(seed):
@@ -34,6 +35,7 @@ def test_the_known_and_the_one_hot_program_agree_with_dynamic_programming(seed):
     assert_optimal(rl.primal.linear(mdp.with_features(np.eye(4))), mdp)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [None, (9,), (9, 2), (4, 9, 2)])
 @pytest.mark.parametrize("form", ["factored", "state_action"])
 def test_primal_realizability_holds_for_any_weights(form, shape):

@@ -30,6 +30,7 @@ def planned(agent, state, spec):
     return agent.plan(KEY, state, spec, 0)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("name", "env"), [(name, "river") for name in AGENTS] + [(name, "awkward") for name in SOME]
 )

@@ -70,6 +70,7 @@ def names(folder):
     return {path.name for path in folder.iterdir()} - {".report.json"}
 
 
+@pytest.mark.slow
 def test_every_file_is_written(report):
     folder, _ = report
     expected = {f"{name}.{suffix}" for name in FIGURES for suffix in ("png", "pdf")}

@@ -41,6 +41,7 @@ def test_a_traced_resume_in_another_mdp_has_no_regret():
     np.testing.assert_array_equal(resume(ring(1)), [0, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [A.ucbvi, A.ucbmq, *(pytest.param(x, marks=pytest.mark.slow) for x in (A.psrl, A.opsrl))],

@@ -63,6 +63,7 @@ class Slipping(rl.Agent):
         return state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["kernel", "xla", "rl.run"])
 @pytest.mark.parametrize(
     ("sound", "cases"), [(ACTIONS, ACTION_MISTAKES), (CHANCES, CHANCE_MISTAKES)]

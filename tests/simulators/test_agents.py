@@ -17,6 +17,7 @@ SLOW = functools.partial(pytest.param, marks=pytest.mark.slow)
 EXIT = Exit(reward_range=(-3, -1))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("name", "form", "pooled"),
     [
@@ -55,6 +56,7 @@ def test_a_wrapped_mdp_gives_the_q_values_of_the_table(name, form, pooled):
     assert last.epochs == budget + 1 and np.isfinite(plan).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pooled", [True, SLOW(False)])
 def test_redundant_features_and_a_small_ridge_against_numpy(pooled):
     """There are more features than states, so only the ridge keeps the Gram matrix definite."""
@@ -156,6 +158,7 @@ def test_a_folder_resumes_a_simulator_and_sees_an_edit_of_its_code(tmp_path):
         rl.sweep({"b": A.epsilon_greedy(1)}, edited, num_episodes=30, out=tmp_path, **sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The kernel engine cannot")
 @pytest.mark.parametrize("edit", ["optimal_value", "callback"])
 def test_a_folder_sees_an_edit_that_no_step_shows(edit, tmp_path):

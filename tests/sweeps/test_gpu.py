@@ -60,6 +60,7 @@ QUICK = ["ucbvi"]
 OTHERS = sorted({*rl.agents.__all__, "continuing"} - {*QUICK, "optimistic", "neural_lsvi_ucb"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "names", [QUICK, *(pytest.param([name], marks=pytest.mark.slow) for name in OTHERS)], ids=str
 )

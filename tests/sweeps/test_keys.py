@@ -82,6 +82,7 @@ def test_an_upgrade_keeps_a_cell_only_if_its_trace_stays(tmp_path, monkeypatch, 
         sweep(tmp_path, only("b", AGENTS), X)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("refresh", [False, True])
 @pytest.mark.parametrize("envs", [X, {"z": ENVS["x"]}, WIDE], ids=["part", "new", "new shape"])
 @pytest.mark.parametrize("edited", [mine(9.0), mine(1.0).replace(scale=2.0)], ids=["code", "field"])
@@ -206,6 +207,7 @@ def test_a_measure_has_one_meaning(agents, envs, tmp_path, edit):
         sweep(tmp_path / "edited", agents, envs, measure=helpers.tried, refresh=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "message"), [("side", "the agent 'm'"), ("least", "the measure 'tried'")]
 )

@@ -224,4 +224,4 @@ def largest(several: Iterable[Shapes]) -> Shapes:
 
 def recorded(records: Any, last: int) -> np.ndarray:
     """The episodes that runs record if they stop after the `last`."""
-    return np.append(np.extract(np.less(records, last), records), last).astype(np.int32)
+    return np.append(np.extract(np.less(records, last), records), [last]).astype(np.int32)

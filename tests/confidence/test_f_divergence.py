@@ -30,7 +30,7 @@ def test_it_reproduces_a_built_in_set(name):
     values, centers, _ = rows(7, 400)
     centers[1::5, 0] *= 1e-6
     centers /= centers.sum(1, keepdims=True)
-    radii = np.append(0, np.geomspace(1e-8, 30, 399)).astype(np.float32)
+    radii = np.append([0], np.geomspace(1e-8, 30, 399)).astype(np.float32)
     ours = FDivergence(GENERATORS[name], radius)
     bonuses, models, bounds = solve_all(ours, values, centers, radii)
     expected = np.asarray(jax.vmap(SETS[name].conjugate)(values, centers, radii))

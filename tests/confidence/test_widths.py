@@ -43,7 +43,7 @@ def test_centers(name):
 def test_the_truth_leaves_the_set_no_more_often_than_promised(name, num_states):
     """The widths are loose: the rates are several standard errors below their bound."""
     rng, confidence, log_term, draws = np.random.default_rng(0), SETS[name], 2.0, 2000
-    rare = np.append(1, np.full(num_states - 1, 1e-3))
+    rare = np.append([1], np.full(num_states - 1, 1e-3))
     truths = np.stack([np.ones(num_states), rare, 0.5 ** np.arange(num_states)])[:, None, None]
     truths /= truths.sum(-1, keepdims=True)
     visits = np.array([1, 5, 100, 2000, 100_000])[None, :, None]

@@ -146,7 +146,7 @@ def test_state_action_pairs(save):
 def test_a_table_of_next_states(save):
     chances = np.eye(S + 1)[np.vstack([FOLLOWING, [-1] * A])]
     table = np.where(FOLLOWING < 0, -1, FOLLOWING + save.first)
-    expected = optimum(chances, np.vstack([R, [0] * A]), start=np.append(START, 0))
+    expected = optimum(chances, np.vstack([R, [0] * A]), start=np.append(START, [0]))
     assert load(save(transitions=table, rewards=R, d0=START)) == expected
     with pytest.raises(ValueError, match="must be whole numbers from"):
         load(save(transitions=np.where(FOLLOWING < 0, -1, FOLLOWING + 1 - save.first), rewards=R))

@@ -64,7 +64,7 @@ def resolve(
     if ((outcomes.next_states == END) & (outcomes.probabilities != 0)).any():
         outcomes, offered = outcomes.with_end(), np.insert(offered, num_states, False, axis=-2)
         idle = np.insert(idle, num_states, True, axis=-1)
-        final = None if final is None else np.append(final, 0)
+        final = None if final is None else np.append(final, [0])
     terminal = idle.reshape(-1, idle.shape[-1]).all(axis=0)
     detours = impossible.needed(outcomes, offered, final)
     paid = np.where(validation.finite(outcomes.rewards), outcomes.rewards, 0)

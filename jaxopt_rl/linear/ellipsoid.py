@@ -73,6 +73,10 @@ class Ellipsoid(struct.PyTreeNode):
         gram, log_scale = Sum(identity, jnp.zeros_like(identity)), len(frame) * jnp.log(ridge)
         return cls(whitener[:size], whitener[size:], gram, identity, log_scale, zero, zero)
 
+    def stacked(self, *shape: int) -> Self:
+        """Copies of this ellipsoid, along new leading axes."""
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (*shape, *x.shape)), self)
+
     def update(self, features: Float[Array, "N D"], weights: ArrayLike | None = None) -> Self:
         """Add the rows of `features`, one after another. A row of zeros changes nothing.
 

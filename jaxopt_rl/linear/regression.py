@@ -164,15 +164,13 @@ class Regression(struct.PyTreeNode):
         groups = (*stage_axis(spec, pooled), spec.num_actions if features.ndim == 2 else 1)
         check_size("A linear agent's statistics", *groups, dim, max(dim, num_states + 1))
         rows = features.reshape(-1, dim)
-        one = Ellipsoid.spanning(rows, ridge)
-        ellipsoid = jax.tree.map(lambda x: jnp.broadcast_to(x, (*groups, *x.shape)), one)
+        ellipsoid = Ellipsoid.spanning(rows, ridge).stacked(*groups)
         return cls(ellipsoid, Sum.zeros((*groups, min(rows.shape), num_states + 1)))
 
     @classmethod
     def of_one_target(cls, dim: int, ridge: ArrayLike) -> Self:
         """A single regression on rows of any kind. Its estimate's only weights are `rewards`."""
-        ellipsoid = jax.tree.map(lambda x: x[None], Ellipsoid.create(dim, ridge))
-        return cls(ellipsoid, Sum.zeros((1, dim, 1)))
+        return cls(Ellipsoid.create(dim, ridge).stacked(1), Sum.zeros((1, dim, 1)))
 
     def add_targets(self, rows: Float[Array, "N D"], targets: Float[Array, " N"]) -> Self:
         """To a regression `of_one_target`. `anchor` must follow."""

@@ -74,7 +74,7 @@ class Stored(Agent, Demanding):
         visited = spec.num_episodes, spec.horizon + 1
         states = jax.tree.map(lambda x: jnp.zeros((*visited, *x.shape), x.dtype), spec.state_shapes)
         return History(
-            jax.tree.map(lambda x: jnp.broadcast_to(x, (*stack, *x.shape)), one),
+            one.stacked(*stack),
             Path(states, jnp.zeros(steps, jnp.int32), jnp.zeros(steps), jnp.zeros(visited, bool)),
             jnp.int32(0),
         )
